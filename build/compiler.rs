@@ -1,0 +1,172 @@
+//! Finding a clang that targets AMD GPUs, and running it.
+
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::{env, fmt, fs};
+
+use crate::table::Unit;
+use crate::targets::Target;
+use crate::{Result, setting};
+
+/// No ROCm headers or libraries, and no fusing: the kernels say `fma` where they mean it.
+const FLAGS: &[&str] = &[
+    "-x",
+    "hip",
+    "-std=c++20",
+    "-O3",
+    "-ffp-contract=off",
+    "-fno-slp-vectorize",
+    "--cuda-device-only",
+    "--no-gpu-bundle-output",
+    "-nogpulib",
+    "-nogpuinc",
+    "-nostdinc",
+    "-Ihip",
+];
+
+pub struct Compiler {
+    /// The program and its first arguments.
+    launcher: Vec<String>,
+    /// Zig holds clang and lld as subcommands, and its clang cannot start the linker.
+    is_zig: bool,
+    /// The first line of `--version`.
+    version: String,
+    major: u32,
+}
+
+impl Compiler {
+    /// The compilers on this machine, best first: ROCm's, the system's, zig's.
+    pub fn find_all() -> Result<Vec<Self>> {
+        if let Some(path) = setting("FLASH_ATTN_HIP_CLANG") {
+            let is_zig = Path::new(&path)
+                .file_name()
+                .is_some_and(|name| name == "zig" || name == "python-zig");
+            let wrong =
+                || format!("FLASH_ATTN_HIP_CLANG is {path:?}, which is no clang and no zig");
+            return Ok(vec![Self::identify(&[&path], is_zig).ok_or_else(wrong)?]);
+        }
+        let rocm = setting("ROCM_PATH").into_iter().chain(["/opt/rocm".into()]).flat_map(|root| {
+            ["llvm/bin/clang", "lib/llvm/bin/clang"].map(|clang| format!("{root}/{clang}"))
+        });
+        let clangs = rocm.chain(system_clangs()).filter_map(|path| Self::identify(&[&path], false));
+        let zigs: [&[&str]; 3] = [&["python3", "-m", "ziglang"], &["python-zig"], &["zig"]];
+        Ok(clangs.chain(zigs.iter().find_map(|zig| Self::identify(zig, true))).collect())
+    }
+
+    /// Tries it, since a clang may lack the AMD backend, the chip or lld.
+    pub fn can_build(&self, target: &Target, scratch: &Path) -> bool {
+        let (source, object) = (scratch.join("probe.hip"), scratch.join("probe.co"));
+        self.major >= target.oldest_clang()
+            && fs::write(&source, "__attribute__((global)) void probe() {}").is_ok()
+            && self.compile(target, &source, &[], &object).is_ok()
+    }
+
+    /// The code object of `unit`, compiled unless `cache` has it for these sources and flags.
+    pub fn compile_cached(
+        &self,
+        target: &Target,
+        unit: Unit,
+        sources: u64,
+        cache: &Path,
+        scratch: &Path,
+    ) -> Result<Vec<u8>> {
+        let defines = unit.defines(target.family);
+        // This file holds the flags.
+        let recipe = (sources, &self.version, &defines, include_str!("compiler.rs"));
+        let key = BuildHasherDefault::<DefaultHasher>::default().hash_one(recipe);
+        let name = format!("{}-{}", target.arch, unit.name());
+        let cached = cache.join(format!("{name}-{key:016x}.co"));
+        if let Ok(bytes) = fs::read(&cached) {
+            return Ok(bytes);
+        }
+        let object = scratch.join(format!("{name}.co"));
+        self.compile(target, &Path::new("hip").join(unit.source()), &defines, &object)?;
+        // Renamed into place, because other builds may share the cache.
+        let partial = cached.with_extension(std::process::id().to_string());
+        fs::copy(&object, &partial).and_then(|_| fs::rename(&partial, &cached)).map_err(
+            |error| format!("cannot write to the kernel cache {}: {error}", cache.display()),
+        )?;
+        Ok(fs::read(object)?)
+    }
+
+    fn identify(launcher: &[&str], is_zig: bool) -> Option<Self> {
+        let launcher = launcher.iter().map(|&word| word.into()).collect();
+        let compiler = Self { launcher, is_zig, version: String::new(), major: 0 };
+        let version = run(compiler.tool("clang").arg("--version")).ok()?.lines().next()?.to_owned();
+        let major = version.split_once("clang version ")?.1.split('.').next()?.parse().ok()?;
+        Some(Self { version, major, ..compiler })
+    }
+
+    fn compile(
+        &self,
+        target: &Target,
+        source: &Path,
+        defines: &[String],
+        output: &Path,
+    ) -> Result<()> {
+        let arch = &target.arch;
+        // Version 6 needs ROCm 6.3, but generic targets exist in no other.
+        let abi = format!("-mcode-object-version={}", if target.is_generic() { 6 } else { 5 });
+        let mut clang = self.tool("clang");
+        clang.args(FLAGS).args(defines).arg(format!("--offload-arch={arch}")).arg(&abi).arg(source);
+        if !self.is_zig {
+            return run(clang.arg("-o").arg(output)).map(drop);
+        }
+        let (assembly, object) = (output.with_extension("s"), output.with_extension("o"));
+        run(clang.arg("-S").arg("-o").arg(&assembly))?;
+        let assemble = ["-target", "amdgcn-amd-amdhsa", &format!("-mcpu={arch}"), &abi, "-c"];
+        run(self.tool("clang").args(assemble).arg(&assembly).arg("-o").arg(&object))?;
+        run(self.tool("ld.lld").arg("-shared").arg(&object).arg("-o").arg(output)).map(drop)
+    }
+
+    fn tool(&self, zig_subcommand: &str) -> Command {
+        let mut command = Command::new(&self.launcher[0]);
+        command.args(&self.launcher[1..]).args(self.is_zig.then_some(zig_subcommand));
+        command
+    }
+}
+
+impl fmt::Display for Compiler {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "`{}` (clang {})", self.launcher.join(" "), self.major)
+    }
+}
+
+/// Has Cargo run this script again once a program appears on the `PATH`.
+pub fn rerun_when_one_is_installed() {
+    println!("cargo::rerun-if-env-changed=PATH");
+    for folder in search_path().filter(|folder| folder.ends_with("bin") && folder.is_dir()) {
+        println!("cargo::rerun-if-changed={}", folder.display());
+    }
+}
+
+/// `clang` and every `clang-N` on the `PATH`, newest first.
+fn system_clangs() -> Vec<String> {
+    let mut versions: Vec<u32> = search_path()
+        .flat_map(|folder| fs::read_dir(folder).into_iter().flatten().flatten())
+        .filter_map(|entry| entry.file_name().to_str()?.strip_prefix("clang-")?.parse().ok())
+        .collect();
+    versions.sort_unstable();
+    versions.dedup();
+    versions
+        .iter()
+        .rev()
+        .map(|version| format!("clang-{version}"))
+        .chain(["clang".into()])
+        .collect()
+}
+
+fn search_path() -> impl Iterator<Item = PathBuf> {
+    env::split_paths(&env::var_os("PATH").unwrap_or_default()).collect::<Vec<_>>().into_iter()
+}
+
+/// The standard output of a command that succeeds.
+fn run(command: &mut Command) -> Result<String> {
+    let output = command.output().map_err(|error| format!("{command:?} did not start: {error}"))?;
+    if !output.status.success() {
+        let log = String::from_utf8_lossy(&output.stderr);
+        return Err(format!("{command:?} failed ({}):\n{log}", output.status).into());
+    }
+    Ok(String::from_utf8_lossy(&output.stdout).into())
+}

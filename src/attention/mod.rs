@@ -1,0 +1,170 @@
+//! The attention call: inputs and options, checked and handed to a backend.
+
+mod passes;
+mod validate;
+
+pub use passes::{Backward, Forward, KeyValuePhase, Pass, QueryPhase, Saved};
+
+use crate::problem::{Problem, Workspace, state};
+use crate::{DType, Error, Result, Stream, Tensor, TensorView, TensorViewMut, cpu, gpu};
+use validate::{Checked, Uses};
+
+/// `softmax(scale · q·kᵀ) · v`: the inputs and options that both passes share.
+///
+/// `q` is `(batch, queries, heads, dim)`; `k` and `v` are `(batch, keys, kv_heads, dim)`, where
+/// `kv_heads` divides `heads`. All three have one dtype, and any strides.
+///
+/// [`forward`](Self::forward) and [`backward`](Self::backward) allocate their results;
+/// [`run`](Self::run) writes into the caller's tensors.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Attention<'a> {
+    q: TensorView<'a>,
+    k: TensorView<'a>,
+    v: TensorView<'a>,
+    causal: bool,
+    scale: Option<f32>,
+}
+
+/// The results of [`Attention::forward`].
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Output {
+    /// The attention output, with the shape and dtype of `q`.
+    pub out: Tensor,
+    /// See [`Forward::lse`].
+    pub lse: Tensor,
+    /// See [`Forward::state`].
+    pub state: Tensor,
+}
+
+/// The results of [`Attention::backward`], each with the shape and dtype of its input.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Gradients {
+    /// The gradient of `q`.
+    pub dq: Tensor,
+    /// The gradient of `k`.
+    pub dk: Tensor,
+    /// The gradient of `v`.
+    pub dv: Tensor,
+}
+
+impl<'a> Attention<'a> {
+    /// Attention without a mask, scaled by `1 / sqrt(dim)`.
+    pub fn new(
+        q: impl Into<TensorView<'a>>,
+        k: impl Into<TensorView<'a>>,
+        v: impl Into<TensorView<'a>>,
+    ) -> Self {
+        Self { q: q.into(), k: k.into(), v: v.into(), causal: false, scale: None }
+    }
+
+    /// Hides later keys, aligned bottom-right: query `i` sees the keys up to `i + keys - queries`.
+    /// A query that sees no key has a zero output and gradient.
+    pub fn causal(mut self, causal: bool) -> Self {
+        self.causal = causal;
+        self
+    }
+
+    /// Replaces the default scale. It may be zero or negative.
+    pub fn scale(mut self, scale: f32) -> Self {
+        self.scale = Some(scale);
+        self
+    }
+
+    /// Runs the forward pass into new tensors.
+    pub fn forward(&self, stream: &Stream) -> Result<Output> {
+        let [batch, queries, heads, _] = self.check_inputs(stream)?.query_shape;
+        let mut out = Tensor::allocate(stream, self.q.dtype, self.q.shape())?;
+        let mut lse = Tensor::allocate(stream, DType::F32, &[batch, heads, queries])?;
+        let mut state = Tensor::allocate(stream, DType::F32, &[batch, heads, queries, state::LEN])?;
+        let pass = Forward::new(&mut out).lse(&mut lse).state(&mut state);
+        run_with_own_workspace(stream, self.check(stream, &pass)?)?;
+        Ok(Output { out, lse, state })
+    }
+
+    /// Runs the backward pass into new tensors. `dout` is the gradient of `output.out`.
+    pub fn backward<'b>(
+        &self,
+        stream: &Stream,
+        output: &'b Output,
+        dout: impl Into<TensorView<'b>>,
+    ) -> Result<Gradients> {
+        self.check_inputs(stream)?;
+        let like = |input: &TensorView| Tensor::allocate(stream, input.dtype, input.shape());
+        let (mut dq, mut dk, mut dv) = (like(&self.q)?, like(&self.k)?, like(&self.v)?);
+        let saved = Saved::new(&output.out, &output.state, dout.into());
+        let pass = Backward::new(saved, &mut dq, &mut dk, &mut dv);
+        run_with_own_workspace(stream, self.check(stream, &pass)?)?;
+        Ok(Gradients { dq, dk, dv })
+    }
+
+    /// Runs a pass into the caller's tensors, with the stream's own workspace.
+    pub fn run(&self, stream: &Stream, pass: impl Pass) -> Result<()> {
+        let call = self.check(stream, &pass)?;
+        if stream.gpu().is_some_and(gpu::Stream::is_borrowed) {
+            let bytes = workspace_size(stream, &call.problem)?;
+            if bytes > 0 {
+                let reason =
+                    format!("the call needs {bytes} bytes, and a raw stream never allocates");
+                return Err(Error::invalid("workspace", reason, "call `run_with_workspace`"));
+            }
+        }
+        run_with_own_workspace(stream, call)
+    }
+
+    /// Runs a pass with the caller's workspace: a dense tensor of any dtype and contents, of at
+    /// least [`workspace_size`](Self::workspace_size) bytes.
+    pub fn run_with_workspace<'w>(
+        &self,
+        stream: &Stream,
+        pass: impl Pass,
+        workspace: impl Into<TensorViewMut<'w>>,
+    ) -> Result<()> {
+        let call = self.check(stream, &pass)?;
+        let workspace = workspace.into();
+        validate::check_workspace(stream, &workspace, workspace_size(stream, &call.problem)?)?;
+        launch(stream, call, Some(workspace))
+    }
+
+    /// The bytes of workspace that `pass` needs, which are linear in the sequence lengths.
+    ///
+    /// They depend on the shapes, the strides and the alignment of the tensors, and on the CPU on
+    /// the size of the current `rayon` pool.
+    pub fn workspace_size(&self, stream: &Stream, pass: &impl Pass) -> Result<usize> {
+        workspace_size(stream, &self.check(stream, pass)?.problem)
+    }
+}
+
+fn run_with_own_workspace(stream: &Stream, call: Checked) -> Result<()> {
+    match workspace_size(stream, &call.problem)? {
+        0 => launch(stream, call, None),
+        bytes => stream.with_workspace(bytes, |workspace| launch(stream, call, Some(workspace))),
+    }
+}
+
+fn workspace_size(stream: &Stream, problem: &Problem) -> Result<usize> {
+    match stream.gpu() {
+        Some(stream) => gpu::workspace_size(stream.context(), problem),
+        None => cpu::workspace_size(problem),
+    }
+}
+
+/// Runs a checked call whose workspace is large enough.
+fn launch(stream: &Stream, call: Checked, workspace: Option<TensorViewMut>) -> Result<()> {
+    let mut uses = Uses::from_slice(&call.uses);
+    let workspace = workspace.map_or(Workspace::EMPTY, |TensorViewMut(view)| {
+        uses.extend(view.owner.map(|memory| (memory, gpu::Access::Write)));
+        Workspace { data: view.data, bytes: view.layout.len() * view.dtype.size() }
+    });
+    // SAFETY: `call` was checked against `stream` and borrows its tensors and the workspace. On a
+    // GPU the kernels outlast those borrows: a `Tensor` waits for them before it is freed or read,
+    // and the maker of a raw view has promised as much.
+    unsafe {
+        match stream.gpu() {
+            Some(stream) => gpu::run(stream, &call.problem, workspace, &uses),
+            None => cpu::run(&call.problem, workspace),
+        }
+    }
+}

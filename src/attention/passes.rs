@@ -1,0 +1,220 @@
+//! The passes that [`Attention::run`](super::Attention::run) takes, each a bundle of tensors.
+
+use super::validate::{Checker, Rows};
+use crate::problem::{self, Task, row_terms, state};
+use crate::{Result, TensorView, TensorViewMut};
+
+/// What to compute: [`Forward`], [`Backward`], [`QueryPhase`] or [`KeyValuePhase`].
+///
+/// A result may have the dtype of the inputs or fp32, and any strides. In fp32 it is not rounded
+/// to 16 bits, so that results over parts of the keys or queries can be added up first.
+#[expect(private_bounds, reason = "the trait is sealed")]
+pub trait Pass: CheckPass {}
+
+pub(super) trait CheckPass {
+    fn check<'c>(&'c self, checker: &mut Checker<'c>) -> Result<Task>;
+}
+
+/// The forward pass.
+#[derive(Debug)]
+#[must_use]
+pub struct Forward<'a> {
+    out: TensorViewMut<'a>,
+    lse: Option<TensorViewMut<'a>>,
+    state: Option<TensorViewMut<'a>>,
+}
+
+impl<'a> Forward<'a> {
+    /// Writes `out`, which has the shape of `q`.
+    pub fn new(out: impl Into<TensorViewMut<'a>>) -> Self {
+        Self { out: out.into(), lse: None, state: None }
+    }
+
+    /// Also writes each row's log-sum-exp of the scaled scores: fp32, `(batch, heads, queries)`.
+    /// It is -inf for a row that sees no key.
+    pub fn lse(mut self, lse: impl Into<TensorViewMut<'a>>) -> Self {
+        self.lse = Some(lse.into());
+        self
+    }
+
+    /// Also writes the softmax state for the backward pass: fp32, `(batch, heads, queries, 2)`.
+    ///
+    /// With `score = sign(scale) · q·k`, a row's state is its largest score and the sum of
+    /// `exp(|scale| · (score - largest))`, or `(-inf, 0)` if it sees no key. Unlike one
+    /// log-sum-exp, the pair stays exact for huge scores, and states over disjoint keys merge.
+    pub fn state(mut self, state: impl Into<TensorViewMut<'a>>) -> Self {
+        self.state = Some(state.into());
+        self
+    }
+}
+
+impl Pass for Forward<'_> {}
+impl CheckPass for Forward<'_> {
+    fn check<'c>(&'c self, checker: &mut Checker<'c>) -> Result<Task> {
+        let out = checker.write("out", &self.out, Rows::LikeQ)?;
+        let lse = checker.write_if("lse", &self.lse, Rows::OnePerQuery)?;
+        let state = checker.write_if("state", &self.state, Rows::PerQuery(state::LEN))?;
+        Ok(Task::Forward { out, lse, state })
+    }
+}
+
+/// What the backward pass reads besides the inputs.
+#[derive(Clone, Debug)]
+pub struct Saved<'a> {
+    out: TensorView<'a>,
+    state: TensorView<'a>,
+    dout: TensorView<'a>,
+}
+
+impl<'a> Saved<'a> {
+    /// `out` and `state` come from the forward pass over all of each row's keys. `dout` is the
+    /// gradient of `out`, in the dtype of the inputs.
+    pub fn new(
+        out: impl Into<TensorView<'a>>,
+        state: impl Into<TensorView<'a>>,
+        dout: impl Into<TensorView<'a>>,
+    ) -> Self {
+        Self { out: out.into(), state: state.into(), dout: dout.into() }
+    }
+
+    fn check<'c>(&'c self, checker: &mut Checker<'c>) -> Result<problem::Saved> {
+        Ok(problem::Saved {
+            out: checker.read("out", &self.out, Rows::LikeQ)?,
+            state: checker.read("state", &self.state, Rows::PerQuery(state::LEN))?,
+            dout: checker.read("dout", &self.dout, Rows::ExactlyLikeQ)?,
+        })
+    }
+}
+
+/// The whole backward pass.
+#[derive(Debug)]
+#[must_use]
+pub struct Backward<'a> {
+    saved: Saved<'a>,
+    dq: TensorViewMut<'a>,
+    dk: TensorViewMut<'a>,
+    dv: TensorViewMut<'a>,
+}
+
+impl<'a> Backward<'a> {
+    /// Writes the three gradients, each with the shape of its input.
+    pub fn new(
+        saved: Saved<'a>,
+        dq: impl Into<TensorViewMut<'a>>,
+        dk: impl Into<TensorViewMut<'a>>,
+        dv: impl Into<TensorViewMut<'a>>,
+    ) -> Self {
+        Self { saved, dq: dq.into(), dk: dk.into(), dv: dv.into() }
+    }
+}
+
+impl Pass for Backward<'_> {}
+impl CheckPass for Backward<'_> {
+    fn check<'c>(&'c self, checker: &mut Checker<'c>) -> Result<Task> {
+        Ok(Task::Backward {
+            saved: self.saved.check(checker)?,
+            dq: checker.write("dq", &self.dq, Rows::LikeQ)?,
+            dk: checker.write("dk", &self.dk, Rows::LikeK)?,
+            dv: checker.write("dv", &self.dv, Rows::LikeK)?,
+        })
+    }
+}
+
+/// The first half of the backward pass: `dq`, and the row terms that [`KeyValuePhase`] needs.
+///
+/// The row terms are fp32, `(batch, heads, queries, 4)`:
+///
+/// | Index | Term | Over parts of the keys |
+/// |---|---|---|
+/// | 0 | `dout · out`, an estimate of delta | the same in each |
+/// | 1 | what the estimate lacks: the row sum of dS | adds up |
+/// | 2 | the row sum of dS as it was rounded | adds up |
+/// | 3 | the largest magnitude in the row of `dout` | the same in each |
+#[derive(Debug)]
+#[must_use]
+pub struct QueryPhase<'a> {
+    saved: Saved<'a>,
+    dq: TensorViewMut<'a>,
+    row_terms: TensorViewMut<'a>,
+    mean_key: Option<TensorViewMut<'a>>,
+}
+
+impl<'a> QueryPhase<'a> {
+    /// Writes `dq` and the row terms.
+    pub fn new(
+        saved: Saved<'a>,
+        dq: impl Into<TensorViewMut<'a>>,
+        row_terms: impl Into<TensorViewMut<'a>>,
+    ) -> Self {
+        Self { saved, dq: dq.into(), row_terms: row_terms.into(), mean_key: None }
+    }
+
+    /// Says that `k` and `v` are only a part of the keys, and also writes this part's share of the
+    /// scaled mean key, which has the shape of `q`.
+    ///
+    /// With sums over all the parts, the gradient is `Σ dq - (Σ row_terms[2]) · (Σ mean_key)`.
+    /// That difference cancels, so `dq` and `mean_key` must be fp32.
+    pub fn partial_keys(mut self, mean_key: impl Into<TensorViewMut<'a>>) -> Self {
+        self.mean_key = Some(mean_key.into());
+        self
+    }
+}
+
+impl Pass for QueryPhase<'_> {}
+impl CheckPass for QueryPhase<'_> {
+    fn check<'c>(&'c self, checker: &mut Checker<'c>) -> Result<Task> {
+        let rows = if self.mean_key.is_some() { Rows::LikeQInF32 } else { Rows::LikeQ };
+        Ok(Task::QueryPhase {
+            saved: self.saved.check(checker)?,
+            dq: checker.write("dq", &self.dq, rows)?,
+            row_terms: checker.write(
+                "row_terms",
+                &self.row_terms,
+                Rows::PerQuery(row_terms::LEN),
+            )?,
+            mean_key: checker.write_if("mean_key", &self.mean_key, rows)?,
+        })
+    }
+}
+
+/// The second half of the backward pass: `dk` and `dv`, for any part of the keys.
+#[derive(Debug)]
+#[must_use]
+pub struct KeyValuePhase<'a> {
+    state: TensorView<'a>,
+    dout: TensorView<'a>,
+    row_terms: TensorView<'a>,
+    dk: TensorViewMut<'a>,
+    dv: TensorViewMut<'a>,
+}
+
+impl<'a> KeyValuePhase<'a> {
+    /// Writes `dk` and `dv`. `state` and `row_terms` cover all of each row's keys.
+    pub fn new(
+        state: impl Into<TensorView<'a>>,
+        dout: impl Into<TensorView<'a>>,
+        row_terms: impl Into<TensorView<'a>>,
+        dk: impl Into<TensorViewMut<'a>>,
+        dv: impl Into<TensorViewMut<'a>>,
+    ) -> Self {
+        let (state, dout, row_terms) = (state.into(), dout.into(), row_terms.into());
+        Self { state, dout, row_terms, dk: dk.into(), dv: dv.into() }
+    }
+}
+
+impl Pass for KeyValuePhase<'_> {}
+impl CheckPass for KeyValuePhase<'_> {
+    fn check<'c>(&'c self, checker: &mut Checker<'c>) -> Result<Task> {
+        Ok(Task::KeyValuePhase {
+            state: checker.read("state", &self.state, Rows::PerQuery(state::LEN))?,
+            dout: checker.read("dout", &self.dout, Rows::ExactlyLikeQ)?,
+            row_terms: checker.read(
+                "row_terms",
+                &self.row_terms,
+                Rows::PerQuery(row_terms::LEN),
+            )?,
+            dk: checker.write("dk", &self.dk, Rows::LikeK)?,
+            dv: checker.write("dv", &self.dv, Rows::LikeK)?,
+        })
+    }
+}

@@ -1,0 +1,134 @@
+//! Finding, opening and questioning devices.
+
+use std::fmt;
+use std::str::FromStr;
+use std::sync::Arc;
+
+use crate::problem::MAX_HEAD_DIM;
+use crate::{DType, Error, Result, cpu, gpu};
+
+/// The name of a device. It parses from, and prints as, `cpu` or `hip:N`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum DeviceId {
+    /// The host's processors.
+    Cpu,
+    /// An AMD GPU, by its index in the HIP runtime.
+    Hip(u32),
+}
+
+impl fmt::Display for DeviceId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Cpu => f.pad("cpu"),
+            Self::Hip(index) => f.pad(&format!("hip:{index}")),
+        }
+    }
+}
+
+impl FromStr for DeviceId {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        let hip = || name.strip_prefix("hip:")?.parse().ok().map(Self::Hip);
+        (name == "cpu").then_some(Self::Cpu).or_else(hip).ok_or_else(|| {
+            let reason = format!("{name:?} names no device of this library");
+            Error::invalid("device", reason, "use `cpu` or `hip:N`, such as `hip:0`")
+        })
+    }
+}
+
+/// What a device is.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct DeviceInfo {
+    /// The name to open it by.
+    pub id: DeviceId,
+    /// The product name.
+    pub name: String,
+    /// A GPU's architecture (`gfx90a`), or the instruction set that the CPU kernels use (`avx2`).
+    pub arch: String,
+    /// HIP's count of multiprocessors, or the threads of the current `rayon` pool.
+    pub processors: usize,
+}
+
+/// A kind of attention call, for [`Device::supports`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Workload {
+    pub(crate) dtype: DType,
+    pub(crate) head_dim: usize,
+}
+
+impl Workload {
+    /// Both passes, with inputs of `dtype` and this head dim.
+    pub fn new(dtype: DType, head_dim: usize) -> Self {
+        Self { dtype, head_dim }
+    }
+}
+
+/// An open device. Clones are cheap and share it.
+#[derive(Clone)]
+pub struct Device {
+    gpu: Option<Arc<gpu::Context>>,
+}
+
+impl Device {
+    /// The CPU. Calls on it use the current `rayon` pool.
+    pub fn cpu() -> Self {
+        Self { gpu: None }
+    }
+
+    /// Opens a device. A GPU's kernels are loaded the first time, and never during a call.
+    pub fn open(id: DeviceId) -> Result<Self> {
+        match id {
+            DeviceId::Cpu => Ok(Self::cpu()),
+            DeviceId::Hip(index) => Ok(Self { gpu: Some(gpu::Context::open(index)?) }),
+        }
+    }
+
+    /// The largest GPU that this build has kernels for, or the CPU on a machine without a GPU.
+    ///
+    /// A machine whose GPUs are all unusable gets an error that says why, never the CPU.
+    pub fn best() -> Result<Self> {
+        Self::open(gpu::best()?.unwrap_or(DeviceId::Cpu))
+    }
+
+    /// The CPU and every GPU, with or without kernels in this build. Opens none of them.
+    pub fn list() -> Result<Vec<DeviceInfo>> {
+        Ok([cpu::info()].into_iter().chain(gpu::list()?).collect())
+    }
+
+    /// The name of this device.
+    pub fn id(&self) -> DeviceId {
+        self.gpu.as_ref().map_or(DeviceId::Cpu, |gpu| gpu.info.id)
+    }
+
+    /// What this device is.
+    pub fn info(&self) -> DeviceInfo {
+        self.gpu.as_ref().map_or_else(cpu::info, |gpu| gpu.info.clone())
+    }
+
+    /// Whether such calls run here. If not, the error is the one that they would return.
+    pub fn supports(&self, workload: Workload) -> Result<()> {
+        let Workload { dtype, head_dim } = workload;
+        if !matches!(dtype, DType::F16 | DType::BF16 | DType::F32) {
+            let reason = format!("attention is not defined on {dtype}");
+            return Err(Error::invalid("q", reason, "convert q, k and v to fp16, bf16 or fp32"));
+        }
+        if !(1..=MAX_HEAD_DIM).contains(&head_dim) {
+            let fix = format!("use a head dim from 1 to {MAX_HEAD_DIM}");
+            return Err(Error::unsupported(self.id(), format!("the head dim is {head_dim}"), fix));
+        }
+        self.gpu.as_ref().map_or(Ok(()), |gpu| gpu.kernels_for(workload).map(drop))
+    }
+
+    pub(crate) fn gpu(&self) -> Option<&Arc<gpu::Context>> {
+        self.gpu.as_ref()
+    }
+}
+
+impl fmt::Debug for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.info().fmt(f)
+    }
+}

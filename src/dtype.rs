@@ -1,0 +1,66 @@
+//! Element types, as values ([`DType`]) and as Rust types ([`Element`]).
+
+use std::fmt;
+
+use half::{bf16, f16};
+
+/// The element type of a tensor.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum DType {
+    /// IEEE half precision.
+    F16,
+    /// bfloat16.
+    BF16,
+    /// IEEE single precision.
+    F32,
+    /// Bytes, for workspaces.
+    U8,
+}
+
+impl DType {
+    /// The size of one element in bytes.
+    pub const fn size(self) -> usize {
+        match self {
+            Self::U8 => 1,
+            Self::F16 | Self::BF16 => 2,
+            Self::F32 => 4,
+        }
+    }
+
+    /// The name used in messages and kernel symbols, such as `bf16`.
+    pub const fn name(self) -> &'static str {
+        match self {
+            Self::F16 => "fp16",
+            Self::BF16 => "bf16",
+            Self::F32 => "fp32",
+            Self::U8 => "u8",
+        }
+    }
+}
+
+impl fmt::Display for DType {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+/// A Rust type that tensors can hold: [`f16`](struct@f16), [`bf16`], `f32` or `u8`.
+pub trait Element: bytemuck::Pod + Send + Sync + sealed::Sealed {
+    /// The matching [`DType`].
+    const DTYPE: DType;
+}
+
+mod sealed {
+    pub trait Sealed {}
+}
+
+macro_rules! elements {
+    ($($element:ty => $dtype:ident),*) => {$(
+        impl sealed::Sealed for $element {}
+        impl Element for $element {
+            const DTYPE: DType = DType::$dtype;
+        }
+    )*};
+}
+elements!(f16 => F16, bf16 => BF16, f32 => F32, u8 => U8);

@@ -1,0 +1,88 @@
+//! What `build.rs` compiled and embedded.
+
+use std::fmt;
+
+use super::table::{self, Family};
+use crate::{DeviceInfo, Error, Result};
+
+/// One embedded ELF file of GPU machine code.
+#[non_exhaustive]
+pub struct CodeObject {
+    /// The chip or generic target that it was compiled for.
+    pub arch: &'static str,
+    /// What it holds, such as `bf16_d128`. Unique within an architecture.
+    pub name: &'static str,
+    /// The file.
+    pub bytes: &'static [u8],
+    /// Its kernels.
+    pub kernels: &'static [KernelInfo],
+}
+
+/// A kernel's resources, as the compiler recorded them.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct KernelInfo {
+    /// The symbol.
+    pub symbol: &'static str,
+    /// Threads per block.
+    pub threads: u32,
+    /// Vector registers per lane, the accumulation registers included.
+    pub vector_registers: u32,
+    /// Scalar registers per wave.
+    pub scalar_registers: u32,
+    /// LDS per block.
+    pub lds_bytes: u32,
+    /// Scratch memory per lane. Anything but 0 is a spill.
+    pub scratch_bytes: u32,
+    /// The queries or keys that one block owns.
+    pub(super) rows_per_block: u32,
+    /// The blocks that share those rows, each with a slice of the head dim.
+    pub(super) slices: u32,
+}
+
+/// Every code object in this build. Empty if there was no compiler for them.
+pub fn code_objects() -> &'static [CodeObject] {
+    /// The loader reads ELF headers in place.
+    #[allow(dead_code, reason = "a build without kernels has no use for it")]
+    #[repr(C, align(16))]
+    struct Aligned<T: ?Sized>(T);
+
+    static BUILT: &[CodeObject] = &include!(concat!(env!("OUT_DIR"), "/catalog.rs"));
+    BUILT
+}
+
+/// The code objects for a GPU: its chip's own, else its family's. The error gives the fix.
+pub(super) fn for_gpu(gpu: &DeviceInfo) -> Result<Vec<&'static CodeObject>> {
+    let Some(family) = Family::of(&gpu.arch) else {
+        return Err(Error::unsupported(
+            gpu.id,
+            format!("this library has no kernels for {} ({})", gpu.arch, gpu.name),
+            format!("use the device `cpu`, or one of {}", table::supported_chips()),
+        ));
+    };
+    let built_for = |arch: &str| -> Vec<_> {
+        code_objects().iter().filter(|object| object.arch == arch).collect()
+    };
+    [gpu.arch.as_str(), family.widest_target()]
+        .into_iter()
+        .map(built_for)
+        .find(|objects| !objects.is_empty())
+        .ok_or_else(|| {
+            let reason = format!("this build has no kernels for {} ({})", gpu.arch, gpu.name);
+            Error::unsupported(gpu.id, reason, rebuild_advice(&gpu.arch, family))
+        })
+}
+
+pub(super) fn rebuild_advice(arch: &str, family: &Family) -> String {
+    format!(
+        "build again with FLASH_ATTN_HIP_ARCHS={arch}, which needs ROCm's clang, clang and lld {} \
+         or later, or `pip install ziglang`",
+        family.oldest_clang
+    )
+}
+
+impl fmt::Debug for CodeObject {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "CodeObject({}, {}, {} bytes)", self.arch, self.name, self.bytes.len())
+    }
+}

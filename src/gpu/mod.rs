@@ -1,0 +1,19 @@
+//! The GPU backend: safe owners of HIP's objects, and the launch of the kernels in `hip/`.
+
+mod catalog;
+mod context;
+mod discover;
+mod hip;
+mod memory;
+mod params;
+mod plan;
+mod stream;
+#[allow(dead_code, reason = "build.rs and the simulator use the rest")]
+mod table;
+
+pub use catalog::{CodeObject, KernelInfo, code_objects};
+pub(crate) use context::Context;
+pub(crate) use discover::{best, list};
+pub(crate) use memory::{Access, Memory, Use};
+pub(crate) use plan::{run, workspace_size};
+pub(crate) use stream::Stream;

@@ -1,0 +1,41 @@
+//! Host allocations whose failure is an error, not an abort.
+
+use std::ptr::NonNull;
+
+use bytemuck::Pod;
+use bytemuck::allocation::try_zeroed_slice_box;
+
+use crate::{DeviceId, Error, Result};
+
+/// `len` zeros.
+pub(crate) fn zeros<T: Pod>(len: usize) -> Result<Vec<T>> {
+    let bytes = len.saturating_mul(size_of::<T>());
+    try_zeroed_slice_box(len)
+        .map(Vec::from)
+        .map_err(|()| Error::OutOfMemory { device: DeviceId::Cpu, bytes })
+}
+
+/// Zeroed bytes, aligned for every [`DType`](crate::DType), that views write through a pointer.
+pub(crate) struct HostMemory(NonNull<[u64]>);
+
+// SAFETY: this is a `Box<[u64]>` that hands out a raw pointer.
+unsafe impl Send for HostMemory {}
+// SAFETY: as above.
+unsafe impl Sync for HostMemory {}
+
+impl HostMemory {
+    pub fn new(bytes: usize) -> Result<Self> {
+        Ok(Self(NonNull::from(zeros::<u64>(bytes.div_ceil(8))?.leak())))
+    }
+
+    pub fn as_ptr(&self) -> *mut u8 {
+        self.0.as_ptr().cast()
+    }
+}
+
+impl Drop for HostMemory {
+    fn drop(&mut self) {
+        // SAFETY: `new` leaked this boxed slice, and no view outlives its tensor.
+        drop(unsafe { Box::from_raw(self.0.as_ptr()) });
+    }
+}

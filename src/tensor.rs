@@ -1,0 +1,183 @@
+//! Owning buffers with a shape.
+
+use std::fmt;
+
+use ndarray::{ArrayD, ArrayViewMut, AsArray, Dimension};
+
+use crate::host_memory::{self, HostMemory};
+use crate::layout::Layout;
+use crate::{DType, DeviceId, Element, Error, Result, Stream, TensorView, TensorViewMut, gpu};
+
+/// A row-major tensor that owns its memory on one device.
+///
+/// Work on different streams that uses the same tensor runs in the order it was queued. Dropping a
+/// GPU tensor waits for the device, so a kernel never loses its memory; reuse tensors in hot loops.
+pub struct Tensor {
+    device: DeviceId,
+    dtype: DType,
+    layout: Layout,
+    memory: Memory,
+}
+
+enum Memory {
+    Host(HostMemory),
+    Gpu(gpu::Memory),
+}
+
+impl Tensor {
+    /// A tensor of zeros on the device of `stream`.
+    pub fn zeros(stream: &Stream, dtype: DType, shape: &[usize]) -> Result<Self> {
+        let tensor = Self::allocate(stream, dtype, shape)?;
+        if let Some((stream, memory)) = tensor.on_gpu(stream) {
+            stream.zero(memory)?;
+        }
+        Ok(tensor)
+    }
+
+    /// Copies a host array, with any strides, to the device of `stream`.
+    pub fn from_array<'a, T: Element, D: Dimension>(
+        stream: &Stream,
+        array: impl AsArray<'a, T, D>,
+    ) -> Result<Self> {
+        let array = array.into();
+        let mut tensor = Self::allocate(stream, T::DTYPE, array.shape())?;
+        let mut gathered;
+        let elements = match array.as_slice() {
+            Some(elements) => elements,
+            None => {
+                gathered = host_memory::zeros(array.len())?;
+                ArrayViewMut::from_shape(array.raw_dim(), &mut gathered)
+                    .expect("there is one slot per element")
+                    .assign(&array);
+                &gathered
+            }
+        };
+        let bytes = bytemuck::cast_slice(elements);
+        match tensor.on_gpu(stream) {
+            Some((stream, memory)) => stream.upload(bytes, memory)?,
+            // SAFETY: the new tensor is host memory of exactly this size.
+            None => unsafe { tensor.view_mut().0.data.copy_from(bytes.as_ptr(), bytes.len()) },
+        }
+        Ok(tensor)
+    }
+
+    /// Waits for the work that writes this tensor and copies it to the host.
+    pub fn to_array<T: Element>(&self, stream: &Stream) -> Result<ArrayD<T>> {
+        if T::DTYPE != self.dtype {
+            let reason = format!("a {} tensor cannot be read as {}", self.dtype, T::DTYPE);
+            return Err(Error::invalid("T", reason, "read it as its own type, then convert"));
+        }
+        stream.check_holds("tensor", self.device)?;
+        let mut elements = host_memory::zeros::<T>(self.layout.len())?;
+        let bytes: &mut [u8] = bytemuck::cast_slice_mut(&mut elements);
+        match self.on_gpu(stream) {
+            Some((stream, memory)) => stream.download(memory, bytes)?,
+            // SAFETY: the tensor is initialised host memory of exactly this size.
+            None => unsafe { self.view().data.copy_to(bytes.as_mut_ptr(), bytes.len()) },
+        }
+        Ok(ArrayD::from_shape_vec(self.shape(), elements).expect("the layout is row-major"))
+    }
+
+    /// The device that holds the elements.
+    pub fn device(&self) -> DeviceId {
+        self.device
+    }
+
+    /// The element type.
+    pub fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    /// The size of each axis.
+    pub fn shape(&self) -> &[usize] {
+        &self.layout.shape
+    }
+
+    /// The whole tensor, to read.
+    pub fn view(&self) -> TensorView<'_> {
+        let (data, owner) = match &self.memory {
+            Memory::Host(memory) => (memory.as_ptr(), None),
+            Memory::Gpu(memory) => (memory.as_ptr(), Some(memory)),
+        };
+        let layout = self.layout.clone();
+        TensorView { device: self.device, dtype: self.dtype, data, layout, owner }
+    }
+
+    /// The whole tensor, to write.
+    pub fn view_mut(&mut self) -> TensorViewMut<'_> {
+        TensorViewMut(self.view())
+    }
+
+    /// Any strided view of the buffer, whose first element is at `offset`. All are in elements.
+    pub fn strided(
+        &self,
+        offset: usize,
+        shape: &[usize],
+        strides: &[isize],
+    ) -> Result<TensorView<'_>> {
+        let layout = Layout::new(self.dtype, shape, strides)?;
+        let (extent, len) = (layout.extent(), self.layout.len());
+        if offset > len
+            || extent.start.unsigned_abs() > offset
+            || extent.end as usize > len - offset
+        {
+            let reason = format!(
+                "{strides:?} with the shape {shape:?} at offset {offset} leaves the tensor"
+            );
+            return Err(Error::invalid(
+                "strides",
+                reason,
+                format!("stay within its {len} elements"),
+            ));
+        }
+        Ok(self.view().moved(offset as isize, layout))
+    }
+
+    /// As [`strided`](Self::strided), to write. No two indices may name the same element.
+    pub fn strided_mut(
+        &mut self,
+        offset: usize,
+        shape: &[usize],
+        strides: &[isize],
+    ) -> Result<TensorViewMut<'_>> {
+        let view = self.strided(offset, shape, strides)?;
+        view.layout.check_writable("strides")?;
+        Ok(TensorViewMut(view))
+    }
+
+    /// A tensor for a kernel to fill. On a GPU it holds whatever the memory held.
+    pub(crate) fn allocate(stream: &Stream, dtype: DType, shape: &[usize]) -> Result<Self> {
+        let layout = Layout::contiguous(dtype, shape)?;
+        let bytes = layout.len() * dtype.size();
+        let memory = match stream.gpu() {
+            Some(stream) => Memory::Gpu(gpu::Memory::new(stream.context(), bytes)?),
+            None => Memory::Host(HostMemory::new(bytes)?),
+        };
+        Ok(Self { device: stream.device().id(), dtype, layout, memory })
+    }
+
+    fn on_gpu<'a>(&'a self, stream: &'a Stream) -> Option<(&'a gpu::Stream, &'a gpu::Memory)> {
+        match &self.memory {
+            Memory::Gpu(memory) => Some((stream.gpu()?, memory)),
+            Memory::Host(_) => None,
+        }
+    }
+}
+
+impl fmt::Debug for Tensor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.view().fmt(f)
+    }
+}
+
+impl<'a> From<&'a Tensor> for TensorView<'a> {
+    fn from(tensor: &'a Tensor) -> Self {
+        tensor.view()
+    }
+}
+
+impl<'a> From<&'a mut Tensor> for TensorViewMut<'a> {
+    fn from(tensor: &'a mut Tensor) -> Self {
+        tensor.view_mut()
+    }
+}
