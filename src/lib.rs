@@ -1,6 +1,8 @@
 //! Exact flash attention, forward and backward, for AMD GPUs and CPUs.
 
 mod attention;
+#[doc(hidden)]
+pub mod conformance;
 mod cpu;
 mod device;
 mod dtype;

@@ -1,0 +1,119 @@
+//! This library's side of the benchmark.
+
+use std::time::Duration;
+
+use flash_attn_hip::conformance::{Random, Shape, download_part, round, upload_broadcast};
+use flash_attn_hip::ndarray::{Array4, Slice, s};
+use flash_attn_hip::reference::Reference;
+use flash_attn_hip::{Attention, Backward, DType, Forward, Result, Saved, Stream, Tensor};
+
+use super::{Cost, Pass, timing};
+
+/// The error is measured on this many queries. A row of `out` or `dq` depends on no other query,
+/// and the last rows see the most keys.
+pub const CHECKED_QUERIES: usize = 128;
+
+/// The tensors of both passes, allocated once.
+pub struct Fused<'a> {
+    stream: &'a Stream,
+    shape: Shape,
+    /// One head of `q`, `k`, `v` and `dout`. Every head on the device is a copy of it.
+    head: [Array4<f64>; 4],
+    inputs: [Tensor; 4],
+    out: Tensor,
+    state: Tensor,
+    gradients: [Tensor; 3],
+}
+
+impl<'a> Fused<'a> {
+    /// Also runs the forward pass, for the backward pass to read.
+    pub fn new(stream: &'a Stream, shape: Shape, dtype: DType) -> Result<Self> {
+        let (like_q, like_k) = (shape.of_q(), shape.of_k());
+        // These come first so that a shape too large for memory is an error, not an abort.
+        let zeros = |shape: &[usize]| Tensor::zeros(stream, dtype, shape);
+        let (out, gradients) =
+            (zeros(&like_q)?, [zeros(&like_q)?, zeros(&like_k)?, zeros(&like_k)?]);
+        let state =
+            Tensor::zeros(stream, DType::F32, &[shape.batch, shape.heads, shape.queries, 2])?;
+
+        let mut random = Random::new(0);
+        let shapes = [like_q, like_k, like_k, like_q];
+        let head = shapes
+            .map(|[_, rows, _, dim]| random.normals([1, rows, 1, dim]).mapv(|x| round(dtype, x)));
+        let input = |index: usize| upload_broadcast(stream, dtype, &head[index], &shapes[index]);
+        let inputs = [input(0)?, input(1)?, input(2)?, input(3)?];
+
+        let mut fused = Self { stream, shape, head, inputs, out, state, gradients };
+        fused.time(Pass::Forward, 1)?;
+        Ok(fused)
+    }
+
+    pub fn measure(&mut self, pass: Pass) -> Result<Cost> {
+        let time = timing::median(|calls| self.time(pass, calls))?;
+        Ok(Cost { time, bytes: self.bytes(pass)? })
+    }
+
+    /// The time of so many calls in a row.
+    pub fn time(&mut self, pass: Pass, calls: u32) -> Result<Duration> {
+        let stream = self.stream;
+        stream.time(|| {
+            (0..calls).try_for_each(|_| match pass {
+                Pass::Forward => {
+                    let (attention, pass) = self.forward();
+                    attention.run(stream, pass)
+                }
+                Pass::Backward => {
+                    let (attention, pass) = self.backward();
+                    attention.run(stream, pass)
+                }
+            })
+        })
+    }
+
+    /// The relative L2 error that the last run of `pass` left in `out` or `dq`, over the last
+    /// queries of the last head.
+    pub fn error(&self, pass: Pass) -> Result<f64> {
+        let [q, k, v, dout] = &self.head;
+        let first = self.shape.queries.saturating_sub(CHECKED_QUERIES);
+        let rows = s![.., first.., .., ..];
+        let reference =
+            Reference::new(q.slice(rows), k.view(), v.view())?.causal(self.shape.causal);
+        let (result, exact) = match pass {
+            Pass::Forward => (&self.out, reference.forward().out),
+            Pass::Backward => (&self.gradients[0], reference.backward(dout.slice(rows))?.dq),
+        };
+        let last = Slice::from(-1..);
+        let got = download_part(self.stream, result, &[last, (first..).into(), last, (..).into()])?;
+        Ok(((got - &exact).pow2().sum() / exact.pow2().sum()).sqrt())
+    }
+
+    fn bytes(&mut self, pass: Pass) -> Result<usize> {
+        let size = |x: &Tensor| x.shape().iter().product::<usize>() * x.dtype().size();
+        let ([q, k, v, dout], [dq, dk, dv]) = (&self.inputs, &self.gradients);
+        let in_both: usize = [q, k, v, &self.out, &self.state].map(size).iter().sum();
+        let gradients: usize = [dout, dq, dk, dv].map(size).iter().sum();
+        let stream = self.stream;
+        Ok(match pass {
+            Pass::Forward => {
+                let (attention, pass) = self.forward();
+                in_both + attention.workspace_size(stream, &pass)?
+            }
+            Pass::Backward => {
+                let (attention, pass) = self.backward();
+                in_both + gradients + attention.workspace_size(stream, &pass)?
+            }
+        })
+    }
+
+    fn forward(&mut self) -> (Attention<'_>, Forward<'_>) {
+        let [q, k, v, _] = &self.inputs;
+        let pass = Forward::new(&mut self.out).state(&mut self.state);
+        (Attention::new(q, k, v).causal(self.shape.causal), pass)
+    }
+
+    fn backward(&mut self) -> (Attention<'_>, Backward<'_>) {
+        let ([q, k, v, dout], [dq, dk, dv]) = (&self.inputs, &mut self.gradients);
+        let pass = Backward::new(Saved::new(&self.out, &self.state, dout), dq, dk, dv);
+        (Attention::new(q, k, v).causal(self.shape.causal), pass)
+    }
+}

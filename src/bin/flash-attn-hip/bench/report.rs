@@ -1,0 +1,155 @@
+//! The table and the JSON of `bench`.
+
+use flash_attn_hip::conformance::Shape;
+use flash_attn_hip::{DType, DeviceId, DeviceInfo};
+use serde_json::{Value, json};
+
+use super::fused::CHECKED_QUERIES;
+use super::{Args, Cost, Pass};
+use crate::console::{Console, cell};
+use crate::device;
+use crate::failure::Result;
+
+pub struct Row {
+    pub shape: Shape,
+    pub dtype: DType,
+    pub pass: Pass,
+    pub cost: Cost,
+    pub error: Option<f64>,
+    pub unfused: Option<Cost>,
+}
+
+/// Prints each row as it is measured.
+pub struct Report<'a> {
+    console: &'a Console,
+    device: DeviceInfo,
+    args: &'a Args,
+    rows: Vec<Row>,
+}
+
+impl<'a> Report<'a> {
+    pub fn start(console: &'a Console, device: DeviceInfo, args: &'a Args) -> Result<Self> {
+        console.text(format_args!("Device:   {}", device::describe(&device)))?;
+        if device::is_simulated(&device) {
+            console
+                .text("          Simulated on the CPU: these times are NOT the speeds of a GPU.")?;
+        }
+        if !args.no_baseline {
+            let place = if device.id == DeviceId::Cpu { "the CPU" } else { "the CPU, not the GPU" };
+            let threads = rayon::current_num_threads();
+            console.text(format_args!(
+                "Unfused:  stored scores and ndarray's matrix product, in fp32, on {place} \
+                 (threads: {threads})"
+            ))?;
+        }
+        if !args.no_error {
+            console.text(format_args!(
+                "Error:    relative L2 against float64, of out or dq, over the last \
+                 {CHECKED_QUERIES} queries of the last head"
+            ))?;
+        }
+        Ok(Self { console, device, args, rows: Vec::new() })
+    }
+
+    pub fn add(&mut self, row: Row) -> Result<()> {
+        let columns = self.columns(&row);
+        if self.rows.is_empty() {
+            let Shape { batch, heads, kv_heads, causal, .. } = row.shape;
+            let mask = if causal { "causal" } else { "no mask" };
+            self.console.text(format_args!(
+                "Shape:    batch {batch}, heads {heads}, key heads {kv_heads}, {mask}"
+            ))?;
+            self.console.text("")?;
+            self.print(columns.iter().map(|(title, width, _)| (*title, *width)))?;
+        }
+        self.print(columns.iter().map(|(_, width, value)| (value.as_str(), *width)))?;
+        self.rows.push(row);
+        Ok(())
+    }
+
+    pub fn finish(self) -> Result<()> {
+        if !self.args.no_baseline && self.rows.iter().any(|row| row.unfused.is_none()) {
+            self.console
+                .text("\nA dash: skipped, as unfused attention is too slow or large there.")?;
+        }
+        self.console.json(&json!({
+            "device": device::to_json(&self.device),
+            "threads": rayon::current_num_threads(),
+            "results": self.rows.iter().map(Row::to_json).collect::<Vec<_>>(),
+        }))
+    }
+
+    /// The title, width and value of each column.
+    fn columns(&self, row: &Row) -> Vec<(&'static str, usize, String)> {
+        let milliseconds = |cost: Cost| format!("{:.3}", cost.time.as_secs_f64() * 1e3);
+        let mebibytes = |cost: Cost| format!("{:.1}", cost.bytes as f64 / f64::from(1 << 20));
+        let mut columns = vec![
+            ("queries", 7, row.shape.queries.to_string()),
+            ("keys", 6, row.shape.keys.to_string()),
+            ("dim", 4, row.shape.head_dim.to_string()),
+            ("dtype", 6, row.dtype.to_string()),
+            ("pass", 9, row.pass.name().into()),
+            ("ms", 10, milliseconds(row.cost)),
+            ("TFLOP/s", 9, three_digits(row.teraflops())),
+            ("MiB", 8, mebibytes(row.cost)),
+        ];
+        columns.extend(row.error.map(|error| ("error", 8, format!("{error:.1e}"))));
+        if !self.args.no_baseline {
+            let speed_up = if self.device.id == DeviceId::Cpu { "speed-up" } else { "over CPU" };
+            columns.extend([
+                ("unfused ms", 11, cell(row.unfused, milliseconds)),
+                ("unfused MiB", 12, cell(row.unfused, mebibytes)),
+                (speed_up, 9, cell(row.unfused, |cost| three_digits(row.speed_up(cost)) + "x")),
+            ]);
+        }
+        columns
+    }
+
+    fn print<'c>(&self, cells: impl Iterator<Item = (&'c str, usize)>) -> Result<()> {
+        let cells: Vec<_> = cells.map(|(text, width)| format!("{text:>width$}")).collect();
+        self.console.text(cells.join(" "))
+    }
+}
+
+impl Row {
+    fn teraflops(&self) -> f64 {
+        self.pass.operations(self.shape) / self.cost.time.as_secs_f64() / 1e12
+    }
+
+    fn speed_up(&self, unfused: Cost) -> f64 {
+        unfused.time.div_duration_f64(self.cost.time)
+    }
+
+    fn to_json(&self) -> Value {
+        let unfused = self.unfused.map(|cost| {
+            json!({
+                "device": DeviceId::Cpu.to_string(),
+                "seconds": cost.time.as_secs_f64(),
+                "memory_bytes": cost.bytes,
+                "speedup": self.speed_up(cost),
+            })
+        });
+        json!({
+            "batch": self.shape.batch,
+            "seq": self.shape.queries,
+            "kv_seq": self.shape.keys,
+            "heads": self.shape.heads,
+            "kv_heads": self.shape.kv_heads,
+            "head_dim": self.shape.head_dim,
+            "causal": self.shape.causal,
+            "dtype": self.dtype.name(),
+            "pass": self.pass.name(),
+            "seconds": self.cost.time.as_secs_f64(),
+            "tflops": self.teraflops(),
+            "memory_bytes": self.cost.bytes,
+            "error": self.error,
+            "unfused": unfused,
+        })
+    }
+}
+
+/// Speeds run from a simulator's to a large GPU's, so no fixed number of decimals suits them.
+fn three_digits(x: f64) -> String {
+    let decimals = (2.0 - x.log10().floor()).clamp(0.0, 6.0) as usize;
+    format!("{x:.decimals$}")
+}

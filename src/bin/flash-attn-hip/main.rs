@@ -1,0 +1,58 @@
+//! The `flash-attn-hip` command.
+
+mod bench;
+mod console;
+mod device;
+mod failure;
+mod kernels;
+mod run;
+mod tensor_file;
+
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+use console::Console;
+
+const AFTER_HELP: &str = "\
+Examples:
+  flash-attn-hip bench
+  flash-attn-hip check --device hip:0
+  flash-attn-hip run in.safetensors -o out.safetensors --causal
+
+Exit codes:
+  0    success
+  1    a case of `check` failed
+  2    the command line or the input file is wrong
+  3    the device cannot do it, or a result cannot be written
+  141  the reader of standard output went away";
+
+/// Exact flash attention, forward and backward, on AMD GPUs and CPUs.
+#[derive(Parser)]
+#[command(version, after_help = AFTER_HELP)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+
+    /// Print one JSON object on standard output, and nothing else there
+    #[arg(long, global = true, display_order = 100)]
+    json: bool,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    Run(run::Args),
+    Bench(bench::Args),
+    Kernels(kernels::Args),
+}
+
+fn main() -> ExitCode {
+    let Cli { command, json } = Cli::parse();
+    let console = Console::new(json);
+    let outcome = match command {
+        Command::Run(args) => run::main(&args, &console),
+        Command::Bench(args) => bench::main(&args, &console),
+        Command::Kernels(args) => kernels::main(&args, &console),
+    };
+    outcome.map_or_else(|failure| failure.report(&console), |()| ExitCode::SUCCESS)
+}

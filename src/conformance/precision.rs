@@ -1,0 +1,68 @@
+//! Between float64 on the host and the dtypes on a device.
+
+use ndarray::{Array, ArrayD, ArrayRef, Dimension, Slice};
+
+use crate::{DType, Element, Error, Result, Stream, Tensor, bf16, f16};
+
+/// The dtypes that attention is defined on. The functions here treat any other as fp32.
+pub const FLOAT_DTYPES: [DType; 3] = [DType::F16, DType::BF16, DType::F32];
+
+/// The value of `dtype` that is nearest to `x`.
+pub fn round(dtype: DType, x: f64) -> f64 {
+    match dtype {
+        DType::F16 => f16::from_f64(x).into(),
+        DType::BF16 => bf16::from_f64(x).into(),
+        _ => (x as f32).into(),
+    }
+}
+
+/// Rounds `values` to `dtype` and copies them to the device.
+pub fn upload<D: Dimension>(
+    stream: &Stream,
+    dtype: DType,
+    values: &ArrayRef<f64, D>,
+) -> Result<Tensor> {
+    upload_broadcast(stream, dtype, values, values.shape())
+}
+
+/// As [`upload`], with the axes of size 1 repeated to fill `shape`.
+pub fn upload_broadcast<D: Dimension>(
+    stream: &Stream,
+    dtype: DType,
+    values: &ArrayRef<f64, D>,
+    shape: &[usize],
+) -> Result<Tensor> {
+    fn copy<T: Element, D: Dimension>(
+        stream: &Stream,
+        values: Array<T, D>,
+        shape: &[usize],
+    ) -> Result<Tensor> {
+        let repeated = values.broadcast(shape).ok_or_else(|| {
+            let reason = format!("{:?} cannot be repeated to fill {shape:?}", values.shape());
+            Error::invalid("shape", reason, "use a smaller tensor with the same axes")
+        })?;
+        Tensor::from_array(stream, repeated)
+    }
+    match dtype {
+        DType::F16 => copy(stream, values.mapv(f16::from_f64), shape),
+        DType::BF16 => copy(stream, values.mapv(bf16::from_f64), shape),
+        _ => copy(stream, values.mapv(|x| x as f32), shape),
+    }
+}
+
+/// Copies a tensor to the host and widens it.
+pub fn download(stream: &Stream, tensor: &Tensor) -> Result<ArrayD<f64>> {
+    download_part(stream, tensor, &vec![Slice::from(..); tensor.shape().len()])
+}
+
+/// As [`download`], keeping one slice of each axis.
+pub fn download_part(stream: &Stream, tensor: &Tensor, part: &[Slice]) -> Result<ArrayD<f64>> {
+    fn widen<T: Element + Into<f64>>(whole: ArrayD<T>, part: &[Slice]) -> ArrayD<f64> {
+        whole.slice_each_axis(|axis| part[axis.axis.index()]).mapv(T::into)
+    }
+    Ok(match tensor.dtype() {
+        DType::F16 => widen::<f16>(tensor.to_array(stream)?, part),
+        DType::BF16 => widen::<bf16>(tensor.to_array(stream)?, part),
+        _ => widen::<f32>(tensor.to_array(stream)?, part),
+    })
+}

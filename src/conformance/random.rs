@@ -1,0 +1,36 @@
+//! Seeded random tensors.
+
+use std::f64::consts::TAU;
+
+use ndarray::{Array, ShapeBuilder};
+
+/// SplitMix64, written out so that a seed means the same numbers in every build.
+#[derive(Clone, Debug)]
+pub struct Random(u64);
+
+impl Random {
+    /// The sequence of `seed`.
+    pub fn new(seed: u64) -> Self {
+        Self(seed)
+    }
+
+    /// A number from the standard normal distribution.
+    pub fn normal(&mut self) -> f64 {
+        (-2.0 * self.uniform().ln()).sqrt() * (TAU * self.uniform()).cos()
+    }
+
+    /// An array of standard normal numbers.
+    pub fn normals<S: ShapeBuilder>(&mut self, shape: S) -> Array<f64, S::Dim> {
+        Array::from_shape_simple_fn(shape, || self.normal())
+    }
+
+    /// A number in `(0, 1]`.
+    pub fn uniform(&mut self) -> f64 {
+        self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
+        let mut bits = self.0;
+        bits = (bits ^ (bits >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+        bits = (bits ^ (bits >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
+        bits ^= bits >> 31;
+        ((bits >> 11) + 1) as f64 / (1u64 << 53) as f64
+    }
+}
