@@ -99,14 +99,18 @@ impl<'a> Reference<'a> {
     }
 
     /// Every `(batch, query head, key head)`.
-    fn heads(&self) -> impl Iterator<Item = (usize, usize, usize)> + use<> {
+    pub(crate) fn heads(&self) -> impl Iterator<Item = (usize, usize, usize)> + use<> {
         let (batch, _, heads, _) = self.q.dim();
         let group = heads / self.k.dim().2;
         (0..batch).flat_map(move |b| (0..heads).map(move |h| (b, h, h / group)))
     }
 
     /// The probabilities of one head, and each row's log-sum-exp.
-    fn softmax(&self, q: ArrayView2<f64>, k: ArrayView2<f64>) -> (Array2<f64>, Vec<f64>) {
+    pub(crate) fn softmax(
+        &self,
+        q: ArrayView2<f64>,
+        k: ArrayView2<f64>,
+    ) -> (Array2<f64>, Vec<f64>) {
         let (queries, keys) = (q.nrows(), k.nrows());
         let mut p = q.dot(&k.t()) * self.scale;
         let mut lse = Vec::with_capacity(queries);

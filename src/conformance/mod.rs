@@ -1,11 +1,33 @@
 //! Cases that hold a device to the accuracy contract, and the means to run and judge them.
 //!
 //! The command-line tool and the tests share this module. **It is not part of the stable API.**
+//!
+//! ```
+//! use flash_attn_hip::{Device, Stream, conformance::Case};
+//!
+//! let stream = Stream::new(&Device::cpu())?;
+//! for verdict in Case::named("key-offset")?.run(&stream)? {
+//!     assert!(verdict.passed(), "{verdict}");
+//! }
+//! # Ok::<(), flash_attn_hip::Error>(())
+//! ```
 
+mod call;
+mod case;
+mod cases;
+mod judge;
+mod placement;
 mod precision;
 mod random;
 mod shape;
+mod terms;
+mod verdict;
 
+pub use call::{Call, Inputs, Results};
+pub use case::Case;
+pub use judge::{BIAS_LIMIT, ELEMENTS_FOR_BIAS, Kind, Limits};
+pub use placement::Placement;
 pub use precision::{FLOAT_DTYPES, download, download_part, round, upload, upload_broadcast};
 pub use random::Random;
 pub use shape::Shape;
+pub use verdict::{Measurement, Quantity, Unit, Verdict};

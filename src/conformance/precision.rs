@@ -16,6 +16,23 @@ pub fn round(dtype: DType, x: f64) -> f64 {
     }
 }
 
+/// The distance from 1 to the next value of `dtype`.
+pub(super) fn epsilon(dtype: DType) -> f64 {
+    match dtype {
+        DType::F16 => f16::EPSILON.into(),
+        DType::BF16 => bf16::EPSILON.into(),
+        _ => f32::EPSILON.into(),
+    }
+}
+
+/// The smallest result that tells from zero: what is subnormal in fp32 may be flushed.
+pub(super) fn smallest_step(dtype: DType) -> f64 {
+    match dtype {
+        DType::F16 => f16::MIN_POSITIVE_SUBNORMAL.into(),
+        _ => f32::MIN_POSITIVE.into(),
+    }
+}
+
 /// Rounds `values` to `dtype` and copies them to the device.
 pub fn upload<D: Dimension>(
     stream: &Stream,

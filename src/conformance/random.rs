@@ -24,6 +24,11 @@ impl Random {
         Array::from_shape_simple_fn(shape, || self.normal())
     }
 
+    /// One of `choices`, which must not be empty.
+    pub fn pick<T: Copy>(&mut self, choices: &[T]) -> T {
+        choices[(self.uniform() * choices.len() as f64).ceil() as usize - 1]
+    }
+
     /// A number in `(0, 1]`.
     pub fn uniform(&mut self) -> f64 {
         self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);

@@ -12,6 +12,8 @@ pub type Result<T, E = Failure> = std::result::Result<T, E>;
 
 #[derive(Debug)]
 pub enum Failure {
+    /// The device ran the cases of `check`, and some results are wrong.
+    Check(String),
     /// The command line or the input file is wrong.
     Input(String),
     /// The request is sound, but the device or the file system cannot serve it.
@@ -27,6 +29,7 @@ impl Failure {
 
     pub fn report(self, console: &Console) -> ExitCode {
         let (code, message) = match self {
+            Self::Check(message) => (1, message),
             Self::Input(message) => (2, message),
             Self::System(message) => (3, message),
             // What a shell reports for SIGPIPE. Not 0: an unfinished `check` has not passed.

@@ -1,6 +1,7 @@
 //! The `flash-attn-hip` command.
 
 mod bench;
+mod check;
 mod console;
 mod device;
 mod failure;
@@ -42,6 +43,7 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     Run(run::Args),
+    Check(check::Args),
     Bench(bench::Args),
     Kernels(kernels::Args),
 }
@@ -51,6 +53,7 @@ fn main() -> ExitCode {
     let console = Console::new(json);
     let outcome = match command {
         Command::Run(args) => run::main(&args, &console),
+        Command::Check(args) => check::main(&args, &console),
         Command::Bench(args) => bench::main(&args, &console),
         Command::Kernels(args) => kernels::main(&args, &console),
     };

@@ -1,0 +1,129 @@
+//! `check`: the conformance cases on one device.
+
+use clap::builder::{PossibleValue, PossibleValuesParser};
+use flash_attn_hip::conformance::{
+    BIAS_LIMIT, Case, ELEMENTS_FOR_BIAS, Measurement, Quantity, Unit, Verdict,
+};
+use serde_json::{Map, Value, json};
+
+use crate::console::{Console, cell};
+use crate::device::{self, DeviceFlag};
+use crate::failure::{Failure, Result};
+
+const EXAMPLES: &str = "\
+Examples:
+  flash-attn-hip check
+  flash-attn-hip check --device hip:1 --only key-offset,small-gradient";
+
+/// Compare a device with float64 attention, on inputs built to expose known faults
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Args {
+    /// Run only these cases [default: all]
+    #[arg(long, value_name = "NAME,...", value_delimiter = ',', value_parser = case_names())]
+    only: Vec<String>,
+
+    #[command(flatten)]
+    device: DeviceFlag,
+}
+
+pub fn main(args: &Args, console: &Console) -> Result<()> {
+    let mut cases = Case::all();
+    cases.retain(|case| args.only.is_empty() || args.only.iter().any(|name| name == case.name));
+    let stream = args.device.open()?;
+    let info = stream.device().info();
+
+    console.text(format_args!("Device: {}\n", device::describe(&info)))?;
+    let titles = Quantity::ALL.map(|quantity| format!("{} ", quantity.name()));
+    console.text(row("", "case", "dtype", titles, "limit", "bias"))?;
+    console.start_progress(cases.len());
+    let (mut results, mut failed) = (Vec::new(), Vec::new());
+    for case in &cases {
+        let verdicts = console.step(case.name, || case.run(&stream))?;
+        for verdict in &verdicts {
+            print_verdict(console, case, verdict)?;
+            results.push(to_json(case, verdict));
+        }
+        if !verdicts.iter().all(Verdict::passed) {
+            failed.push(case.name);
+        }
+    }
+
+    print_legend(console)?;
+    console.text(format_args!("{} of {} cases pass.", cases.len() - failed.len(), cases.len()))?;
+    let passed = failed.is_empty();
+    console
+        .json(&json!({ "device": device::to_json(&info), "passed": passed, "results": results }))?;
+    if passed {
+        Ok(())
+    } else {
+        Err(Failure::Check(format!("{} fails {}", info.id, failed.join(","))))
+    }
+}
+
+fn case_names() -> PossibleValuesParser {
+    Case::all().into_iter().map(|case| PossibleValue::new(case.name).help(case.catches)).into()
+}
+
+fn row(
+    status: &str,
+    case: &str,
+    dtype: &str,
+    errors: [String; 4],
+    limit: &str,
+    bias: &str,
+) -> String {
+    let [out, dq, dk, dv] = errors;
+    format!("{status:4} {case:19} {dtype:5} {out:>8} {dq:>8} {dk:>8} {dv:>8} {limit:>6} {bias:>9}")
+}
+
+fn print_verdict(console: &Console, case: &Case, verdict: &Verdict) -> Result<()> {
+    let measurements = &verdict.measurements;
+    let mark = |unit| if unit == Unit::Epsilons { '*' } else { ' ' };
+    let errors =
+        measurements.each_ref().map(|m| format!("{}{}", m.unit.show(m.error), mark(m.unit)));
+    let limit = match measurements.iter().find(|m| m.unit != Unit::Epsilons) {
+        Some(Measurement { unit: Unit::Relative, limit, .. }) => format!("{limit:e} "),
+        Some(Measurement { limit, .. }) => format!("{limit} "),
+        None => format!("{:.0}*", measurements[0].limit),
+    };
+    let bias =
+        measurements.iter().filter_map(|m| m.bias).max_by(|a, b| a.abs().total_cmp(&b.abs()));
+    let bias = cell(bias, |bias| format!("{bias:+.5}"));
+    let status = if verdict.passed() { "ok" } else { "FAIL" };
+    console.text(row(status, case.name, verdict.dtype.name(), errors, &limit, &bias))?;
+
+    if !verdict.passed() {
+        verdict.faults.iter().try_for_each(|fault| console.text(format_args!("       {fault}")))?;
+        console.text(format_args!("       This case looks for {}.", case.catches))?;
+    }
+    Ok(())
+}
+
+fn print_legend(console: &Console) -> Result<()> {
+    console.text(format_args!(
+        "
+Errors are the worst head's, in floors: 1 is the exact answer rounded once. In fp32 they are
+relative. A * marks a small or cancelling result, whose worst element is given instead, in
+epsilons of the sum of its absolute terms. The bias is the largest <got, exact> / <exact, exact> - 1;
+it must be within {BIAS_LIMIT} for random tensors of {ELEMENTS_FOR_BIAS} elements or more.
+Each case runs twice and must give the same bits."
+    ))?;
+    console.text("")
+}
+
+fn to_json(case: &Case, verdict: &Verdict) -> Value {
+    let tensors = verdict.measurements.iter().map(|measurement| {
+        let Measurement { quantity, unit, error, limit, bias } = measurement;
+        let fields = json!({ "error": error, "limit": limit, "unit": unit.name(), "bias": bias });
+        (quantity.name().into(), fields)
+    });
+    json!({
+        "case": case.name,
+        "catches": case.catches,
+        "dtype": verdict.dtype.name(),
+        "passed": verdict.passed(),
+        "faults": verdict.faults,
+        "tensors": tensors.collect::<Map<_, _>>(),
+    })
+}

@@ -1,0 +1,116 @@
+//! A named call with its limits.
+
+use rayon::ThreadPoolBuilder;
+
+use super::{Call, Inputs, Kind, Limits, Placement, Quantity, Random, Shape, Verdict, cases};
+use crate::{DType, DeviceId, Error, Result, Stream, Workload};
+
+/// A call that is built so that one kind of fault makes it fail.
+#[derive(Clone, Debug)]
+pub struct Case {
+    /// The name to select it by, such as `key-offset`.
+    pub name: &'static str,
+    /// The fault that it exposes, as a noun phrase.
+    pub catches: &'static str,
+    /// The limits that it is held to.
+    pub limits: Limits,
+    shape: Shape,
+    dtypes: &'static [DType],
+    scale: Option<f32>,
+    placements: [Placement; 4],
+    shape_inputs: fn(&mut Inputs),
+}
+
+impl Case {
+    /// Every case.
+    pub fn all() -> Vec<Self> {
+        cases::all()
+    }
+
+    /// The case of this name.
+    pub fn named(name: &str) -> Result<Self> {
+        Self::all().into_iter().find(|case| case.name == name).ok_or_else(|| {
+            let names: Vec<_> = Self::all().iter().map(|case| case.name).collect();
+            let fix = format!("use one of {}", names.join(", "));
+            Error::invalid("name", format!("there is no case {name:?}"), fix)
+        })
+    }
+
+    /// Runs the case twice in each of its dtypes. Only fp32 is left out on a device that lacks it.
+    pub fn run(&self, stream: &Stream) -> Result<Vec<Verdict>> {
+        let fp32 = Workload::new(DType::F32, self.shape.head_dim);
+        let has_fp32 = stream.device().supports(fp32).is_ok();
+        let dtypes = self.dtypes.iter().filter(|&&dtype| dtype != DType::F32 || has_fp32);
+        dtypes.map(|&dtype| self.run_in(stream, dtype)).collect()
+    }
+
+    /// The call that the case makes in `dtype`.
+    pub(super) fn call(&self, dtype: DType) -> Call {
+        let mut inputs = Inputs::random(dtype, self.shape, &mut Random::new(0));
+        (self.shape_inputs)(&mut inputs);
+        Call::new(self.shape, inputs).scale(self.scale).placed(self.placements)
+    }
+
+    fn run_in(&self, stream: &Stream, dtype: DType) -> Result<Verdict> {
+        let call = self.call(dtype);
+        let results = call.run(stream)?;
+        let mut verdict = self.limits.judge(&call, &results)?;
+        if !with_other_threads(stream, || call.run(stream))?.is_identical_to(&results) {
+            verdict.faults.push("a second run gave other bits".into());
+        }
+        Ok(verdict)
+    }
+
+    /// Random inputs in fp16 and bf16, with every result judged by heads.
+    pub(super) fn new(name: &'static str, catches: &'static str, shape: Shape) -> Self {
+        Self {
+            name,
+            catches,
+            limits: Limits { kind: Kind::Random, per_element: Vec::new() },
+            shape,
+            dtypes: &[DType::F16, DType::BF16],
+            scale: None,
+            placements: [Placement::Contiguous; 4],
+            shape_inputs: |_| {},
+        }
+    }
+
+    /// Changes the random inputs into ones of another `kind`.
+    pub(super) fn inputs(mut self, kind: Kind, shape_inputs: fn(&mut Inputs)) -> Self {
+        self.limits.kind = kind;
+        Self { shape_inputs, ..self }
+    }
+
+    pub(super) fn per_element(mut self, quantities: &[Quantity]) -> Self {
+        self.limits.per_element = quantities.into();
+        self
+    }
+
+    pub(super) fn dtypes(self, dtypes: &'static [DType]) -> Self {
+        Self { dtypes, ..self }
+    }
+
+    pub(super) fn scale(self, scale: f32) -> Self {
+        Self { scale: Some(scale), ..self }
+    }
+
+    pub(super) fn placed(self, placements: [Placement; 4]) -> Self {
+        Self { placements, ..self }
+    }
+}
+
+/// On the CPU, runs `work` on another number of threads than the current one.
+fn with_other_threads<T: Send>(
+    stream: &Stream,
+    work: impl FnOnce() -> Result<T> + Send,
+) -> Result<T> {
+    if stream.device().id() != DeviceId::Cpu {
+        return work();
+    }
+    let threads = if rayon::current_num_threads() == 3 { 2 } else { 3 };
+    let pool = ThreadPoolBuilder::new().num_threads(threads).build().map_err(|error| {
+        let reason = format!("{threads} more threads cannot be started ({error})");
+        Error::unsupported(DeviceId::Cpu, reason, "raise the limit on processes")
+    })?;
+    pool.install(work)
+}

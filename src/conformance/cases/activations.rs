@@ -1,0 +1,49 @@
+//! Inputs with the traits of a trained model's activations, which random numbers lack.
+
+use ndarray::s;
+
+use crate::conformance::Kind::Realistic;
+use crate::conformance::{Case, Inputs, Random, Shape};
+
+pub(super) fn cases() -> Vec<Case> {
+    let shape = Shape::new(192, 192, 64).causal();
+    vec![
+        Case::new("shared-offsets", "errors that offsets in both k and v multiply", shape)
+            .inputs(Realistic, add_offsets),
+        Case::new("attention-sink", "cancellation where the first key takes most weight", shape)
+            .inputs(Realistic, |x| {
+                add_offsets(x);
+                add_sink(x);
+            }),
+        Case::new("peaked-rows", "cancellation where each row has one dominant key", shape).inputs(
+            Realistic,
+            |x| {
+                attend_to_previous_token(x);
+                add_offsets(x);
+            },
+        ),
+    ]
+}
+
+/// Gives each channel of the keys and values a mean, and a few channels a far larger one.
+fn add_offsets(x: &mut Inputs) {
+    let mut random = Random::new(1);
+    for (tensor, outliers) in [(&mut x.k, 12.0), (&mut x.v, 4.0)] {
+        let mut means = random.normals(tensor.dim().3) * 2.0;
+        means.slice_mut(s![5..;16]).mapv_inplace(|mean| mean * outliers);
+        *tensor += &means;
+    }
+}
+
+/// Raises the first key's score by 8 in every row. As in real sinks, its value is small.
+fn add_sink(x: &mut Inputs) {
+    x.q.slice_mut(s![.., .., .., 0]).fill(4.0);
+    x.k.slice_mut(s![.., 0, .., 0]).mapv_inplace(|element| element + 16.0);
+    x.v.slice_mut(s![.., 0, .., ..]).mapv_inplace(|element| element / 16.0);
+}
+
+/// Points each query at the key before it, whose score becomes about 12.
+fn attend_to_previous_token(x: &mut Inputs) {
+    x.q /= 4.0;
+    x.q.slice_mut(s![.., 1.., .., ..]).scaled_add(1.5, &x.k.slice(s![.., ..-1, .., ..]));
+}

@@ -1,0 +1,103 @@
+//! What a comparison with float64 attention found.
+
+use std::fmt;
+
+use ndarray::Array4;
+
+use super::Results;
+use crate::DType;
+
+/// A result that has the dtype of the inputs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs, reason = "the tensors are those of `Attention`")]
+pub enum Quantity {
+    Out,
+    Dq,
+    Dk,
+    Dv,
+}
+
+impl Quantity {
+    /// In the order of [`Verdict::measurements`].
+    pub const ALL: [Self; 4] = [Self::Out, Self::Dq, Self::Dk, Self::Dv];
+
+    /// The name of the tensor, such as `dq`.
+    pub fn name(self) -> &'static str {
+        ["out", "dq", "dk", "dv"][self as usize]
+    }
+
+    pub(super) fn of(self, results: &Results) -> &Array4<f64> {
+        [&results.out, &results.dq, &results.dk, &results.dv][self as usize]
+    }
+}
+
+/// How an error is measured.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Unit {
+    /// The worst head's L2 error, over that of the exact answer rounded once.
+    Floors,
+    /// The worst head's L2 error, over the L2 norm of the exact answer.
+    Relative,
+    /// The worst element's error, over the dtype's epsilon times the sum of its absolute terms.
+    Epsilons,
+}
+
+impl Unit {
+    /// The name in reports, such as `floors`.
+    pub fn name(self) -> &'static str {
+        ["floors", "relative", "epsilons"][self as usize]
+    }
+
+    /// An amount of this unit, with the digits that matter.
+    pub fn show(self, amount: f64) -> String {
+        if self == Self::Relative || amount >= 1e4 {
+            format!("{amount:.1e}")
+        } else {
+            format!("{amount:.2}")
+        }
+    }
+}
+
+/// The error of one result.
+#[derive(Clone, Debug)]
+pub struct Measurement {
+    /// Which result.
+    pub quantity: Quantity,
+    /// The unit of `error` and `limit`.
+    pub unit: Unit,
+    /// Infinite if a number is not finite where the exact one is, or the other way round.
+    pub error: f64,
+    /// The largest error that passes.
+    pub limit: f64,
+    /// `<got, exact> / <exact, exact> - 1`, if the result is judged by heads and is not zero.
+    pub bias: Option<f64>,
+}
+
+/// The errors of one call, and the rules that it broke.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Verdict {
+    /// The dtype of the call.
+    pub dtype: DType,
+    /// One for each of [`Quantity::ALL`].
+    pub measurements: [Measurement; 4],
+    /// A sentence for each broken rule.
+    pub faults: Vec<String>,
+}
+
+impl Verdict {
+    /// Whether the call kept the contract.
+    pub fn passed(&self) -> bool {
+        self.faults.is_empty()
+    }
+}
+
+impl fmt::Display for Verdict {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}", self.dtype)?;
+        for Measurement { quantity, unit, error, .. } in &self.measurements {
+            write!(f, ", {} {} {}", quantity.name(), unit.show(*error), unit.name())?;
+        }
+        self.faults.iter().try_for_each(|fault| write!(f, "\n  {fault}"))
+    }
+}

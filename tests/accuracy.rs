@@ -1,0 +1,79 @@
+//! One test for each conformance case, on every device.
+
+mod common;
+
+use flash_attn_hip::Stream;
+use flash_attn_hip::conformance::Case;
+
+fn assert_holds_everywhere(case: &Case) {
+    let mut failures = Vec::new();
+    for device in common::devices() {
+        let verdicts = case.run(&Stream::new(&device).unwrap()).unwrap();
+        assert!(!verdicts.is_empty(), "no dtype ran on {}", common::label(&device));
+        let failed = verdicts.iter().filter(|verdict| !verdict.passed());
+        failures.extend(failed.map(|verdict| format!("{}: {verdict}", common::label(&device))));
+    }
+    assert!(failures.is_empty(), "suspect {}:\n{}", case.catches, failures.join("\n"));
+}
+
+fn case_name(test: &str) -> String {
+    test.replace('_', "-")
+}
+
+macro_rules! cases {
+    ($($test:ident),* $(,)?) => {
+        $(
+            #[test]
+            fn $test() {
+                assert_holds_everywhere(&Case::named(&case_name(stringify!($test))).unwrap());
+            }
+        )*
+
+        #[test]
+        fn every_case_has_a_test() {
+            let names: Vec<_> = Case::all().iter().map(|case| case.name).collect();
+            assert_eq!(names, [$(stringify!($test)),*].map(case_name));
+        }
+    };
+}
+
+cases![
+    random,
+    causal,
+    grouped_heads,
+    fewer_queries,
+    empty_rows,
+    one_query,
+    one_key,
+    head_dim_1,
+    head_dim_59,
+    head_dim_160,
+    head_dim_256,
+    negative_scale,
+    zero_scale,
+    strided,
+    broadcast_keys,
+    rounding_bias,
+    many_keys,
+    wide_group,
+    small_gradient,
+    flat_softmax,
+    long_tail,
+    value_offset,
+    key_offset,
+    huge_inputs,
+    tied_huge_scores,
+    lowest_scores,
+    padding_keys,
+    nan_neighbours,
+    late_jump,
+    huge_gradient,
+    tiny_gradient,
+    uneven_heads,
+    uneven_group,
+    non_finite_gradient,
+    nan_query,
+    shared_offsets,
+    attention_sink,
+    peaked_rows,
+];

@@ -1,0 +1,52 @@
+//! The devices that tests run on.
+
+#![allow(dead_code, reason = "each test crate uses its own part of this module")]
+
+use std::io::{self, Write};
+use std::{env, thread};
+
+use flash_attn_hip::{Device, DeviceId, Error};
+
+/// The CPU and every usable GPU.
+pub fn devices() -> Vec<Device> {
+    [Device::cpu()].into_iter().chain(gpus()).collect()
+}
+
+/// Every GPU that this build has kernels for. If there is none, that counts as a [`skip`].
+pub fn gpus() -> Vec<Device> {
+    let listed = match Device::list() {
+        Err(error @ Error::DeviceUnavailable { .. }) => {
+            skip(&format!("on GPUs: {error}"));
+            return Vec::new();
+        }
+        listed => listed.expect("the devices can be listed"),
+    };
+    let open = |id| match Device::open(id) {
+        Err(Error::Unsupported { .. }) => None,
+        opened => Some(opened.expect("a GPU with kernels opens")),
+    };
+    let ids = listed.into_iter().map(|info| info.id).filter(|&id| id != DeviceId::Cpu);
+    let gpus: Vec<_> = ids.filter_map(open).collect();
+    if gpus.is_empty() {
+        skip("on GPUs: none is usable; `scripts/test` simulates three");
+    }
+    gpus
+}
+
+/// Says that the current test leaves something out. In CI, where nothing may be missing, it fails.
+pub fn skip(what: &str) {
+    let test = thread::current().name().unwrap_or("a test").to_owned();
+    assert!(env::var_os("CI").is_none(), "CI is set, but {test} would be skipped {what}");
+    // The test harness would swallow `eprintln!`.
+    writeln!(io::stderr(), "skipped {test} {what}").expect("standard error is open");
+}
+
+/// Whether `FLASH_ATTN_HIP_TEST_FULL` asks for the long form of the tests.
+pub fn is_full_run() -> bool {
+    env::var_os("FLASH_ATTN_HIP_TEST_FULL").is_some_and(|value| !value.is_empty() && value != "0")
+}
+
+/// A device's name for messages, such as `hip:0 (gfx90a)`.
+pub fn label(device: &Device) -> String {
+    format!("{} ({})", device.id(), device.info().arch)
+}
