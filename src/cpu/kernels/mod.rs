@@ -1,0 +1,202 @@
+//! The operations on tiles, and the choice of an instruction set for them.
+
+mod arrange;
+mod convert;
+mod exp;
+mod format;
+mod product;
+mod row_wise;
+mod softmax;
+
+use std::marker::PhantomData;
+
+pub use product::{Left, Update};
+pub use softmax::{DeltaTerms, RunningSoftmax, SavedSoftmax};
+
+use super::matrix::{View, ViewMut};
+use super::rows::Rows;
+use super::simd::{self, Simd};
+use super::tiling::PerRow;
+use crate::DType;
+use format::{Floats, Format};
+
+/// One instruction set's kernels. A call does a tile's worth of work, which hides its dispatch.
+///
+/// Matrices hold fp32 values, except that an *operand* holds the words that [`product`] takes.
+/// Where those are fp32 values too, packing does nothing.
+///
+/// [`product`]: Self::product
+pub trait Kernels: Sync {
+    fn name(&self) -> &'static str;
+    fn lanes(&self) -> usize;
+    /// The columns of a product's register tile.
+    fn panel_width(&self) -> usize;
+    fn values_per_word(&self) -> usize;
+
+    /// Widens `from` into `to`, and fills what is left of `to` with zeros.
+    fn load(&self, from: &Rows, to: ViewMut);
+    /// Like [`load`](Self::load), into a left operand for sums over the head dim.
+    fn load_operand(&self, from: &Rows, to: ViewMut);
+    /// Multiplies each row by its factor and rounds it once, to nearest even.
+    fn store(&self, from: View, factors: &[f32], to: &Rows);
+
+    /// Both sides must be whole vectors.
+    fn transpose(&self, from: View, to: ViewMut);
+    /// Makes the top of `matrix` an operand for sums over its rows.
+    fn pack_rows(&self, matrix: ViewMut);
+    /// Makes the left of `matrix` an operand for sums over its columns.
+    fn pack_columns(&self, matrix: ViewMut);
+
+    fn scale(&self, matrix: ViewMut, factor: f32);
+    /// The largest magnitude in each row, or NaN.
+    fn row_bounds(&self, matrix: View, bounds: &mut PerRow);
+    fn row_dots(&self, a: View, b: View, dots: &mut PerRow);
+
+    /// Updates `target`, an even number of rows of whole vectors, with `left · right`.
+    fn product(&self, target: ViewMut, update: Update, left: Left, right: View);
+    /// The same for matrices of fp32 values.
+    fn float_product(&self, target: ViewMut, update: Update, left: Left, right: View);
+
+    /// Takes `scores` into `softmax`, and makes their top an operand of weights for sums over the
+    /// keys. Here and below a row is a key, and `factor` takes scores to powers of two.
+    fn softmax_step(&self, scores: ViewMut, factor: f32, softmax: &mut RunningSoftmax);
+    /// Turns `scores` into P, and adds the sum of `P·(dP - estimate)` to `residual`.
+    fn probabilities(
+        &self,
+        scores: ViewMut,
+        factor: f32,
+        softmax: &SavedSoftmax,
+        dp: View,
+        estimate: &PerRow,
+        residual: &mut PerRow,
+    );
+    /// Turns dP into dS.
+    fn score_gradients(&self, dp: ViewMut, p: View, delta: &DeltaTerms);
+}
+
+pub fn fastest(dtype: DType) -> &'static dyn Kernels {
+    available(dtype).next().unwrap_or(&PORTABLE)
+}
+
+/// The kernels that this processor can run on inputs of `dtype`, fastest first.
+pub fn available(dtype: DType) -> impl Iterator<Item = &'static dyn Kernels> {
+    let usable =
+        move |kernels: &&dyn Kernels| kernels.values_per_word() == 1 || dtype == DType::BF16;
+    let candidates = [
+        #[cfg(target_arch = "x86_64")]
+        Compiled::<simd::avx512::Avx512<true>, format::Pairs>::detect(),
+        #[cfg(target_arch = "x86_64")]
+        Compiled::<simd::avx512::Avx512<false>, Floats>::detect(),
+        #[cfg(target_arch = "x86_64")]
+        Compiled::<simd::avx2::Avx2, Floats>::detect(),
+        #[cfg(target_arch = "aarch64")]
+        Compiled::<simd::neon::Neon, Floats>::detect(),
+        Compiled::<simd::portable::Portable, Floats>::detect(),
+        #[cfg(test)]
+        Compiled::<simd::model::Avx512Model, format::Pairs>::detect(),
+    ];
+    candidates.into_iter().flatten().filter(usable)
+}
+
+static PORTABLE: Compiled<simd::portable::Portable, Floats> =
+    Compiled(simd::portable::Portable, PhantomData);
+
+/// The generic kernels, compiled for the instruction set `S` and operands in the format `F`.
+struct Compiled<S, F>(S, PhantomData<F>);
+
+impl<S: Simd, F: Format<S>> Compiled<S, F> {
+    fn detect() -> Option<&'static dyn Kernels> {
+        // Instruction sets are types without data, so nothing is allocated or leaked.
+        const { assert!(size_of::<Self>() == 0) };
+        Some(Box::leak(Box::new(Self(S::detect()?, PhantomData))))
+    }
+}
+
+/// Calls a generic kernel, inlined into a function that may use the instruction set.
+macro_rules! compiled {
+    ($self:ident, $kernel:expr, $($argument:expr),*) => {
+        $self.0.enter(#[inline(always)] || $kernel($self.0, $($argument),*))
+    };
+}
+
+impl<S: Simd, F: Format<S>> Kernels for Compiled<S, F> {
+    fn name(&self) -> &'static str {
+        S::NAME
+    }
+
+    fn lanes(&self) -> usize {
+        S::LANES
+    }
+
+    fn panel_width(&self) -> usize {
+        S::LANES * S::TILE_VECTORS
+    }
+
+    fn values_per_word(&self) -> usize {
+        if F::PAIRED { 2 } else { 1 }
+    }
+
+    fn load(&self, from: &Rows, to: ViewMut) {
+        compiled!(self, convert::load, from, to);
+    }
+
+    fn load_operand(&self, from: &Rows, to: ViewMut) {
+        if F::PAIRED { compiled!(self, convert::load_pairs, from, to) } else { self.load(from, to) }
+    }
+
+    fn store(&self, from: View, factors: &[f32], to: &Rows) {
+        compiled!(self, convert::store, from, factors, to);
+    }
+
+    fn transpose(&self, from: View, to: ViewMut) {
+        compiled!(self, arrange::transpose, from, to);
+    }
+
+    fn pack_rows(&self, matrix: ViewMut) {
+        compiled!(self, arrange::pack_rows::<S, F>, matrix);
+    }
+
+    fn pack_columns(&self, matrix: ViewMut) {
+        compiled!(self, arrange::pack_columns::<S, F>, matrix);
+    }
+
+    fn scale(&self, matrix: ViewMut, factor: f32) {
+        compiled!(self, row_wise::scale, matrix, factor);
+    }
+
+    fn row_bounds(&self, matrix: View, bounds: &mut PerRow) {
+        compiled!(self, row_wise::bounds, matrix, bounds);
+    }
+
+    fn row_dots(&self, a: View, b: View, dots: &mut PerRow) {
+        compiled!(self, row_wise::dots, a, b, dots);
+    }
+
+    fn product(&self, target: ViewMut, update: Update, left: Left, right: View) {
+        compiled!(self, product::product::<S, F>, target, update, left, right);
+    }
+
+    fn float_product(&self, target: ViewMut, update: Update, left: Left, right: View) {
+        Compiled::<S, Floats>(self.0, PhantomData).product(target, update, left, right);
+    }
+
+    fn softmax_step(&self, scores: ViewMut, factor: f32, softmax: &mut RunningSoftmax) {
+        compiled!(self, softmax::step::<S, F>, scores, factor, softmax);
+    }
+
+    fn probabilities(
+        &self,
+        scores: ViewMut,
+        factor: f32,
+        softmax: &SavedSoftmax,
+        dp: View,
+        estimate: &PerRow,
+        residual: &mut PerRow,
+    ) {
+        compiled!(self, softmax::probabilities, scores, factor, softmax, dp, estimate, residual);
+    }
+
+    fn score_gradients(&self, dp: ViewMut, p: View, delta: &DeltaTerms) {
+        compiled!(self, softmax::score_gradients, dp, p, delta);
+    }
+}

@@ -1,0 +1,145 @@
+//! The softmax and its gradient, on tiles with a row per key and a lane per query.
+
+use half::bf16;
+
+use super::exp::exp2;
+use super::format::Format;
+use crate::cpu::matrix::{View, ViewMut};
+use crate::cpu::simd::Simd;
+use crate::cpu::tiling::{BLOCK, PerRow};
+
+/// A block's softmax over the keys so far.
+pub struct RunningSoftmax {
+    pub maximum: PerRow,
+    /// Of the weights, each the exponential of a score less the maximum.
+    pub sum: PerRow,
+    /// Of the weights as they were packed. Dividing by it cancels any rounding that they share.
+    pub packed_sum: PerRow,
+    /// What the last step multiplied the earlier weights by.
+    pub rescale: PerRow,
+}
+
+impl RunningSoftmax {
+    pub const EMPTY: Self = Self {
+        maximum: [f32::NEG_INFINITY; BLOCK],
+        sum: [0.0; BLOCK],
+        packed_sum: [0.0; BLOCK],
+        rescale: [0.0; BLOCK],
+    };
+}
+
+/// A block's finished softmax.
+pub struct SavedSoftmax {
+    maximum: PerRow,
+    reciprocal_sum: PerRow,
+}
+
+impl SavedSoftmax {
+    /// Gives every score the probability 0.
+    pub const EMPTY: Self = Self { maximum: [f32::INFINITY; BLOCK], reciprocal_sum: [0.0; BLOCK] };
+
+    /// A row that saw no key is left as it is.
+    pub fn set(&mut self, row: usize, maximum: f32, sum: f32) {
+        if sum != 0.0 {
+            (self.maximum[row], self.reciprocal_sum[row]) = (maximum, sum.recip());
+        }
+    }
+}
+
+/// Delta as the sum of two terms, which holds more bits than one fp32 value.
+pub struct DeltaTerms {
+    pub estimate: PerRow,
+    pub residual: PerRow,
+}
+
+impl DeltaTerms {
+    pub const ZERO: Self = Self { estimate: [0.0; BLOCK], residual: [0.0; BLOCK] };
+}
+
+/// Subtracts before it scales, so that the largest score weighs exactly 1 however large it is.
+#[inline(always)]
+fn weight<S: Simd>(simd: S, score: S::Vector, maximum: S::Vector, factor: f32) -> S::Vector {
+    exp2(simd, simd.mul(simd.sub(score, maximum), simd.splat(factor)))
+}
+
+#[inline(always)]
+pub fn step<S: Simd, F: Format<S>>(
+    simd: S,
+    mut scores: ViewMut,
+    factor: f32,
+    softmax: &mut RunningSoftmax,
+) {
+    let pair_of_ones = simd.splat(bytemuck::cast([bf16::ONE; 2]));
+    for column in (0..scores.columns()).step_by(S::LANES) {
+        let old_maximum = simd.load(&softmax.maximum[column..]);
+        let mut maximum = old_maximum;
+        for pair in 0..scores.rows() / 2 {
+            let first = scores.load(simd, 2 * pair, column);
+            let second = scores.load(simd, 2 * pair + 1, column);
+            maximum = simd.max(maximum, simd.max(first, second));
+        }
+        simd.store(&mut softmax.maximum[column..], maximum);
+        // A row that has seen no key must not compute -inf - -inf.
+        let maximum = simd.max(simd.splat(f32::MIN), maximum);
+
+        let (mut sum, mut packed_sum) = (simd.splat(0.0), simd.splat(0.0));
+        for pair in 0..scores.rows() / 2 {
+            let first = weight(simd, scores.load(simd, 2 * pair, column), maximum, factor);
+            let second = weight(simd, scores.load(simd, 2 * pair + 1, column), maximum, factor);
+            sum = simd.add(sum, simd.add(first, second));
+            if let Some(pairs) = F::pair_lanes(simd, first, second) {
+                packed_sum = F::mul_add(simd, pairs, pair_of_ones, packed_sum);
+                scores.store(simd, pair, column, pairs);
+            } else {
+                packed_sum = sum;
+                scores.store(simd, 2 * pair, column, first);
+                scores.store(simd, 2 * pair + 1, column, second);
+            }
+        }
+
+        let rescale = weight(simd, old_maximum, maximum, factor);
+        simd.store(&mut softmax.rescale[column..], rescale);
+        for (total, part) in [(&mut softmax.sum, sum), (&mut softmax.packed_sum, packed_sum)] {
+            let total = &mut total[column..];
+            simd.store(total, simd.mul_add(simd.load(total), rescale, part));
+        }
+    }
+}
+
+#[inline(always)]
+pub fn probabilities<S: Simd>(
+    simd: S,
+    mut scores: ViewMut,
+    factor: f32,
+    softmax: &SavedSoftmax,
+    dp: View,
+    estimate: &PerRow,
+    residual: &mut PerRow,
+) {
+    for column in (0..scores.columns()).step_by(S::LANES) {
+        let maximum = simd.load(&softmax.maximum[column..]);
+        let reciprocal_sum = simd.load(&softmax.reciprocal_sum[column..]);
+        let estimate = simd.load(&estimate[column..]);
+        let mut sum = simd.splat(0.0);
+        for key in 0..scores.rows() {
+            let weight = weight(simd, scores.load(simd, key, column), maximum, factor);
+            let p = simd.mul(weight, reciprocal_sum);
+            scores.store(simd, key, column, p);
+            sum = simd.mul_add(p, simd.sub(dp.load(simd, key, column), estimate), sum);
+        }
+        let residual = &mut residual[column..];
+        simd.store(residual, simd.add(simd.load(residual), sum));
+    }
+}
+
+#[inline(always)]
+pub fn score_gradients<S: Simd>(simd: S, mut dp: ViewMut, p: View, delta: &DeltaTerms) {
+    for key in 0..dp.rows() {
+        for column in (0..dp.columns()).step_by(S::LANES) {
+            let centred =
+                simd.sub(dp.load(simd, key, column), simd.load(&delta.estimate[column..]));
+            let centred = simd.sub(centred, simd.load(&delta.residual[column..]));
+            dp.store(simd, key, column, simd.mul(p.load(simd, key, column), centred));
+        }
+    }
+}

@@ -1,0 +1,132 @@
+//! AVX-512, with or without its bf16 dot product: thirty-two registers of 16 lanes.
+
+use std::arch::x86_64::*;
+use std::mem::transmute;
+
+use half::f16;
+
+use super::{PairSimd, Simd};
+
+#[derive(Clone, Copy)]
+pub struct Avx512<const BF16: bool>(());
+
+#[target_feature(enable = "avx512f,avx512bw,avx512vl")]
+fn with_avx512(kernel: impl FnOnce()) {
+    kernel();
+}
+
+#[target_feature(enable = "avx512f,avx512bw,avx512vl,avx512bf16")]
+fn with_avx512_bf16(kernel: impl FnOnce()) {
+    kernel();
+}
+
+// SAFETY: `__m512` is sixteen `f32`.
+unsafe impl<const BF16: bool> Simd for Avx512<BF16> {
+    type Vector = __m512;
+    const NAME: &str = if BF16 { "avx512-bf16" } else { "avx512" };
+    const LANES: usize = 16;
+    const TILE_VECTORS: usize = 4;
+
+    fn detect() -> Option<Self> {
+        let present = is_x86_feature_detected!("avx512f")
+            && is_x86_feature_detected!("avx512bw")
+            && is_x86_feature_detected!("avx512vl")
+            && (!BF16 || is_x86_feature_detected!("avx512bf16"));
+        present.then_some(Self(()))
+    }
+
+    #[inline(always)]
+    fn enter(self, kernel: impl FnOnce()) {
+        // SAFETY: `self` proves the instruction set.
+        unsafe { if BF16 { with_avx512_bf16(kernel) } else { with_avx512(kernel) } }
+    }
+
+    #[inline(always)]
+    fn splat(self, value: f32) -> __m512 {
+        // SAFETY: `self` proves the instruction set.
+        unsafe { _mm512_set1_ps(value) }
+    }
+
+    #[inline(always)]
+    fn add(self, a: __m512, b: __m512) -> __m512 {
+        // SAFETY: `self` proves the instruction set.
+        unsafe { _mm512_add_ps(a, b) }
+    }
+
+    #[inline(always)]
+    fn sub(self, a: __m512, b: __m512) -> __m512 {
+        // SAFETY: `self` proves the instruction set.
+        unsafe { _mm512_sub_ps(a, b) }
+    }
+
+    #[inline(always)]
+    fn mul(self, a: __m512, b: __m512) -> __m512 {
+        // SAFETY: `self` proves the instruction set.
+        unsafe { _mm512_mul_ps(a, b) }
+    }
+
+    #[inline(always)]
+    fn mul_add(self, a: __m512, b: __m512, c: __m512) -> __m512 {
+        // SAFETY: `self` proves the instruction set.
+        unsafe { _mm512_fmadd_ps(a, b, c) }
+    }
+
+    #[inline(always)]
+    fn max(self, a: __m512, b: __m512) -> __m512 {
+        // SAFETY: `self` proves the instruction set.
+        unsafe { _mm512_max_ps(a, b) }
+    }
+
+    #[inline(always)]
+    fn shift_into_exponent(self, a: __m512) -> __m512 {
+        // SAFETY: `self` proves the instruction set.
+        unsafe { _mm512_castsi512_ps(_mm512_slli_epi32::<23>(_mm512_castps_si512(a))) }
+    }
+
+    #[inline(always)]
+    fn interleave(self, a: __m512, b: __m512) -> [__m512; 2] {
+        // SAFETY: `self` proves the instruction set.
+        unsafe {
+            let low = _mm512_setr_epi32(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
+            let high = _mm512_add_epi32(low, _mm512_set1_epi32(8));
+            [_mm512_permutex2var_ps(a, low, b), _mm512_permutex2var_ps(a, high, b)]
+        }
+    }
+
+    #[inline(always)]
+    fn load_f16(self, from: &[f16]) -> __m512 {
+        // SAFETY: `self` proves the instruction set, and the slice has a value for each lane.
+        unsafe { _mm512_cvtph_ps(_mm256_loadu_si256(from[..16].as_ptr().cast())) }
+    }
+
+    #[inline(always)]
+    fn store_f16(self, to: &mut [f16], vector: __m512) {
+        // SAFETY: `self` proves the instruction set, and the slice has a value for each lane.
+        unsafe {
+            let rounded = _mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(vector);
+            _mm256_storeu_si256(to[..16].as_mut_ptr().cast(), rounded);
+        }
+    }
+
+    #[inline(always)]
+    fn prefetch(self, address: *const f32) {
+        // SAFETY: a prefetch never faults.
+        unsafe { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
+    }
+}
+
+impl PairSimd for Avx512<true> {
+    #[inline(always)]
+    fn dot_add(self, a: __m512, b: __m512, c: __m512) -> __m512 {
+        // SAFETY: `self` proves the instruction set, and any bits are valid in either type.
+        unsafe {
+            _mm512_dpbf16_ps(c, transmute::<__m512, __m512bh>(a), transmute::<__m512, __m512bh>(b))
+        }
+    }
+
+    #[inline(always)]
+    fn round_to_pairs(self, first: __m512, second: __m512) -> __m512 {
+        // SAFETY: as above. The instruction's last operand fills the low half.
+        unsafe { transmute::<__m512bh, __m512>(_mm512_cvtne2ps_pbh(second, first)) }
+    }
+}

@@ -1,0 +1,81 @@
+//! All that differs between instruction sets: a vector type and a few one-line operations on it.
+
+#[cfg(target_arch = "x86_64")]
+pub mod avx2;
+#[cfg(target_arch = "x86_64")]
+pub mod avx512;
+#[cfg(test)]
+pub mod model;
+#[cfg(target_arch = "aarch64")]
+pub mod neon;
+pub mod portable;
+
+use half::f16;
+
+/// The most lanes that any vector has.
+pub const MAX_LANES: usize = 16;
+
+/// An instruction set. Holding a value proves that the processor has it.
+///
+/// # Safety
+///
+/// [`Vector`](Self::Vector) must have the layout of `[f32; LANES]`, alignment aside.
+pub unsafe trait Simd: Copy + Sync + 'static {
+    type Vector: Copy;
+    const NAME: &str;
+    /// A power of two, from 2 to [`MAX_LANES`].
+    const LANES: usize;
+    /// The width of a product's register tile: 2 with sixteen registers, 4 with thirty-two.
+    const TILE_VECTORS: usize;
+
+    fn detect() -> Option<Self>;
+
+    /// Runs `kernel` in a function that is compiled for this instruction set. That reaches only
+    /// inlined code, so `kernel` and all that it calls must be `#[inline(always)]`.
+    fn enter(self, kernel: impl FnOnce());
+
+    fn splat(self, value: f32) -> Self::Vector;
+    fn add(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    fn sub(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    fn mul(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    /// `a · b + c`, fused where the hardware can.
+    fn mul_add(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector;
+    /// The larger value. It is NaN if `b` is; if only `a` is, it may be either.
+    fn max(self, a: Self::Vector, b: Self::Vector) -> Self::Vector;
+    /// Shifts each lane's bits left by 23, which moves its lowest bits into the exponent.
+    fn shift_into_exponent(self, a: Self::Vector) -> Self::Vector;
+    /// `a[0], b[0], a[1], b[1], ...`, over two vectors.
+    fn interleave(self, a: Self::Vector, b: Self::Vector) -> [Self::Vector; 2];
+
+    /// Widens the first `LANES` values of `from`.
+    fn load_f16(self, from: &[f16]) -> Self::Vector;
+    /// Rounds to nearest even, into the first `LANES` values of `to`.
+    fn store_f16(self, to: &mut [f16], vector: Self::Vector);
+
+    /// Hints that the cache line at `address`, which need not be valid, will be used soon.
+    #[inline(always)]
+    fn prefetch(self, _address: *const f32) {}
+
+    /// The first `LANES` values of `from`.
+    #[inline(always)]
+    fn load(self, from: &[f32]) -> Self::Vector {
+        // SAFETY: the slice has the layout of a vector.
+        unsafe { from[..Self::LANES].as_ptr().cast::<Self::Vector>().read_unaligned() }
+    }
+
+    /// Overwrites the first `LANES` values of `to`.
+    #[inline(always)]
+    fn store(self, to: &mut [f32], vector: Self::Vector) {
+        // SAFETY: the slice has the layout of a vector.
+        unsafe { to[..Self::LANES].as_mut_ptr().cast::<Self::Vector>().write_unaligned(vector) }
+    }
+}
+
+/// An instruction set that multiplies *pairs*: two bf16 values in the 32 bits of one lane.
+#[cfg_attr(not(any(test, target_arch = "x86_64")), expect(dead_code))]
+pub trait PairSimd: Simd {
+    /// `c` plus the dot product of the pairs in `a` and `b`, lane by lane.
+    fn dot_add(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector;
+    /// Rounds the values of `first` and then `second` to nearest even, and pairs neighbours.
+    fn round_to_pairs(self, first: Self::Vector, second: Self::Vector) -> Self::Vector;
+}

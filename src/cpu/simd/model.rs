@@ -1,0 +1,94 @@
+//! AVX-512 and its bf16 instructions in scalar code, after the pseudocode in Intel's manual, so
+//! that any machine can test their tile shapes, packing and rounding.
+
+use std::array::from_fn;
+
+use half::{bf16, f16};
+
+use super::{PairSimd, Simd};
+
+#[derive(Clone, Copy)]
+pub struct Avx512Model;
+
+type Vector = [f32; 16];
+
+// SAFETY: the vector is an array of `LANES` values.
+unsafe impl Simd for Avx512Model {
+    type Vector = Vector;
+    const NAME: &str = "avx512-bf16 model";
+    const LANES: usize = 16;
+    const TILE_VECTORS: usize = 4;
+
+    fn detect() -> Option<Self> {
+        Some(Self)
+    }
+
+    fn enter(self, kernel: impl FnOnce()) {
+        kernel();
+    }
+
+    fn splat(self, value: f32) -> Vector {
+        [value; 16]
+    }
+
+    fn add(self, a: Vector, b: Vector) -> Vector {
+        from_fn(|i| a[i] + b[i])
+    }
+
+    fn sub(self, a: Vector, b: Vector) -> Vector {
+        from_fn(|i| a[i] - b[i])
+    }
+
+    fn mul(self, a: Vector, b: Vector) -> Vector {
+        from_fn(|i| a[i] * b[i])
+    }
+
+    #[inline(never)]
+    fn mul_add(self, a: Vector, b: Vector, c: Vector) -> Vector {
+        from_fn(|i| a[i].mul_add(b[i], c[i]))
+    }
+
+    fn max(self, a: Vector, b: Vector) -> Vector {
+        from_fn(|i| if a[i] > b[i] { a[i] } else { b[i] })
+    }
+
+    fn shift_into_exponent(self, a: Vector) -> Vector {
+        a.map(|lane| f32::from_bits(lane.to_bits() << 23))
+    }
+
+    fn interleave(self, a: Vector, b: Vector) -> [Vector; 2] {
+        [0, 8].map(|start| from_fn(|i| [a, b][i % 2][start + i / 2]))
+    }
+
+    fn load_f16(self, from: &[f16]) -> Vector {
+        from_fn(|i| from[i].to_f32())
+    }
+
+    fn store_f16(self, to: &mut [f16], vector: Vector) {
+        to[..16].copy_from_slice(&vector.map(f16::from_f32));
+    }
+}
+
+impl PairSimd for Avx512Model {
+    /// `vdpbf16ps`: two fused steps, the upper halves first, with subnormals flushed throughout.
+    #[inline(never)]
+    fn dot_add(self, a: Vector, b: Vector, c: Vector) -> Vector {
+        let upper = |pair: f32| flush(f32::from_bits(pair.to_bits() & 0xffff_0000));
+        let lower = |pair: f32| flush(f32::from_bits(pair.to_bits() << 16));
+        from_fn(|i| {
+            let sum = flush(upper(a[i]).mul_add(upper(b[i]), flush(c[i])));
+            flush(lower(a[i]).mul_add(lower(b[i]), sum))
+        })
+    }
+
+    /// `vcvtne2ps2bf16`, which also takes subnormals for zero.
+    fn round_to_pairs(self, first: Vector, second: Vector) -> Vector {
+        let values = [first, second];
+        let rounded = |i: usize| u32::from(bf16::from_f32(flush(values[i / 16][i % 16])).to_bits());
+        from_fn(|i| f32::from_bits(rounded(2 * i) | rounded(2 * i + 1) << 16))
+    }
+}
+
+fn flush(value: f32) -> f32 {
+    if value.is_subnormal() { 0f32.copysign(value) } else { value }
+}
