@@ -1,0 +1,179 @@
+// Memory, barriers and entry points on AMD GPUs. This is the one header that the simulator
+// replaces, so include it with angle brackets.
+#pragma once
+
+#include "basics.h"
+
+// Declares a kernel and its Geometry. The function's body follows.
+#define FLASH_KERNEL(name, Argument, threads, waves_per_simd, ...)                           \
+  extern "C" __attribute__((constant, used)) const Geometry name##_geometry = {__VA_ARGS__}; \
+  extern "C" __attribute__((global, amdgpu_flat_work_group_size(threads, threads),           \
+                            amdgpu_waves_per_eu(waves_per_simd))) void                       \
+  name(const Argument p)
+
+namespace flash {
+
+typedef _Float16 f16x2 __attribute__((ext_vector_type(2)));
+typedef _Float16 f16x4 __attribute__((ext_vector_type(4)));
+typedef _Float16 f16x8 __attribute__((ext_vector_type(8)));
+typedef _Float16 f16x16 __attribute__((ext_vector_type(16)));
+typedef short i16x4 __attribute__((ext_vector_type(4)));
+typedef short i16x16 __attribute__((ext_vector_type(16)));
+
+FLASH_INLINE int thread_index() { return __builtin_amdgcn_workitem_id_x(); }
+FLASH_INLINE u32 block_x() { return __builtin_amdgcn_workgroup_id_x(); }
+FLASH_INLINE u32 block_y() { return __builtin_amdgcn_workgroup_id_y(); }
+
+// Moves a value that all lanes agree on to a scalar register.
+FLASH_INLINE int uniform(int value) { return __builtin_amdgcn_readfirstlane(value); }
+
+// The compiler moves no instruction across this.
+FLASH_INLINE void scheduling_fence() { __builtin_amdgcn_sched_barrier(0); }
+
+// Keeps memory and matrix instructions in their order, and lets other arithmetic move among them.
+FLASH_INLINE void matrix_scheduling_fence() {
+  constexpr int kVector = 0x2, kScalar = 0x4, kTranscendental = 0x400;
+  __builtin_amdgcn_sched_barrier(kVector | kScalar | kTranscendental);
+}
+
+// Hides where a value came from, so that nothing derived from it is hoisted into a register.
+FLASH_INLINE int opaque(int value) {
+  asm volatile("" : "+v"(value));
+  return value;
+}
+
+// The bare instructions: one ulp, and subnormals count as zero.
+#if __has_builtin(__builtin_amdgcn_exp2f)
+FLASH_INLINE float exp2(float x) { return __builtin_amdgcn_exp2f(x); }
+FLASH_INLINE float log2(float x) { return __builtin_amdgcn_logf(x); }
+#else
+FLASH_INLINE float exp2(float x) { return __builtin_exp2f(x); }
+FLASH_INLINE float log2(float x) { return __builtin_log2f(x); }
+#endif
+
+// Rounds to nearest even.
+FLASH_INLINE u32 f16_pair(float first, float second) {
+  typedef float f32x2 __attribute__((ext_vector_type(2)));
+  return bit_cast<u32>(__builtin_convertvector(f32x2{first, second}, f16x2));
+}
+
+FLASH_INLINE float f16_of_pair(u32 pair, int index) { return bit_cast<f16x2>(pair)[index]; }
+
+FLASH_INLINE u32 multiply_f16_pairs(u32 a, u32 b) {
+  return bit_cast<u32>(bit_cast<f16x2>(a) * bit_cast<f16x2>(b));
+}
+
+// Global memory, one value at a time.
+
+template <class T>
+FLASH_INLINE T global_load(u64 address) {
+  return *(const __attribute__((address_space(1))) T*)address;
+}
+
+template <class T>
+FLASH_INLINE void global_store(u64 address, T value) {
+  *(__attribute__((address_space(1))) T*)address = value;
+}
+
+// Global memory through a descriptor: past `bytes`, loads give zero and stores are dropped.
+
+__attribute__((device)) u32x4 raw_buffer_load(u32x4 descriptor, u32 offset, u32 scalar_offset,
+                                              u32 cache) __asm("llvm.amdgcn.raw.buffer.load.v4i32");
+__attribute__((device)) void raw_buffer_store(u32x4 value, u32x4 descriptor, u32 offset,
+                                              u32 scalar_offset, u32 cache)  //
+    __asm("llvm.amdgcn.raw.buffer.store.v4i32");
+
+struct Buffer {
+  u32x4 descriptor;
+
+  // All lanes must pass the same values.
+  FLASH_INLINE Buffer(u64 address, u32 bytes) {
+#if defined(__GFX9__)
+    constexpr u32 kRawDwords = 0x00020000;
+#else
+    constexpr u32 kRawDwords = 0x31004000;
+#endif
+    descriptor = u32x4{u32(uniform(address)), u32(uniform(address >> 32 & 0xffff)),
+                       u32(uniform(bytes)), kRawDwords};
+  }
+
+  FLASH_INLINE Chunk load(u32 offset) const { return raw_buffer_load(descriptor, offset, 0, 0); }
+  FLASH_INLINE void store(u32 offset, Chunk value) const {
+    raw_buffer_store(value, descriptor, offset, 0, 0);
+  }
+};
+
+// LDS.
+
+using Lds = __attribute__((address_space(3))) char*;
+
+// A kernel calls this once.
+template <int kBytes>
+FLASH_INLINE Lds lds_allocate() {
+  __attribute__((shared, aligned(16))) static char memory[kBytes];
+  return (Lds)memory;
+}
+
+template <class T>
+FLASH_INLINE T lds_load(Lds address) {
+  return *(const __attribute__((address_space(3), may_alias)) T*)address;
+}
+
+template <class T>
+FLASH_INLINE void lds_store(Lds address, T value) {
+  *(__attribute__((address_space(3), may_alias)) T*)address = value;
+}
+
+// Orders the block's LDS accesses.
+FLASH_INLINE void barrier() {
+#if __clang_major__ >= 19
+  // Naming the address space spares RDNA a cache invalidation.
+  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup", "local");
+  __builtin_amdgcn_s_barrier();
+  __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup", "local");
+#else
+  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup");
+  __builtin_amdgcn_s_barrier();
+  __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup");
+#endif
+}
+
+#if defined(__gfx950__)
+
+typedef __bf16 bf16x2 __attribute__((ext_vector_type(2)));
+typedef __bf16 bf16x8 __attribute__((ext_vector_type(8)));
+
+// Rounds to nearest even.
+FLASH_INLINE u32 bf16_pair(float first, float second) {
+  typedef float f32x2 __attribute__((ext_vector_type(2)));
+  return bit_cast<u32>(__builtin_convertvector(f32x2{first, second}, bf16x2));
+}
+
+// Starts copying each lane's chunk to `wave_target + 16 * lane`.
+//
+// This is assembly because the compiler answers its builtin with a wait before the next LDS read
+// of any address. In return the hazards are ours: s_nop covers fresh values in m0 and in the
+// descriptor.
+FLASH_INLINE void copy_to_lds_async(Buffer buffer, u32 offset, Lds wave_target) {
+  asm volatile("s_nop 4\n\tbuffer_load_dwordx4 %0, %1, 0 offen lds"
+               :
+               : "v"(offset), "s"(buffer.descriptor), "{m0}"(wave_target)
+               : "memory");
+}
+
+// Waits for this wave's copies. Other waves see them after the next barrier.
+// As a builtin, it also tells the compiler that its own loads are done.
+FLASH_INLINE void wait_for_async_copies() {
+  constexpr int kNoLoadsPending = 0x0f70;
+  __builtin_amdgcn_s_waitcnt(kNoLoadsPending);
+}
+
+// In each 16 lanes, lane 4c + x gets element x of what lanes c, 4 + c, 8 + c and 12 + c address.
+FLASH_INLINE u32x2 lds_load_transposed(Lds address) {
+  using Pointer = __attribute__((address_space(3))) i16x4*;
+  return bit_cast<u32x2>(__builtin_amdgcn_ds_read_tr16_b64_v4i16((Pointer)address));
+}
+
+#endif
+
+}  // namespace flash

@@ -1,0 +1,87 @@
+// A streamed tile that gfx950 loads straight into LDS, in one image that is read both ways.
+//
+// The image is made of panels of 16 rows by 32 columns, each one load of a wave. Four rows of a
+// panel cover all 64 banks, which suits the transposing read. Each four have their chunks in a
+// different order, so that one chunk of 16 rows covers all banks too.
+#pragma once
+
+#include <arch/amdgcn.h>
+
+#include "arch/mfma.h"
+#include "arch/policy.h"
+
+namespace flash {
+
+template <class C>
+class DirectTile {
+  static constexpr int kPanelRows = 16;
+  static constexpr int kPanelColumns = 32;
+  static constexpr int kPanelPitch = kPanelColumns * kElementBytes;
+  static constexpr int kPanelBytes = kPanelRows * kPanelPitch;
+  static constexpr int kPanelsAcross = C::kHeadDim / kPanelColumns;
+  static constexpr int kPanels = C::kTileRows / kPanelRows * kPanelsAcross;
+  static constexpr int kWavePanels = kPanels / C::kWaves;
+  static_assert(kWavePanels * C::kWaves == kPanels);
+
+ public:
+  static constexpr int kBytes = kPanels * kPanelBytes;
+
+  FLASH_INLINE DirectTile(u32 row_stride, int head_dim, int slice_begin)
+      : slice_begin_(slice_begin), first_panel_(uniform(thread_index() / 64) * kWavePanels) {
+    FLASH_FOR(i, kWavePanels) {
+      const int panel = first_panel_ + i;
+      const int row = panel / kPanelsAcross * kPanelRows + Mfma::lane() / 4;
+      const int column =
+          panel % kPanelsAcross * kPanelColumns + swizzle(row, Mfma::lane() % 4) * kChunk;
+      offsets_[i] = column < head_dim ? row * row_stride + column * kElementBytes : kOutside;
+    }
+  }
+
+  FLASH_INLINE void fetch(Buffer rows, Lds tile) const {
+    FLASH_FOR(i, kWavePanels) {
+      copy_to_lds_async(rows, offsets_[i], tile + (first_panel_ + i) * kPanelBytes);
+    }
+  }
+
+  FLASH_INLINE void commit(Lds) const { wait_for_async_copies(); }
+
+  // Rows from `row` on, for a sum over the strip at `column`.
+  FLASH_INLINE Chunk by_rows(Lds tile, int row, int column) const {
+    const int lane_row = Mfma::row_of_a(Mfma::lane() % 32);
+    const int lane_column = column % kPanelColumns + Mfma::lane() / 32 * kChunk;
+    return lds_load<Chunk>(tile + offset(lane_row, lane_column) + panel_offset(row, column));
+  }
+
+  // The slice's columns from `column` on, for a sum over the strip at `row`.
+  FLASH_INLINE Chunk by_columns(Lds tile, int row, int column) const {
+    const int lane = Mfma::lane();
+    const int lane_row = lane / 32 * kChunk + lane % 16 / 4;
+    const int lane_column = Mfma::row_of_a(lane % 32 / 16 * 16 + lane % 4 * 4);
+    const auto read = [&](int rows_down) FLASH_LAMBDA {
+      const Lds first =
+          tile + panel_offset(0, slice_begin_) + offset(lane_row + rows_down, lane_column);
+      return lds_load_transposed(first + panel_offset(row, column));
+    };
+    const u32x2 upper = read(0), lower = read(4);
+    return Chunk{upper[0], upper[1], lower[0], lower[1]};
+  }
+
+ private:
+  static constexpr int swizzle(int row, int chunk) { return chunk ^ (row / 4 % 4); }
+
+  static constexpr int panel_offset(int row, int column) {
+    return (row / kPanelRows * kPanelsAcross + column / kPanelColumns) * kPanelBytes;
+  }
+
+  // For a column of the first panels.
+  static constexpr int offset(int row, int column) {
+    return panel_offset(row, 0) + row % kPanelRows * kPanelPitch +
+           swizzle(row, column / kChunk) * kChunkBytes + column % kChunk * kElementBytes;
+  }
+
+  int slice_begin_;
+  int first_panel_;
+  u32 offsets_[kWavePanels];
+};
+
+}  // namespace flash

@@ -1,0 +1,112 @@
+// RDNA 3 and 3.5: WMMA 16x16x16 in waves of 32, 64 KB of LDS, 256 registers a lane.
+//
+// Owned rows are the B operand, so lanes l and l + 16 share owned row l. Both halves of a wave
+// must hold the whole of A and B, which makes an operand twice the size of its packed form.
+#pragma once
+
+#include <arch/amdgcn.h>
+
+#include "arch/pairs.h"
+#include "arch/policy.h"
+#include "arch/staged_tile.h"
+
+namespace flash {
+
+struct Arch : Pairs {
+  static constexpr int kWaveSize = 32;
+  static constexpr int kTileRows = 16;
+  static constexpr int kTileColumns = 16;
+  static constexpr int kLanesPerRow = 2;
+  static constexpr int kDies = 1;
+  static constexpr bool kFlushesSubnormals = false;
+
+  using Accumulator = f32x8;
+  using Operand = u32x8;
+  using Fragment = u32x8;
+
+  template <class C, Reading kReading>
+  using StreamedTile = StagedTile<Arch, C, kReading>;
+
+  static FLASH_INLINE int lane() { return thread_index() % kWaveSize; }
+  static FLASH_INLINE int first_row() { return lane() % 16; }
+  static FLASH_INLINE int chunk_in_strip() { return lane() / 16; }
+
+  // Result e of a lane comes from row 2 * e + lane / 16 of A. With A's rows interleaved, it is
+  // column 8 * (lane / 16) + e: a whole chunk.
+  static constexpr int row_of_a(int column) {
+    return (column & ~15) | (column & 7) << 1 | (column & 8) >> 3;
+  }
+
+  static FLASH_INLINE u32 from_other_half(u32 value) {
+    return __builtin_amdgcn_permlanex16(value, value, 0x76543210, 0xfedcba98, true, false);
+  }
+
+  static FLASH_INLINE Operand operand(const Chunk* rows) {
+    const bool holds_first = chunk_in_strip() == 0;
+    Operand whole;
+    FLASH_FOR(i, 4) {
+      const u32 own = rows[0][i], other = from_other_half(own);
+      whole[i] = holds_first ? own : other;
+      whole[4 + i] = holds_first ? other : own;
+    }
+    return whole;
+  }
+
+  static FLASH_INLINE Fragment read_fragment(Lds origin, int pitch) {
+    const Lds row = origin + lane() % 16 * pitch;
+    const Chunk a = lds_load<Chunk>(row), b = lds_load<Chunk>(row + kChunkBytes);
+    return Fragment{a[0], a[1], a[2], a[3], b[0], b[1], b[2], b[3]};
+  }
+
+  static FLASH_INLINE Operand read_operand(Lds origin, int pitch) {
+    return read_fragment(origin, pitch);
+  }
+
+  static FLASH_INLINE Accumulator multiply_add(fp16, Operand owned, Fragment streamed,
+                                               Accumulator sums) {
+    return __builtin_amdgcn_wmma_f32_16x16x16_f16_w32(bit_cast<f16x16>(streamed),
+                                                      bit_cast<f16x16>(owned), sums);
+  }
+
+  static FLASH_INLINE Accumulator multiply_add(bf16, Operand owned, Fragment streamed,
+                                               Accumulator sums) {
+    return __builtin_amdgcn_wmma_f32_16x16x16_bf16_w32(bit_cast<i16x16>(streamed),
+                                                       bit_cast<i16x16>(owned), sums);
+  }
+
+  template <class Combine>
+  static FLASH_INLINE float across_row(float value, Combine combine) {
+    return combine(value, bit_cast<float>(from_other_half(bit_cast<u32>(value))));
+  }
+
+  static FLASH_INLINE bool any_lane(bool vote) { return __builtin_amdgcn_ballot_w32(vote) != 0; }
+
+  static constexpr Policy policy(Pass pass, int head_dim) {
+    if (pass == Pass::kForward) {
+      if (head_dim <= 64) {
+        return {.waves = 4, .row_tiles = 2, .tile_rows = 32, .buffers = 2, .waves_per_simd = 4};
+      }
+      if (head_dim == 128) return {.waves = 8, .tile_rows = 32, .buffers = 2, .waves_per_simd = 4};
+      return {.waves = 8,
+              .tile_rows = 16,
+              .buffers = 2,
+              .packs_first_input = true,
+              .read_ahead = 0,
+              .waves_per_simd = 4};
+    }
+    if (head_dim <= 64) {
+      return {.waves = 8, .tile_rows = 32, .step_rows = 16, .buffers = 2, .waves_per_simd = 4};
+    }
+    // Two results fill half the registers, and two inputs as operands would fill the rest.
+    return {.waves = head_dim == 128 ? 8 : 4,
+            .tile_rows = 16,
+            .buffers = head_dim == 128 && pass == Pass::kQuery ? 2 : 1,
+            .slices = head_dim == 128 ? 1 : 4,
+            .packs_first_input = true,
+            .parks_second_input = true,
+            .read_ahead = 1,
+            .waves_per_simd = 2};
+  }
+};
+
+}  // namespace flash

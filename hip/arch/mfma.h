@@ -1,0 +1,44 @@
+// The lane layout of the 32x32 MFMA instructions.
+//
+// Owned rows are the B operand, so lanes l and l + 32 share owned row l, and a product's result
+// is the next product's operand as it stands.
+#pragma once
+
+#include <arch/amdgcn.h>
+
+#include "arch/pairs.h"
+
+namespace flash {
+
+struct Mfma : Pairs {
+  static constexpr int kWaveSize = 64;
+  static constexpr int kTileRows = 32;
+  static constexpr int kTileColumns = 32;
+  static constexpr int kLanesPerRow = 2;
+
+  using Accumulator = f32x16;
+  using Operand = Chunk;
+  using Fragment = Chunk;
+
+  static FLASH_INLINE int lane() { return thread_index() % kWaveSize; }
+  static FLASH_INLINE int first_row() { return lane() % 32; }
+  static FLASH_INLINE int chunk_in_strip() { return lane() / 32; }
+
+  // Result e of a lane comes from row 8 * (e / 4) + 4 * (lane / 32) + e % 4 of A. With bits 2 and
+  // 3 of A's rows swapped, it is column 16 * (e / 8) + 8 * (lane / 32) + e % 8: whole chunks.
+  static constexpr int row_of_a(int column) {
+    return (column & ~12) | (column & 4) << 1 | (column & 8) >> 1;
+  }
+
+  static FLASH_INLINE Operand operand(const Chunk* rows) { return rows[0]; }
+
+  template <class Combine>
+  static FLASH_INLINE float across_row(float value, Combine combine) {
+    const int other = __builtin_amdgcn_ds_bpermute(4 * (lane() ^ 32), bit_cast<int>(value));
+    return combine(value, bit_cast<float>(other));
+  }
+
+  static FLASH_INLINE bool any_lane(bool vote) { return __builtin_amdgcn_ballot_w64(vote) != 0; }
+};
+
+}  // namespace flash

@@ -1,0 +1,36 @@
+// Arithmetic on pairs of 16-bit elements, for AMD chips without bf16 conversions.
+#pragma once
+
+#include <arch/amdgcn.h>
+
+namespace flash {
+
+// The first elements of two pairs, and their second elements.
+FLASH_INLINE u32 firsts(u32 a, u32 b) { return __builtin_amdgcn_perm(b, a, 0x05040100); }
+FLASH_INLINE u32 seconds(u32 a, u32 b) { return __builtin_amdgcn_perm(b, a, 0x07060302); }
+
+struct Pairs {
+  static FLASH_INLINE float widen(fp16, u32 pair, int index) { return f16_of_pair(pair, index); }
+  static FLASH_INLINE float widen(bf16, u32 pair, int index) {
+    return bit_cast<float>(index == 0 ? pair << 16 : pair & 0xffff0000);
+  }
+
+  // To nearest even. A NaN survives if its low 16 bits are clear, as they are in one that
+  // arithmetic made or a 16-bit input brought.
+  static FLASH_INLINE u32 round(fp16, float first, float second) { return f16_pair(first, second); }
+  static FLASH_INLINE u32 round(bf16, float first, float second) {
+    const auto carried = [](u32 bits) FLASH_LAMBDA { return bits + 0x7fff + (bits >> 16 & 1); };
+    return seconds(carried(bit_cast<u32>(first)), carried(bit_cast<u32>(second)));
+  }
+
+  // Adds both elements to `sum`. The dot product treats subnormals as the matrix cores do.
+  static FLASH_INLINE float add(fp16, u32 pair, float sum) {
+    constexpr u32 kOnes = 0x3c003c00;
+    return __builtin_amdgcn_fdot2(bit_cast<f16x2>(pair), bit_cast<f16x2>(kOnes), sum, false);
+  }
+  static FLASH_INLINE float add(bf16 type, u32 pair, float sum) {
+    return sum + widen(type, pair, 0) + widen(type, pair, 1);
+  }
+};
+
+}  // namespace flash

@@ -1,0 +1,41 @@
+// The choices that each family makes for each kernel.
+#pragma once
+
+namespace flash {
+
+enum class Pass { kForward, kQuery, kKeyValue };
+
+// A wave owns some rows (queries, or keys in the dK/dV phase) and keeps their results in
+// registers, while the block streams the other side's rows through LDS.
+struct Policy {
+  int waves;
+  // Matrix tiles of owned rows in a wave. They share each fragment that it reads from LDS.
+  int row_tiles = 1;
+  // Streamed rows in LDS at a time, and how many of them have their scores in registers at once.
+  int tile_rows;
+  int step_rows = tile_rows;
+  // With two, the next tile is written while this one is read, which saves a barrier.
+  int buffers;
+  // Blocks that compute the same scores, each for its slice of the results' columns.
+  int slices = 1;
+  // Ways to save registers: the owned Q or K stays packed and is turned into operands at each use;
+  // the owned dO or V stays in LDS.
+  bool packs_first_input = false;
+  bool parks_second_input = false;
+  // Fragments that are read from LDS ahead of the one being multiplied.
+  int read_ahead = 2;
+  // The occupancy that the register allocator must leave room for.
+  int waves_per_simd;
+};
+
+// The ways in which a streamed tile is multiplied.
+enum Reading {
+  kByRows = 1,     // Summing over the head dim, as K for the scores.
+  kByColumns = 2,  // Summing over the tile's rows, as V for the output.
+  kBothWays = kByRows | kByColumns,
+};
+
+// An offset that lies outside every Buffer, also after a tile's row offsets are added.
+constexpr unsigned kOutside = 1u << 31;
+
+}  // namespace flash

@@ -1,0 +1,107 @@
+// A streamed tile that reaches LDS through registers, for chips that cannot transpose on reading.
+//
+// Each way of reading it has its own image, laid out as the A operand wants it. A thread loads the
+// same chunk of a few consecutive rows, so that it can transpose them in registers.
+#pragma once
+
+#include <arch/amdgcn.h>
+
+#include "arch/pairs.h"
+#include "arch/policy.h"
+
+namespace flash {
+
+template <class Arch, class C, Reading kReading>
+class StagedTile {
+  // One chunk of padding puts eight consecutive rows in different banks.
+  static constexpr int kRowPitch = C::kHeadDim * kElementBytes + kChunkBytes;
+  static constexpr int kColumnPitch = C::kTileRows * kElementBytes + kChunkBytes;
+  static constexpr int kRowImageBytes = kReading & kByRows ? C::kTileRows * kRowPitch : 0;
+  static constexpr int kColumnImageBytes = kReading & kByColumns ? C::kSliceDim * kColumnPitch : 0;
+
+  static constexpr int kChunks = C::kTileRows * C::kHeadDim / kChunk;
+  static constexpr int kThreadRows = max(kChunks / C::kThreads, kReading& kByColumns ? 2 : 1);
+  static constexpr int kLoaders = kChunks / kThreadRows;
+  static constexpr int kRowGroups = C::kTileRows / kThreadRows;
+  static_assert(kThreadRows <= 4 && kLoaders <= C::kThreads);
+
+ public:
+  static constexpr int kBytes = kRowImageBytes + kColumnImageBytes;
+
+  FLASH_INLINE StagedTile(u32 row_stride, int head_dim, int slice_begin)
+      : slice_begin_(slice_begin) {
+    const u32 first = first_row() * row_stride + first_column() * kElementBytes;
+    FLASH_FOR(i, kThreadRows) {
+      offsets_[i] = is_loader() && first_column() < head_dim ? first + i * row_stride : kOutside;
+    }
+  }
+
+  FLASH_INLINE void fetch(Buffer rows, Lds) {
+    FLASH_FOR(i, kThreadRows) chunks_[i] = rows.load(offsets_[i]);
+  }
+
+  // Changes what was fetched before it is committed.
+  template <class Change>
+  FLASH_INLINE void change_pairs(Change change) {
+    FLASH_FOR(i, kThreadRows) FLASH_FOR(j, 4) chunks_[i][j] = change(chunks_[i][j]);
+  }
+
+  FLASH_INLINE void commit(Lds tile) const {
+    if (!is_loader()) return;
+    if constexpr (kReading & kByRows) write_rows(tile);
+    if constexpr (kReading & kByColumns) write_columns(tile + kRowImageBytes);
+  }
+
+  // Rows from `row` on, for a sum over the strip at `column`.
+  FLASH_INLINE auto by_rows(Lds tile, int row, int column) const {
+    return Arch::read_fragment(tile + row * kRowPitch + column * kElementBytes, kRowPitch);
+  }
+
+  // The slice's columns from `column` on, for a sum over the strip at `row`.
+  FLASH_INLINE auto by_columns(Lds tile, int row, int column) const {
+    const Lds image = tile + kRowImageBytes;
+    return Arch::read_fragment(image + column * kColumnPitch + row * kElementBytes, kColumnPitch);
+  }
+
+ private:
+  // Four neighbours load 64 consecutive bytes; then threads run down the rows, which spreads
+  // their transposed writes over the banks.
+  static FLASH_INLINE int first_row() { return thread_index() / 4 % kRowGroups * kThreadRows; }
+  static FLASH_INLINE int first_column() {
+    return (thread_index() / (4 * kRowGroups) * 4 + thread_index() % 4) * kChunk;
+  }
+  static FLASH_INLINE bool is_loader() {
+    return kLoaders == C::kThreads || thread_index() < kLoaders;
+  }
+
+  // row_of_a only moves bits, so it distributes over the sums below and `i` becomes an immediate.
+  FLASH_INLINE void write_rows(Lds image) const {
+    const Lds first =
+        image + Arch::row_of_a(first_row()) * kRowPitch + first_column() * kElementBytes;
+    FLASH_FOR(i, kThreadRows) lds_store(first + Arch::row_of_a(i) * kRowPitch, chunks_[i]);
+  }
+
+  FLASH_INLINE void write_columns(Lds image) const {
+    const int column = first_column() - slice_begin_;
+    if (C::kSlices > 1 && u32(column) >= C::kSliceDim) return;
+    const Lds first = image + Arch::row_of_a(column) * kColumnPitch + first_row() * kElementBytes;
+    FLASH_FOR(i, kChunk) {
+      const auto pair_at = [&](int row) FLASH_LAMBDA {
+        const u32 upper = chunks_[row][i / 2], lower = chunks_[row + 1][i / 2];
+        return i % 2 == 0 ? firsts(upper, lower) : seconds(upper, lower);
+      };
+      const Lds target = first + Arch::row_of_a(i) * kColumnPitch;
+      if constexpr (kThreadRows == 2) {
+        lds_store(target, pair_at(0));
+      } else {
+        lds_store(target, u32x2{pair_at(0), pair_at(2)});
+      }
+    }
+  }
+
+  int slice_begin_;
+  u32 offsets_[kThreadRows];
+  Chunk chunks_[kThreadRows];
+};
+
+}  // namespace flash

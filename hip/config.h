@@ -1,0 +1,44 @@
+// A kernel's sizes, from its family's header in arch/. docs/kernels.md describes that interface.
+#pragma once
+
+#include FLASH_FAMILY_HEADER
+
+namespace flash {
+
+// The lanes that share an owned row hold a chunk each of every strip of its columns. One matrix
+// product sums over one strip.
+constexpr int kStrip = Arch::kLanesPerRow * kChunk;
+
+// The owned rows of one matrix tile that a lane has a share in.
+constexpr int kLaneRowsPerTile = Arch::kTileRows * Arch::kLanesPerRow / Arch::kWaveSize;
+
+template <class T, int kDim, Pass kPass>
+struct Config {
+  using Element = T;
+  static constexpr bool kIsFp16 = kSame<T, fp16>;
+  static constexpr int kHeadDim = kDim;
+
+  static constexpr Policy kPolicy = Arch::policy(kPass, kDim);
+  static constexpr int kWaves = kPolicy.waves;
+  static constexpr int kRowTiles = kPolicy.row_tiles;
+  static constexpr int kTileRows = kPolicy.tile_rows;
+  static constexpr int kStepRows = kPolicy.step_rows;
+  static constexpr int kBuffers = kPolicy.buffers;
+  static constexpr int kSlices = kPolicy.slices;
+
+  static constexpr int kThreads = kWaves * Arch::kWaveSize;
+  static constexpr int kLaneRows = kRowTiles * kLaneRowsPerTile;
+  static constexpr int kWaveRows = kRowTiles * Arch::kTileRows;
+  static constexpr int kBlockRows = kWaves * kWaveRows;
+  static constexpr int kSliceDim = kDim / kSlices;
+
+  static_assert(kTileRows % kStepRows == 0 && kStepRows % Arch::kTileColumns == 0);
+  static_assert(kSliceDim % Arch::kTileColumns == 0);
+
+  // The rows from a lane's first owned row to its row number `row`. They are evenly spaced.
+  static constexpr int row_step(int row) { return row * (Arch::kTileRows / kLaneRowsPerTile); }
+
+  static FLASH_INLINE int row_in_wave(int row) { return Arch::first_row() + row_step(row); }
+};
+
+}  // namespace flash

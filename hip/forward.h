@@ -1,0 +1,34 @@
+// The forward pass. A wave owns queries, and keys and values stream past.
+#pragma once
+
+#include "pipeline.h"
+#include "softmax.h"
+
+namespace flash {
+
+template <class C>
+FLASH_INLINE void forward(const Params& p) {
+  using Stream = KeyStream<C, kByRows, kByColumns>;
+  const BlockMemory<C, Stream> lds;
+  const Work work = find_queries<C>(p);
+  const Mask mask = Mask::of_queries(p);
+  const auto q = first_input<C>(times_sign<C>(OwnedRows<C>(p, p.q, work).load(), p.scale_sign));
+
+  Stream stream(p, work, mask.seen_by_any(work.block_rows));
+  OnlineSoftmax<C> softmax(p.log2_factor);
+  Tile<C, C::kSliceDim> out;
+
+  for_each_step<C>(lds.stages, stream, mask.seen_by_any(work.wave_rows),
+                   [&](Step step) FLASH_LAMBDA {
+                     Tile<C, C::kStepRows> scores;
+                     multiply_add(scores, q, stream.k.transposed(step));
+                     mask.apply(scores, work.wave_rows, step.first);
+                     softmax.absorb(scores, out);
+                     multiply_add(out, rounded(scores), stream.v.slice(step));
+                   });
+
+  softmax.finish(p, work, out);
+  OwnedRows<C>(p, p.out, work).store(out);
+}
+
+}  // namespace flash

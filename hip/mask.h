@@ -1,0 +1,47 @@
+// Which streamed rows an owned row sees: a band around the diagonal, cut off at the tensor's end.
+#pragma once
+
+#include "tile.h"
+#include "work.h"
+
+namespace flash {
+
+class Mask {
+ public:
+  static FLASH_INLINE Mask of_queries(const Params& p) { return {-kFar, p.diagonal, p.keys}; }
+  static FLASH_INLINE Mask of_keys(const Params& p) { return {-p.diagonal, kFar, p.queries}; }
+
+  FLASH_INLINE Span seen_by_any(Span owned) const { return between(owned.begin, owned.end - 1); }
+  FLASH_INLINE Span seen_by_all(Span owned) const { return between(owned.end - 1, owned.begin); }
+
+  // Sets hidden scores to -inf. `first` is the streamed row of column 0. Only edge tiles pay.
+  template <class C>
+  FLASH_INLINE void apply(Tile<C, C::kStepRows>& scores, Span wave_rows, int first) const {
+    if (!FLASH_RARELY(!seen_by_all(wave_rows).holds({first, first + C::kStepRows}))) return;
+    FLASH_FOR(row, C::kLaneRows) {
+      const int owned = opaque(wave_rows.begin + C::row_in_wave(row));
+      const Span seen = between(owned, owned);
+      const u32 width = max(seen.end - seen.begin, 0);
+      const int lane_first = opaque(first + column_of(0) - seen.begin);
+      FLASH_FOR(i, scores.kValues) {
+        if (u32(lane_first + column_step(i)) >= width) scores.set(row, i, -kInfinity);
+      }
+    }
+  }
+
+ private:
+  // Beyond every sequence, yet safe to add to a position.
+  static constexpr int kFar = 1 << 30;
+
+  FLASH_INLINE Mask(int low, int high, int length) : low_(low), high_(high), length_(length) {}
+
+  // From the first row that one owned row sees to the last that another sees.
+  FLASH_INLINE Span between(int from, int to) const {
+    return {max(from + low_, 0), min(to + high_ + 1, length_)};
+  }
+
+  // Owned row r sees the rows from r + low_ to r + high_.
+  int low_, high_, length_;
+};
+
+}  // namespace flash

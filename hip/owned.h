@@ -1,0 +1,122 @@
+// Moving a wave's owned rows between global memory and registers.
+#pragma once
+
+#include "resident.h"
+#include "work.h"
+
+namespace flash {
+
+// At most `count` rows of one head from `first` on, none of them at or past `end`. Offsets are 32
+// bits wide, so every tile gets its own buffer.
+FLASH_INLINE Buffer window(const Rows& tensor, u32 batch, u32 head, int first, int count, int end) {
+  const u64 start = tensor.data + batch * tensor.batch_stride + head * tensor.head_stride;
+  // Written as a clamp, this would leave the scalar unit.
+  const u32 rows = min(first + count, end) - min(first, end);
+  return {start + u64(u32(first)) * tensor.row_stride, rows * tensor.row_stride};
+}
+
+// The wave's rows of a tensor. What lies past its length or head dim reads as zero and is never
+// written.
+template <class C>
+class OwnedRows {
+ public:
+  FLASH_INLINE OwnedRows(const Params& p, const Rows& tensor, const Work& work)
+      : buffer_(
+            window(tensor, work.batch, work.head, work.wave_rows.begin, C::kWaveRows, work.length)),
+        row_stride_(tensor.row_stride),
+        is_f32_(tensor.is_f32),
+        head_dim_(p.head_dim),
+        slice_begin_(work.slice_begin),
+        // Otherwise the offsets of the first loads wait in registers for the last stores.
+        first_row_(opaque(C::row_in_wave(0))),
+        first_column_(opaque(column_of(0))) {}
+
+  // For a tensor of the element type.
+  FLASH_INLINE Input<C> load() const {
+    Input<C> tile;
+    FLASH_FOR(strip, tile.kStrips) FLASH_FOR(row, C::kLaneRows) {
+      tile.chunks[strip][row] = buffer_.load(offset(row, strip * kStrip, kElementBytes));
+    }
+    return tile;
+  }
+
+  // The dot product of a row with the same row of `other`.
+  FLASH_INLINE float dot(int row, const Input<C>& other) const {
+    float sum = 0;
+    if (is_f32_) {
+      FLASH_FOR(quad, other.kStrips * 2) {
+        const f32x4 values = bit_cast<f32x4>(buffer_.load(offset(row, column_step(4 * quad), 4)));
+        FLASH_FOR(i, 4) sum = fma(values[i], other(row, 4 * quad + i), sum);
+      }
+    } else {
+      const Input<C> values = load();
+      FLASH_FOR(i, other.kStrips * kChunk) sum = fma(values(row, i), other(row, i), sum);
+    }
+    return sum_across_row(sum);
+  }
+
+  // Writes the block's slice of the columns.
+  FLASH_INLINE void store(const Tile<C, C::kSliceDim>& tile) const {
+    if (is_f32_) {
+      FLASH_FOR(row, C::kLaneRows) FLASH_FOR(quad, tile.kValues / 4) {
+        const int i = 4 * quad;
+        const f32x4 values = {tile(row, i), tile(row, i + 1), tile(row, i + 2), tile(row, i + 3)};
+        buffer_.store(offset(row, slice_begin_ + column_step(i), 4), bit_cast<Chunk>(values));
+      }
+    } else {
+      const PackedTile<C, C::kSliceDim> packed = rounded(tile);
+      FLASH_FOR(row, C::kLaneRows) FLASH_FOR(strip, packed.kStrips) {
+        const int column = slice_begin_ + strip * kStrip;
+        buffer_.store(offset(row, column, kElementBytes), packed.chunks[strip][row]);
+      }
+    }
+  }
+
+ private:
+  // `columns_on` counts from the lane's first column.
+  FLASH_INLINE u32 offset(int row, int columns_on, int element_bytes) const {
+    const int column = first_column_ + columns_on;
+    const u32 row_offset = (first_row_ + C::row_step(row)) * row_stride_;
+    return column < head_dim_ ? row_offset + column * element_bytes : kOutside;
+  }
+
+  Buffer buffer_;
+  u32 row_stride_;
+  bool is_f32_;
+  int head_dim_;
+  int slice_begin_;
+  int first_row_, first_column_;
+};
+
+// Reads an fp32 value that the caller supplied. A NaN loses its payload, which Arch::round could
+// carry away.
+FLASH_INLINE float plain_nan(float value) { return value == value ? value : __builtin_nanf(""); }
+
+// One of the lane's owned rows in a tensor of a few fp32 values per row.
+template <class C>
+class OwnedValues {
+ public:
+  FLASH_INLINE OwnedValues(const Elements& tensor, const Work& work, int row)
+      : tensor_(tensor), work_(work), row_(work.wave_rows.begin + opaque(C::row_in_wave(row))) {}
+
+  FLASH_INLINE float load(int column) const {
+    return row_ < work_.length ? global_load<float>(address(column)) : 0;
+  }
+
+  // One of the lanes and slices that share the row writes, if the tensor is wanted.
+  FLASH_INLINE void store(int column, float value) const {
+    const bool is_writer = Arch::chunk_in_strip() == 0 && work_.slice_begin == 0;
+    if (tensor_.data && is_writer && row_ < work_.length) global_store(address(column), value);
+  }
+
+ private:
+  FLASH_INLINE u64 address(int column) const {
+    return tensor_.address(work_.batch, work_.head, row_, column);
+  }
+
+  const Elements& tensor_;
+  const Work& work_;
+  int row_;
+};
+
+}  // namespace flash

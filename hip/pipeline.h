@@ -1,0 +1,123 @@
+// The main loop: tiles stream through LDS, the next one loading while this one is multiplied.
+#pragma once
+
+#include "mask.h"
+#include "owned.h"
+#include "product.h"
+
+namespace flash {
+
+// The streamed rows that one trip of the main loop works on.
+struct Step {
+  Lds stage;        // The buffer that holds them.
+  int row_in_tile;  // Where they start in it.
+  int first;        // Where they start in the sequence.
+};
+
+// One streamed tensor, at kOffset in each stage.
+template <class C, Reading kReading, int kOffset>
+class Streamed {
+  using Image = Arch::StreamedTile<C, kReading>;
+
+ public:
+  static constexpr int kEnd = kOffset + Image::kBytes;
+
+  FLASH_INLINE Streamed(const Params& p, const Rows& tensor, const Work& work)
+      : image(tensor.row_stride, p.head_dim, work.slice_begin),
+        tensor_(tensor),
+        batch_(work.batch) {}
+
+  FLASH_INLINE void fetch(Lds stage, u32 head, Span rows) {
+    image.fetch(window(tensor_, batch_, head, rows.begin, C::kTileRows, rows.end), stage + kOffset);
+  }
+
+  FLASH_INLINE void commit(Lds stage) const { image.commit(stage + kOffset); }
+
+  // The step's rows as the right side of a product, transposed: head dim by rows.
+  FLASH_INLINE auto transposed(Step step) const {
+    static_assert(kReading & kByRows);
+    return [=, this](int depth, int column) FLASH_LAMBDA {
+      return image.by_rows(step.stage + kOffset, step.row_in_tile + column, depth);
+    };
+  }
+
+  // The step's rows as the right side of a product: rows by the block's slice of the head dim.
+  FLASH_INLINE auto slice(Step step) const {
+    static_assert(kReading & kByColumns);
+    return [=, this](int depth, int column) FLASH_LAMBDA {
+      return image.by_columns(step.stage + kOffset, step.row_in_tile + depth, column);
+    };
+  }
+
+  Image image;
+
+ private:
+  const Rows& tensor_;
+  u32 batch_;
+};
+
+// The keys and values that a block of queries sees.
+template <class C, Reading kKeyReading, Reading kValueReading>
+struct KeyStream {
+  using Keys = Streamed<C, kKeyReading, 0>;
+  using Values = Streamed<C, kValueReading, Keys::kEnd>;
+  static constexpr int kStageBytes = Values::kEnd;
+
+  Keys k;
+  Values v;
+  u32 head;
+  Span remaining;
+
+  FLASH_INLINE KeyStream(const Params& p, const Work& work, Span keys)
+      : k(p, p.k, work), v(p, p.v, work), head(work.kv_head), remaining(keys) {}
+
+  FLASH_INLINE void advance() { remaining.begin += C::kTileRows; }
+
+  FLASH_INLINE void fetch(Lds stage) {
+    k.fetch(stage, head, remaining);
+    v.fetch(stage, head, remaining);
+  }
+
+  FLASH_INLINE void commit(Lds stage) const {
+    k.commit(stage);
+    v.commit(stage);
+  }
+};
+
+// A kernel's LDS.
+template <class C, class Stream>
+struct BlockMemory {
+  static constexpr int kStagesBytes = C::kBuffers * Stream::kStageBytes;
+  static constexpr int kParkedBytes = C::kPolicy.parks_second_input ? InputInLds<C>::kBytes : 0;
+
+  Lds stages = lds_allocate<kStagesBytes + kParkedBytes>();
+  Lds parked = stages + kStagesBytes;
+};
+
+// Calls compute(step) for each step of the stream that meets `seen`, the rows that this wave sees.
+// The fetch after the last tile is out of bounds, so it needs no branch and reads nothing.
+template <class C, class Stream, class Compute>
+FLASH_INLINE void for_each_step(Lds stages, Stream& stream, Span seen, Compute compute) {
+  if (stream.remaining.begin >= stream.remaining.end) return;
+  stream.fetch(stages);
+  stream.commit(stages);
+  int offset = 0;
+  do {
+    barrier();
+    const Lds stage = stages + offset;
+    const int tile_first = stream.remaining.begin;
+    if constexpr (C::kBuffers == 2) offset = Stream::kStageBytes - offset;
+    stream.advance();
+    stream.fetch(stages + offset);
+    scheduling_fence();
+    FLASH_FOR(step, C::kTileRows / C::kStepRows) {
+      const int first = tile_first + step * C::kStepRows;
+      if (seen.meets({first, first + C::kStepRows}))
+        compute(Step{stage, step * C::kStepRows, first});
+    }
+    if constexpr (C::kBuffers == 1) barrier();
+    stream.commit(stages + offset);
+  } while (stream.remaining.begin < stream.remaining.end);
+}
+
+}  // namespace flash

@@ -1,0 +1,67 @@
+// Matrix products of a tile in registers and a tile in LDS.
+#pragma once
+
+#include "tile.h"
+
+namespace flash {
+
+// One product, sums += left * right, whose right side is yet to be named.
+template <class C, int kColumns, class Left>
+class Product {
+ public:
+  static constexpr int kReadAhead = C::kPolicy.read_ahead;
+  static constexpr int kStrips = Left::kStrips;
+  static constexpr int kParts = Tile<C, kColumns>::kParts;
+
+  FLASH_INLINE Product(Tile<C, kColumns>& sums, const Left& left) : sums_(sums), left_(left) {}
+
+  // Gets ready for the n-th fragment. Fragments come strip by strip.
+  FLASH_INLINE void prepare(int n) {
+    if (n % kParts != 0) return;
+    FLASH_FOR(tile, C::kRowTiles) operands_[tile] = left_.operand(tile, n / kParts);
+  }
+
+  FLASH_INLINE void add(int n, Arch::Fragment right) {
+    FLASH_FOR(tile, C::kRowTiles) {
+      Arch::Accumulator& sums = sums_.parts[tile][n % kParts];
+      sums = Arch::multiply_add(typename C::Element{}, operands_[tile], right, sums);
+    }
+  }
+
+ private:
+  Tile<C, kColumns>& sums_;
+  const Left& left_;
+  Arch::Operand operands_[C::kRowTiles];
+};
+
+// Runs products of one shape that share their right side, reading each of its fragments once.
+// right(depth, column) is the fragment that starts there.
+template <class Right, class First, class... Rest>
+FLASH_INLINE void multiply_by(Right right, First first, Rest... rest) {
+  constexpr int kFragments = First::kStrips * First::kParts;
+  constexpr int kAhead = min(First::kReadAhead, kFragments);
+  const auto read = [&](int n) FLASH_LAMBDA {
+    return right(n / First::kParts * kStrip, n % First::kParts * Arch::kTileColumns);
+  };
+  // Left alone, the compiler saves registers by reading each fragment just before its use, and
+  // every product waits for LDS.
+  Arch::Fragment fragments[kFragments];
+  FLASH_FOR(n, kAhead) fragments[n] = read(n);
+  FLASH_FOR(n, kFragments) {
+    first.prepare(n);
+    (rest.prepare(n), ...);
+    if (n + kAhead < kFragments) fragments[n + kAhead] = read(n + kAhead);
+    matrix_scheduling_fence();
+    first.add(n, fragments[n]);
+    (rest.add(n, fragments[n]), ...);
+    matrix_scheduling_fence();
+  }
+}
+
+// sums += left * right
+template <class C, int kColumns, class Left, class Right>
+FLASH_INLINE void multiply_add(Tile<C, kColumns>& sums, const Left& left, Right right) {
+  multiply_by(right, Product<C, kColumns, Left>(sums, left));
+}
+
+}  // namespace flash

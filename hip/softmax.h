@@ -1,0 +1,122 @@
+// Softmax: online in the forward pass, and from the saved state in the backward pass.
+//
+// Both subtract a reference from the score before they scale it. Fusing the two steps would round
+// the scaled reference alone, and for huge scores that error overflows the exponential.
+#pragma once
+
+#include "owned.h"
+
+namespace flash {
+
+// Puts the scale's sign into one factor of the scores, which leaves a positive scale for later.
+template <class C>
+FLASH_INLINE Input<C> times_sign(Input<C> tile, float sign) {
+  const u32 flip = sign < 0 ? 0x80008000 : 0, keep = sign == 0 ? 0 : ~0u;
+  FLASH_FOR(row, C::kLaneRows) {
+    tile.change_pairs(row, [&](u32 pair) FLASH_LAMBDA { return (pair ^ flip) & keep; });
+  }
+  return tile;
+}
+
+FLASH_INLINE float exp2_of_gap(float score, float reference, float log2_factor, float log2_gain) {
+  return exp2(fma(score - reference, log2_factor, log2_gain));
+}
+
+template <class C>
+class OnlineSoftmax {
+  // fp16 weights are lifted, so that a long tail of small ones stays in the normal range.
+  static constexpr float kLog2Gain = C::kIsFp16 ? 13 : 0;
+  // How far a row's maximum may outgrow its reference. With the gain, fp16 stays below 65504.
+  static constexpr float kLog2Slack = C::kIsFp16 ? 2.75f : 8;
+
+ public:
+  FLASH_INLINE explicit OnlineSoftmax(float log2_factor) : log2_factor_(log2_factor) {}
+
+  // Turns scores into weights, and brings `out` to their reference before they are added to it.
+  FLASH_INLINE void absorb(Tile<C, C::kStepRows>& scores, Tile<C, C::kSliceDim>& out) {
+    bool outgrown = false;
+    FLASH_FOR(row, C::kLaneRows) {
+      Row& state = rows_[row];
+      FLASH_FOR(i, scores.kValues) state.maximum = fmax(state.maximum, scores(row, i));
+      outgrown |= outgrows(state.maximum, state.reference);
+    }
+    if (FLASH_RARELY(Arch::any_lane(outgrown))) move_references(out);
+    scores.assign([&](int row, int i) FLASH_LAMBDA {
+      return exp2_of_gap(scores(row, i), rows_[row].reference, log2_factor_, kLog2Gain);
+    });
+    FLASH_FOR(row, C::kLaneRows) rows_[row].sum += scores.lane_sum(row);
+  }
+
+  // Normalises `out`, and writes the state and the LSE.
+  FLASH_INLINE void finish(const Params& p, const Work& work, Tile<C, C::kSliceDim>& out) const {
+    constexpr float kLn2 = 0.693147180559945f;
+    FLASH_FOR(row, C::kLaneRows) {
+      const float maximum = max_across_row(rows_[row].maximum);
+      const float total = sum_across_row(rows_[row].sum);
+      const bool is_empty = total == 0;
+      out.scale_row(row, is_empty ? 0 : 1 / total);
+
+      // The same weight that the maximum got in `total`.
+      const float top_weight = exp2_of_gap(maximum, rows_[row].reference, log2_factor_, kLog2Gain);
+      const float sum = is_empty ? 0 : total / top_weight;
+      const OwnedValues<C> state(p.state, work, row);
+      state.store(kMaximum, maximum);
+      state.store(kSum, sum);
+      OwnedValues<C>(p.lse, work, row).store(0, fma(maximum, p.scale_magnitude, log2(sum) * kLn2));
+    }
+  }
+
+ private:
+  struct Row {
+    // Shared by the row's lanes. It starts finite so that a hidden score gives 0, not NaN; no
+    // finite score lies below it.
+    float reference = -__FLT_MAX__;
+    // Of this lane's share, so the steady state needs no exchange between lanes.
+    float maximum = -kInfinity;
+    float sum = 0;
+  };
+
+  FLASH_INLINE bool outgrows(float maximum, float reference) const {
+    return (maximum - reference) * log2_factor_ > kLog2Slack;
+  }
+
+  // Moves only the rows that need it, so that no row's bits depend on its neighbours.
+  FLASH_INLINE void move_references(Tile<C, C::kSliceDim>& out) {
+    FLASH_FOR(row, C::kLaneRows) {
+      Row& state = rows_[row];
+      const float maximum = max_across_row(state.maximum);
+      const float reference = outgrows(maximum, state.reference) ? maximum : state.reference;
+      const float factor = exp2_of_gap(state.reference, reference, log2_factor_, 0);
+      state.reference = reference;
+      state.sum *= factor;
+      out.scale_row(row, factor);
+    }
+  }
+
+  float log2_factor_;
+  Row rows_[C::kLaneRows];
+};
+
+// One query's saved state, ready to give its probabilities times 2^kLog2Gain.
+template <class C>
+struct SavedSoftmax {
+  // Probabilities never pass 1, so fp16 can use the top of its range.
+  static constexpr int kLog2Gain = C::kIsFp16 ? 15 : 0;
+
+  float maximum;
+  float log2_gain;
+
+  // A row that saw no key has saved (-inf, 0), and gets probabilities of 0.
+  static FLASH_INLINE float maximum_from(float saved) {
+    return saved == -kInfinity ? 0 : plain_nan(saved);
+  }
+  static FLASH_INLINE float log2_gain_from(float sum) {
+    return sum == 0 ? -kInfinity : plain_nan(kLog2Gain - log2(sum));
+  }
+
+  FLASH_INLINE float probability(float score, float log2_factor) const {
+    return exp2_of_gap(score, maximum, log2_factor, log2_gain);
+  }
+};
+
+}  // namespace flash
