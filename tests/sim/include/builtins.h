@@ -1,0 +1,81 @@
+// Clang's AMDGPU builtins for the host, so that the headers in hip/arch run as they are.
+#pragma once
+
+#include <cmath>
+#include <cstring>
+
+#include "basics.h"
+#include "hooks.h"
+
+namespace sim {
+
+using flash::u32;
+
+// Waits for the rest of the wave, which executes the instruction together.
+template <class Result, class A, class B = u32, class C = u32>
+Result execute(Instruction instruction, A a, B b = {}, C c = {}) {
+  Registers registers;
+  static_assert(sizeof a <= sizeof registers.a && sizeof b <= sizeof registers.b);
+  static_assert(sizeof c <= sizeof registers.c && sizeof(Result) <= sizeof registers.c);
+  std::memcpy(registers.a, &a, sizeof a);
+  std::memcpy(registers.b, &b, sizeof b);
+  std::memcpy(registers.c, &c, sizeof c);
+  hooks.execute(instruction, &registers);
+  Result result;
+  std::memcpy(&result, registers.c, sizeof result);
+  return result;
+}
+
+inline float flushed(float x) { return std::fabs(x) < __FLT_MIN__ ? std::copysign(0.0f, x) : x; }
+
+inline float from_f16(u32 bits) { return flash::bit_cast<_Float16>(flash::u16(bits)); }
+inline u32 to_f16(float x) { return flash::bit_cast<flash::u16>(_Float16(x)); }
+inline float from_bf16(u32 bits) { return flash::bit_cast<float>(bits << 16); }
+
+// v_perm_b32, for selectors that pick plain bytes.
+inline u32 permute_bytes(u32 high, u32 low, u32 selectors) {
+  const uint64_t bytes = uint64_t(high) << 32 | low;
+  u32 result = 0;
+  for (int i = 0; i < 32; i += 8) result |= u32(bytes >> (selectors >> i & 7) * 8 & 0xff) << i;
+  return result;
+}
+
+inline float dot2_f16(u32 a, u32 b, float sum) {
+  const auto input = [](u32 bits) {
+    return SIM_FLUSHES_SUBNORMALS && (bits & 0x7c00) == 0 ? 0.0f : from_f16(bits);
+  };
+  return input(a) * input(b) + input(a >> 16) * input(b >> 16) + sum;
+}
+
+inline float dot2_bf16(u32 a, u32 b, float sum) {
+  const auto input = [](u32 bits) { return flushed(from_bf16(bits)); };
+  return flushed(input(a) * input(b) + input(a >> 16) * input(b >> 16) + sum);
+}
+
+}  // namespace sim
+
+#define SIM_EXECUTE(Result, name, ...) sim::execute<Result>(sim::Instruction::name, __VA_ARGS__)
+
+#define __builtin_amdgcn_perm sim::permute_bytes
+#define __builtin_amdgcn_fdot2(a, b, sum, clamp) sim::dot2_f16(a, b, sum)
+#define __builtin_amdgcn_fdot2_f32_bf16(a, b, sum, clamp) sim::dot2_bf16(a, b, sum)
+
+#define __builtin_amdgcn_ballot_w32(vote) SIM_EXECUTE(uint32_t, kBallot, uint32_t(vote))
+#define __builtin_amdgcn_ballot_w64(vote) SIM_EXECUTE(uint64_t, kBallot, uint32_t(vote))
+#define __builtin_amdgcn_ds_bpermute(address, value) \
+  SIM_EXECUTE(int, kBackwardPermute, int(value), int(address))
+#define __builtin_amdgcn_permlanex16(old, value, low, high, fetch_inactive, bound) \
+  SIM_EXECUTE(uint32_t, kPermuteAcrossRows, uint32_t(value), (flash::u32x2{low, high}))
+
+#define __builtin_amdgcn_mfma_f32_32x32x8f16(a, b, c, ...) \
+  SIM_EXECUTE(flash::f32x16, kMfma32x32x8F16, a, b, c)
+#define __builtin_amdgcn_mfma_f32_32x32x8bf16_1k(a, b, c, ...) \
+  SIM_EXECUTE(flash::f32x16, kMfma32x32x8Bf16, a, b, c)
+#define __builtin_amdgcn_mfma_f32_32x32x16_f16(a, b, c, ...) \
+  SIM_EXECUTE(flash::f32x16, kMfma32x32x16F16, a, b, c)
+#define __builtin_amdgcn_mfma_f32_32x32x16_bf16(a, b, c, ...) \
+  SIM_EXECUTE(flash::f32x16, kMfma32x32x16Bf16, a, b, c)
+#define __builtin_amdgcn_wmma_f32_16x16x16_f16_w32(a, b, c) \
+  SIM_EXECUTE(flash::f32x8, kWmma16x16x16F16, a, b, c)
+#define __builtin_amdgcn_wmma_f32_16x16x16_bf16_w32(a, b, c) \
+  SIM_EXECUTE(flash::f32x8, kWmma16x16x16Bf16, a, b, c)

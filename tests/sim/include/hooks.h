@@ -1,0 +1,46 @@
+// The calls from a simulated lane into the simulator. src/lane.rs mirrors this file.
+#pragma once
+
+#include <cstdint>
+
+namespace sim {
+
+enum class Instruction : uint32_t {
+  kUniform,
+  kBallot,
+  kBackwardPermute,
+  kPermuteAcrossRows,
+  kTranspose,
+  kMfma32x32x8F16,
+  kMfma32x32x8Bf16,
+  kMfma32x32x16F16,
+  kMfma32x32x16Bf16,
+  kWmma16x16x16F16,
+  kWmma16x16x16Bf16,
+};
+
+// One lane's operands. The result replaces `c`.
+struct Registers {
+  uint32_t a[8], b[8], c[16];
+};
+
+struct Hooks {
+  uint32_t (*thread_index)();
+  uint32_t (*block_index)(uint32_t axis);
+  void (*barrier)(uint32_t line);
+  void (*execute)(Instruction, Registers*);
+  void (*check_global)(uint64_t address, uint32_t bytes, uint32_t alignment);
+  void (*lds_allocate)(uint32_t bytes);
+  void (*lds_read)(uint32_t offset, uint32_t bytes, void* to);
+  void (*lds_write)(uint32_t offset, uint32_t bytes, const void* from);
+  void (*lds_write_async)(uint32_t offset, const void* chunk);
+  void (*wait_for_async_writes)();
+};
+
+inline Hooks hooks;
+
+}  // namespace sim
+
+extern "C" __attribute__((visibility("default"))) void sim_connect(const sim::Hooks* hooks) {
+  sim::hooks = *hooks;
+}

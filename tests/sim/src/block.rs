@@ -1,0 +1,105 @@
+//! Runs one block: each wave in turn up to the next barrier, each lane in turn up to the next
+//! instruction that the wave executes together.
+
+use std::cell::{Cell, RefCell};
+use std::ptr;
+
+use corosensei::stack::DefaultStack;
+use corosensei::{Coroutine, CoroutineResult};
+
+use crate::fault::{Result, fault};
+use crate::lane::{self, Pause, Stop};
+use crate::lds::Lds;
+use crate::{Fault, Launch, Memory, instructions};
+
+type Fiber = Coroutine<(), Pause, (), DefaultStack>;
+
+/// What the lanes of a block share.
+pub(crate) struct Block<'a> {
+    pub launch: &'a Launch,
+    pub memory: &'a Memory,
+    pub index: [u32; 3],
+    pub lds: RefCell<Lds>,
+    pub fault: Cell<Option<Fault>>,
+}
+
+/// Borrows one of `stacks` for each thread.
+pub(crate) fn run(
+    launch: &Launch,
+    memory: &Memory,
+    index: [u32; 3],
+    stacks: &mut Vec<DefaultStack>,
+) -> Result<()> {
+    let threads = launch.threads as usize;
+    let lds = RefCell::new(Lds::new(launch.lds_bytes, threads));
+    let block = Block { launch, memory, index, lds, fault: Cell::new(None) };
+    let shared = ptr::from_ref(&block).cast::<Block<'static>>();
+    let start = |(thread, stack)| {
+        // SAFETY: the fibers are taken apart below, while `block` lives, and a `Launch` holds a
+        // connected kernel.
+        Fiber::with_stack(stack, move |yielder, ()| unsafe { lane::run(thread, &*shared, yielder) })
+    };
+    let mut fibers: Vec<_> = (0..).zip(stacks.drain(..threads)).map(start).collect();
+    let result = block.run_waves(&mut fibers);
+    for mut fiber in fibers {
+        // SAFETY: the frames of an unfinished lane own nothing, and nothing refers to them.
+        unsafe { fiber.force_reset() };
+        stacks.push(fiber.into_stack());
+    }
+    result.map_err(|fault| fault.within(format_args!("block {index:?}")))
+}
+
+impl Block<'_> {
+    fn run_waves(&self, fibers: &mut [Fiber]) -> Result<()> {
+        loop {
+            let waves = fibers.chunks_mut(self.launch.chip.wave_size);
+            let stops = waves.map(|wave| self.run_wave(wave)).collect::<Result<Vec<_>>>()?;
+            if let Some(wave) = stops.iter().position(|&stop| stop != stops[0]) {
+                return Err(divergence("wave", stops[0], wave, stops[wave]));
+            }
+            if stops[0] == Stop::End {
+                return self.lds.borrow().finish();
+            }
+            self.lds.borrow_mut().pass_barrier();
+        }
+    }
+
+    /// Returns at a barrier or at the end.
+    fn run_wave(&self, lanes: &mut [Fiber]) -> Result<Stop> {
+        let mut operands = Vec::with_capacity(lanes.len());
+        loop {
+            let mut common = None;
+            operands.clear();
+            for (lane, fiber) in lanes.iter_mut().enumerate() {
+                let (stop, registers) = match fiber.resume(()) {
+                    CoroutineResult::Yield(pause) => pause,
+                    CoroutineResult::Return(()) => (Stop::End, ptr::null_mut()),
+                };
+                if stop == Stop::Fault {
+                    return Err(self.fault.take().expect("the lane left its fault"));
+                }
+                match *common.get_or_insert(stop) {
+                    // SAFETY: these are null or on the lane's own stack, and are used only before
+                    // it resumes.
+                    first if first == stop => operands.extend(unsafe { registers.as_mut() }),
+                    first => return Err(divergence("lane", first, lane, stop)),
+                }
+            }
+            match common.unwrap_or(Stop::End) {
+                Stop::Instruction(instruction) => {
+                    instructions::execute(instruction, &self.launch.chip, &mut operands)?;
+                }
+                stop => return Ok(stop),
+            }
+        }
+    }
+}
+
+fn divergence(unit: &str, first: Stop, other: usize, stop: Stop) -> Fault {
+    let message = format!("{unit} 0 is at {first:?}, but {unit} {other} is at {stop:?}");
+    if [first, stop].iter().any(|stop| matches!(stop, Stop::Barrier { .. })) {
+        fault!(DivergentBarrier, "{message}")
+    } else {
+        fault!(DivergentWave, "{message}")
+    }
+}

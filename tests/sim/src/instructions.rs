@@ -1,0 +1,92 @@
+//! The instructions that a whole wave executes together, as AMD's ISA manuals define them.
+
+use crate::Chip;
+use crate::fault::{Result, fault};
+use crate::matrix::{self, Bf16, F16, Mfma32x32x8, Mfma32x32x16, Wmma16x16x16};
+
+/// Mirrors `include/hooks.h`.
+#[repr(u32)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[expect(dead_code, reason = "kernels construct these")]
+pub(crate) enum Instruction {
+    Uniform,
+    Ballot,
+    BackwardPermute,
+    PermuteAcrossRows,
+    Transpose,
+    Mfma32x32x8F16,
+    Mfma32x32x8Bf16,
+    Mfma32x32x16F16,
+    Mfma32x32x16Bf16,
+    Wmma16x16x16F16,
+    Wmma16x16x16Bf16,
+}
+
+/// One lane's operands. The result replaces `c`.
+#[repr(C)]
+pub(crate) struct Registers {
+    pub a: [u32; 8],
+    pub b: [u32; 8],
+    pub c: [u32; 16],
+}
+
+pub(crate) type Wave<'a, 'b> = &'a mut [&'b mut Registers];
+
+pub(crate) fn execute(instruction: Instruction, chip: &Chip, wave: Wave) -> Result<()> {
+    match instruction {
+        Instruction::Uniform => return uniform(wave),
+        Instruction::Ballot => ballot(wave),
+        Instruction::BackwardPermute => backward_permute(wave),
+        Instruction::PermuteAcrossRows => permute_across_rows(wave),
+        Instruction::Transpose => transpose(wave),
+        Instruction::Mfma32x32x8F16 => matrix::multiply::<Mfma32x32x8, F16>(chip, wave)?,
+        Instruction::Mfma32x32x8Bf16 => matrix::multiply::<Mfma32x32x8, Bf16>(chip, wave)?,
+        Instruction::Mfma32x32x16F16 => matrix::multiply::<Mfma32x32x16, F16>(chip, wave)?,
+        Instruction::Mfma32x32x16Bf16 => matrix::multiply::<Mfma32x32x16, Bf16>(chip, wave)?,
+        Instruction::Wmma16x16x16F16 => matrix::multiply::<Wmma16x16x16, F16>(chip, wave)?,
+        Instruction::Wmma16x16x16Bf16 => matrix::multiply::<Wmma16x16x16, Bf16>(chip, wave)?,
+    }
+    Ok(())
+}
+
+/// `v_readfirstlane_b32`, for four dwords on which the lanes claim to agree.
+fn uniform(wave: Wave) -> Result<()> {
+    if let Some(lane) = wave.iter().position(|lane| lane.a[..4] != wave[0].a[..4]) {
+        return Err(fault!(DivergentWave, "lanes 0 and {lane} differ in a scalar value"));
+    }
+    wave.iter_mut().for_each(|lane| lane.c[0] = lane.a[0]);
+    Ok(())
+}
+
+fn ballot(wave: Wave) {
+    let votes = wave.iter().rev().fold(0, |votes, lane| votes << 1 | u64::from(lane.a[0] != 0));
+    for lane in wave {
+        [lane.c[0], lane.c[1]] = [votes as u32, (votes >> 32) as u32];
+    }
+}
+
+/// `ds_bpermute_b32`: `b` is the source lane's number times four.
+fn backward_permute(wave: Wave) {
+    for lane in 0..wave.len() {
+        wave[lane].c[0] = wave[wave[lane].b[0] as usize / 4 % wave.len()].a[0];
+    }
+}
+
+/// `v_permlanex16_b32`: `b` holds 16 selectors of four bits, into the other row of 16 lanes.
+fn permute_across_rows(wave: Wave) {
+    for lane in 0..wave.len() {
+        let selector = wave[lane].b[lane % 16 / 8] >> (lane % 8 * 4) & 15;
+        wave[lane].c[0] = wave[((lane / 16) ^ 1) * 16 + selector as usize].a[0];
+    }
+}
+
+/// The exchange in `ds_read_b64_tr_b16`, given what each lane addressed.
+fn transpose(wave: Wave) {
+    for lane in 0..wave.len() {
+        let elements: [u16; 4] = std::array::from_fn(|element| {
+            let source = &wave[16 * (lane / 16) + 4 * element + lane % 16 / 4];
+            bytemuck::cast_slice::<u32, u16>(&source.a)[lane % 4]
+        });
+        wave[lane].c[..2].copy_from_slice(&bytemuck::cast::<_, [u32; 2]>(elements));
+    }
+}

@@ -1,0 +1,121 @@
+//! A block's LDS, with a record of who touched each dword since the last barrier.
+//!
+//! Lanes of one wave get no credit for running in step.
+
+use std::ops::Range;
+
+use crate::fault::{Result, fault};
+use crate::memory::NAN_BYTE;
+
+const NAN: u32 = u32::from_ne_bytes([NAN_BYTE; 4]);
+const NOBODY: u16 = u16::MAX;
+const SEVERAL: u16 = u16::MAX - 1;
+
+#[derive(Clone, Copy)]
+struct Users {
+    writer: u16,
+    reader: u16,
+}
+
+const UNTOUCHED: Users = Users { writer: NOBODY, reader: NOBODY };
+
+pub(crate) struct Lds {
+    words: Vec<u32>,
+    users: Vec<Users>,
+    /// The dwords that an asynchronous load has yet to fill.
+    poisoned: Vec<bool>,
+    /// Each thread's asynchronous loads in flight.
+    in_flight: Vec<Vec<(u32, [u32; 4])>>,
+}
+
+impl Lds {
+    pub fn new(bytes: u32, threads: usize) -> Self {
+        let words = bytes as usize / 4;
+        Self {
+            words: vec![NAN; words],
+            users: vec![UNTOUCHED; words],
+            poisoned: vec![false; words],
+            in_flight: vec![Vec::new(); threads],
+        }
+    }
+
+    pub fn check_size(&self, bytes: u32) -> Result<()> {
+        match self.words.len() * 4 {
+            size if bytes as usize <= size => Ok(()),
+            size => Err(fault!(BadLaunch, "the source uses {bytes} bytes of LDS, not {size}")),
+        }
+    }
+
+    pub fn read(&mut self, thread: u16, offset: u32, to: &mut [u32]) -> Result<()> {
+        let range = self.range(offset, to.len())?;
+        for users in &mut self.users[range.clone()] {
+            if users.writer != NOBODY && users.writer != thread {
+                return Err(race("reads", offset, users.writer, "wrote"));
+            }
+            users.reader = if [NOBODY, thread].contains(&users.reader) { thread } else { SEVERAL };
+        }
+        to.copy_from_slice(&self.words[range]);
+        Ok(())
+    }
+
+    pub fn write(&mut self, thread: u16, offset: u32, from: &[u32]) -> Result<()> {
+        let range = self.range(offset, from.len())?;
+        for users in &mut self.users[range.clone()] {
+            for (other, verb) in [(users.writer, "wrote"), (users.reader, "read")] {
+                if other != NOBODY && other != thread {
+                    return Err(race("writes", offset, other, verb));
+                }
+            }
+            users.writer = thread;
+        }
+        self.words[range].copy_from_slice(from);
+        Ok(())
+    }
+
+    /// The data may land at any time up to the wait, so both ends count as writes.
+    pub fn write_async(&mut self, thread: u16, offset: u32, chunk: [u32; 4]) -> Result<()> {
+        self.write(thread, offset, &[NAN; 4])?;
+        self.poisoned[offset as usize / 4..][..4].fill(true);
+        self.in_flight[usize::from(thread)].push((offset, chunk));
+        Ok(())
+    }
+
+    pub fn wait(&mut self, thread: u16) -> Result<()> {
+        while let Some((offset, chunk)) = self.in_flight[usize::from(thread)].pop() {
+            self.poisoned[offset as usize / 4..][..4].fill(false);
+            self.write(thread, offset, &chunk)?;
+        }
+        Ok(())
+    }
+
+    pub fn pass_barrier(&mut self) {
+        self.users.fill(UNTOUCHED);
+    }
+
+    /// A load still in flight would land in the next block's LDS.
+    pub fn finish(&self) -> Result<()> {
+        match self.in_flight.iter().position(|loads| !loads.is_empty()) {
+            Some(thread) => Err(fault!(MissingWait, "thread {thread} ends with a load in flight")),
+            None => Ok(()),
+        }
+    }
+
+    fn range(&self, offset: u32, words: usize) -> Result<Range<usize>> {
+        let (first, bytes, size) = (offset as usize / 4, words * 4, self.words.len() * 4);
+        if offset as usize + bytes > size {
+            Err(fault!(OutOfBounds, "{bytes} bytes at LDS offset {offset} of {size}"))
+        } else if offset as usize & (bytes - 1) != 0 {
+            Err(fault!(Misaligned, "{bytes} bytes at LDS offset {offset}"))
+        } else if self.poisoned[first..first + words].contains(&true) {
+            Err(fault!(MissingWait, "LDS offset {offset} awaits an asynchronous load"))
+        } else {
+            Ok(first..first + words)
+        }
+    }
+}
+
+#[cold]
+fn race(action: &str, offset: u32, other: u16, verb: &str) -> crate::Fault {
+    let other = if other == SEVERAL { "other threads".into() } else { format!("thread {other}") };
+    fault!(LdsRace, "{action} LDS offset {offset}, which {other} {verb} with no barrier between")
+}

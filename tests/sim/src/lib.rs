@@ -1,0 +1,33 @@
+//! A stand-in HIP runtime that runs the kernels' source on the host, one fiber per lane.
+//!
+//! `scripts/sim` has the library load it in place of the real one. `docs/simulator.md` says what
+//! it checks and what it cannot see.
+
+mod block;
+mod chip;
+#[path = "../../../build/code_object.rs"]
+#[allow(dead_code, reason = "the build script uses the rest")]
+mod code_object;
+mod exports;
+mod fault;
+mod host_code;
+mod instructions;
+mod lane;
+mod launch;
+mod lds;
+mod matrix;
+mod memory;
+mod module;
+mod runtime;
+#[path = "../../../build/sources.rs"]
+mod sources;
+#[path = "../../../src/gpu/table.rs"]
+#[allow(dead_code, reason = "the library uses the rest")]
+mod table;
+
+pub use chip::Chip;
+pub use fault::{Fault, Kind};
+pub use host_code::HostCode;
+pub use launch::Launch;
+pub use memory::Memory;
+pub use module::{Function, Module};

@@ -1,0 +1,152 @@
+//! The matrix instructions, D = A·B + C, with the layouts of AMD's matrix instruction calculator.
+//!
+//! In all of them, a lane's row of A and its column of B, C and D is its number modulo the size.
+
+use half::slice::{HalfBitsSliceExt, HalfFloatSliceExt};
+
+use crate::Chip;
+use crate::fault::{Result, fault};
+use crate::instructions::Wave;
+
+pub(crate) trait Shape {
+    const LANES: usize;
+    const SIZE: usize;
+    const DEPTH: usize;
+    /// The elements of A, and of B, in each lane.
+    const INPUTS: usize;
+    /// The index along the sum of a lane's element of A or B.
+    fn k(lane: usize, element: usize) -> usize;
+    /// The row of a lane's element of C or D.
+    fn i(lane: usize, element: usize) -> usize;
+}
+
+pub(crate) struct Mfma32x32x8;
+impl Shape for Mfma32x32x8 {
+    const LANES: usize = 64;
+    const SIZE: usize = 32;
+    const DEPTH: usize = 8;
+    const INPUTS: usize = 4;
+    fn k(lane: usize, element: usize) -> usize {
+        4 * (lane / 32) + element
+    }
+    fn i(lane: usize, element: usize) -> usize {
+        8 * (element / 4) + 4 * (lane / 32) + element % 4
+    }
+}
+
+pub(crate) struct Mfma32x32x16;
+impl Shape for Mfma32x32x16 {
+    const LANES: usize = 64;
+    const SIZE: usize = 32;
+    const DEPTH: usize = 16;
+    const INPUTS: usize = 8;
+    fn k(lane: usize, element: usize) -> usize {
+        8 * (lane / 32) + element
+    }
+    fn i(lane: usize, element: usize) -> usize {
+        Mfma32x32x8::i(lane, element)
+    }
+}
+
+pub(crate) struct Wmma16x16x16;
+impl Shape for Wmma16x16x16 {
+    const LANES: usize = 32;
+    const SIZE: usize = 16;
+    const DEPTH: usize = 16;
+    const INPUTS: usize = 16;
+    fn k(_: usize, element: usize) -> usize {
+        element
+    }
+    fn i(lane: usize, element: usize) -> usize {
+        2 * element + lane / 16
+    }
+}
+
+pub(crate) trait Format {
+    const EXPONENT_BITS: u16;
+    fn widen(bits: &[u16], to: &mut [f32]);
+}
+
+pub(crate) struct F16;
+impl Format for F16 {
+    const EXPONENT_BITS: u16 = 0x7c00;
+    fn widen(bits: &[u16], to: &mut [f32]) {
+        bits.reinterpret_cast::<half::f16>().convert_to_f32_slice(to);
+    }
+}
+
+pub(crate) struct Bf16;
+impl Format for Bf16 {
+    const EXPONENT_BITS: u16 = 0x7f80;
+    fn widen(bits: &[u16], to: &mut [f32]) {
+        to.iter_mut().zip(bits).for_each(|(to, &bits)| *to = f32::from_bits(u32::from(bits) << 16));
+    }
+}
+
+const MAX_SIZE: usize = 32;
+const MAX_DEPTH: usize = 16;
+
+/// Sums in fp32, in the order of k. The chips' order and inner precision are not documented.
+pub(crate) fn multiply<S: Shape, F: Format>(chip: &Chip, wave: Wave) -> Result<()> {
+    if wave.len() != S::LANES {
+        return Err(fault!(
+            DivergentWave,
+            "{} lanes run an instruction of {}",
+            wave.len(),
+            S::LANES
+        ));
+    }
+    let distinct = S::SIZE * S::DEPTH / S::INPUTS;
+    for lane in distinct..S::LANES {
+        let (copy, original) = (&wave[lane], &wave[lane - distinct]);
+        if copy.a != original.a || copy.b != original.b {
+            return Err(fault!(DivergentWave, "lane {lane} must repeat lane {}", lane - distinct));
+        }
+    }
+    let a = gather::<S, F>(chip, wave[..distinct].iter().map(|lane| &lane.a));
+    let b = gather::<S, F>(chip, wave[..distinct].iter().map(|lane| &lane.b));
+
+    let results = S::SIZE * S::SIZE / S::LANES;
+    let flush =
+        |x: f32| if chip.flushes_subnormals && x.abs() < f32::MIN_POSITIVE { 0.0 } else { x };
+    for (group, lanes) in wave.chunks_exact_mut(S::SIZE).enumerate() {
+        for element in 0..results {
+            let i = S::i(group * S::SIZE, element);
+            let mut row = [0.0; MAX_SIZE];
+            for j in 0..S::SIZE {
+                row[j] = f32::from_bits(lanes[j].c[element]);
+            }
+            for k in 0..S::DEPTH {
+                for j in 0..S::SIZE {
+                    row[j] += a[k * S::SIZE + i] * b[k * S::SIZE + j];
+                }
+            }
+            row = row.map(flush);
+            for j in 0..S::SIZE {
+                lanes[j].c[element] = row[j].to_bits();
+            }
+        }
+    }
+    Ok(())
+}
+
+/// An operand as `[k][i]` or `[k][j]`.
+fn gather<'a, S: Shape, F: Format>(
+    chip: &Chip,
+    lanes: impl Iterator<Item = &'a [u32; 8]>,
+) -> [f32; MAX_DEPTH * MAX_SIZE] {
+    let mut bits = [0; MAX_DEPTH * MAX_SIZE];
+    for (lane, registers) in lanes.enumerate() {
+        let elements: &[u16] = bytemuck::cast_slice(registers);
+        for (element, &value) in elements[..S::INPUTS].iter().enumerate() {
+            bits[S::k(lane, element) * S::SIZE + lane % S::SIZE] = value;
+        }
+    }
+    let bits = &mut bits[..S::DEPTH * S::SIZE];
+    if chip.flushes_subnormals {
+        bits.iter_mut().for_each(|bits| *bits *= u16::from(*bits & F::EXPONENT_BITS != 0));
+    }
+    let mut values = [0.0; _];
+    F::widen(bits, &mut values[..bits.len()]);
+    values
+}

@@ -1,0 +1,68 @@
+//! A device's global memory.
+
+use std::alloc::{self, Layout};
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use crate::fault::{Result, fault};
+
+/// Every byte set makes a NaN in fp16, bf16 and fp32.
+pub(crate) const NAN_BYTE: u8 = 0xff;
+const CAPACITY: usize = 8 << 30;
+const ALIGNMENT: usize = 256;
+
+/// The live allocations of one device. Their addresses are host addresses.
+#[derive(Default)]
+pub struct Memory {
+    allocations: BTreeMap<usize, Layout>,
+    used: usize,
+}
+
+impl Memory {
+    /// The address of new memory full of NaN, or `None` if there is no room.
+    pub fn allocate(&mut self, bytes: usize) -> Option<usize> {
+        let fits = (1..=CAPACITY - self.used).contains(&bytes);
+        let layout = Layout::from_size_align(bytes, ALIGNMENT).ok().filter(|_| fits)?;
+        // SAFETY: the size is not zero, and the fill covers exactly what was allocated.
+        let address = unsafe {
+            let data = std::ptr::NonNull::new(alloc::alloc(layout))?;
+            data.write_bytes(NAN_BYTE, bytes);
+            data.as_ptr().expose_provenance()
+        };
+        self.allocations.insert(address, layout);
+        self.used += bytes;
+        Some(address)
+    }
+
+    /// Whether `address` was the start of an allocation.
+    pub fn free(&mut self, address: usize) -> bool {
+        let Some(layout) = self.allocations.remove(&address) else { return false };
+        self.used -= layout.size();
+        // SAFETY: this was allocated with `layout`, and `check` refuses it from now on.
+        unsafe { alloc::dealloc(std::ptr::with_exposed_provenance_mut(address), layout) };
+        true
+    }
+
+    /// The allocation that holds the whole access.
+    pub(crate) fn check(&self, address: usize, bytes: usize) -> Result<Range<usize>> {
+        let below = self.allocations.range(..=address).next_back();
+        match below.map(|(&start, layout)| start..start + layout.size()) {
+            Some(range) if address.saturating_add(bytes) <= range.end => Ok(range),
+            Some(range) => Err(fault!(
+                OutOfBounds,
+                "{bytes} bytes at offset {} of an allocation of {}",
+                address - range.start,
+                range.len()
+            )),
+            None => Err(fault!(OutOfBounds, "{bytes} bytes at {address:#x}, in no allocation")),
+        }
+    }
+}
+
+impl Drop for Memory {
+    fn drop(&mut self) {
+        while let Some(&address) = self.allocations.keys().next() {
+            self.free(address);
+        }
+    }
+}

@@ -1,0 +1,159 @@
+//! Devices, streams and events.
+//!
+//! Work runs as late as HIP allows: only when something waits for it. A missing dependency between
+//! streams, or memory freed under a kernel, therefore shows every time.
+
+use std::collections::{HashMap, VecDeque};
+use std::ptr::with_exposed_provenance_mut;
+use std::sync::{Arc, OnceLock};
+use std::time::Instant;
+
+use crate::fault::{Result, fault};
+use crate::{Chip, Fault, Function, Launch, Memory, Module};
+
+pub(crate) type Handle = usize;
+
+pub(crate) struct Device {
+    pub chip: Chip,
+    pub memory: Memory,
+    /// As on a GPU, a fault in queued work fails everything after it.
+    fault: Option<Fault>,
+}
+
+pub(crate) enum Work {
+    Launch(Launch),
+    Fill { address: usize, bytes: usize, value: u8 },
+    Reach(Mark),
+    WaitFor(Mark),
+}
+
+/// A place in a stream, and when it was reached.
+#[derive(Clone)]
+pub(crate) struct Mark {
+    stream: Handle,
+    reached: Arc<OnceLock<Instant>>,
+}
+
+struct Stream {
+    device: usize,
+    queue: VecDeque<Work>,
+    /// A destroyed stream still finishes its work.
+    destroyed: bool,
+}
+
+/// The handles below the number of devices are their default streams.
+pub(crate) struct Runtime {
+    pub devices: Vec<Device>,
+    streams: HashMap<Handle, Stream>,
+    pub events: HashMap<Handle, Option<Mark>>,
+    pub modules: HashMap<Handle, (usize, Arc<Module>)>,
+    pub functions: HashMap<Handle, (usize, Function)>,
+    last_handle: Handle,
+}
+
+impl Runtime {
+    pub fn new(chips: Vec<Chip>) -> Self {
+        let device = |chip| Device { chip, memory: Memory::default(), fault: None };
+        Self {
+            streams: (0..chips.len()).map(|device| (device, Stream::new(device))).collect(),
+            last_handle: chips.len(),
+            devices: chips.into_iter().map(device).collect(),
+            events: HashMap::new(),
+            modules: HashMap::new(),
+            functions: HashMap::new(),
+        }
+    }
+
+    pub fn new_handle(&mut self) -> Handle {
+        self.last_handle += 1;
+        self.last_handle
+    }
+
+    pub fn create_stream(&mut self, device: usize) -> Handle {
+        let handle = self.new_handle();
+        self.streams.insert(handle, Stream::new(device));
+        handle
+    }
+
+    pub fn destroy_stream(&mut self, handle: Handle) {
+        self.streams.entry(handle).and_modify(|stream| stream.destroyed = true);
+    }
+
+    /// The stream that a program means by `handle`, which must belong to the current `device`.
+    pub fn stream(&self, handle: Handle, device: usize) -> Result<Handle> {
+        let handle = if handle == 0 { device } else { handle };
+        match self.streams.get(&handle).filter(|stream| !stream.destroyed) {
+            Some(stream) if stream.device == device => Ok(handle),
+            Some(_) => Err(fault!(BadHandle, "the stream is not of the current device, {device}")),
+            None => Err(fault!(BadHandle, "there is no stream {handle}")),
+        }
+    }
+
+    pub fn push(&mut self, stream: Handle, work: Work) {
+        self.streams.get_mut(&stream).expect("the stream was checked").queue.push_back(work);
+    }
+
+    pub fn mark(&mut self, stream: Handle) -> Mark {
+        let mark = Mark { stream, reached: Arc::default() };
+        self.push(stream, Work::Reach(mark.clone()));
+        mark
+    }
+
+    pub fn event(&self, handle: Handle) -> Result<Mark> {
+        let mark = self.events.get(&handle).cloned().flatten();
+        mark.ok_or_else(|| fault!(BadHandle, "event {handle} is dead or was never recorded"))
+    }
+
+    /// Runs the mark's stream up to it.
+    pub fn reach(&mut self, mark: &Mark) -> Result<Instant> {
+        loop {
+            if let Some(&time) = mark.reached.get() {
+                return Ok(time);
+            }
+            let stream = self.streams.get_mut(&mark.stream).expect("it has work");
+            let (device, work) = (stream.device, stream.queue.pop_front());
+            if let Some(fault) = &self.devices[device].fault {
+                return Err(fault.clone());
+            }
+            if let Err(fault) = self.perform(device, work.expect("the mark is still queued")) {
+                self.devices[device].fault = Some(fault);
+            }
+        }
+    }
+
+    pub fn drain(&mut self, stream: Handle) -> Result<()> {
+        let end = self.mark(stream);
+        self.reach(&end).map(drop)
+    }
+
+    pub fn drain_device(&mut self, device: usize) -> Result<()> {
+        let streams = self.streams.iter().filter(|(_, stream)| stream.device == device);
+        let mut handles: Vec<_> = streams.map(|(&handle, _)| handle).collect();
+        // The newest first: the order least likely to hide a missing dependency.
+        handles.sort_unstable();
+        handles.into_iter().rev().try_for_each(|stream| self.drain(stream))?;
+        self.streams.retain(|_, stream| !stream.destroyed || !stream.queue.is_empty());
+        Ok(())
+    }
+
+    fn perform(&mut self, device: usize, work: Work) -> Result<()> {
+        let memory = &self.devices[device].memory;
+        match work {
+            Work::Launch(launch) => launch.run(memory)?,
+            Work::Fill { address, bytes, value } => {
+                memory.check(address, bytes)?;
+                // SAFETY: the range lies in a live allocation.
+                unsafe { with_exposed_provenance_mut::<u8>(address).write_bytes(value, bytes) };
+            }
+            Work::Reach(mark) => _ = mark.reached.set(Instant::now()),
+            Work::WaitFor(mark) => _ = self.reach(&mark)?,
+        }
+        Ok(())
+    }
+}
+
+impl Stream {
+    fn new(device: usize) -> Self {
+        Self { device, queue: VecDeque::new(), destroyed: false }
+    }
+}
