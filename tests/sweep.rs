@@ -86,8 +86,7 @@ fn sweep(dtype: DType, trials: impl Fn(&Device) -> Vec<Trial>) {
 fn sweep_bucket(dtype: DType, head_dims: RangeInclusive<usize>) {
     let widest = *head_dims.end();
     sweep(dtype, |device| {
-        // A GPU may be simulated, and then it is a hundred times slower than the CPU.
-        let count = if device.id() == DeviceId::Cpu { 40 } else { 6 };
+        let count = if common::is_simulated(device) { 6 } else { 40 };
         let count = if common::is_full_run() { 10 * count } else { count };
         let mut random = Random::new((widest * 4 + dtype as usize) as u64);
         // Whatever is drawn, each kernel meets whole, partial and skipped tiles.
@@ -131,7 +130,7 @@ fn every_head_dim() {
     const AT_EDGES: [usize; 10] = [1, 7, 8, 9, 33, 40, 65, 111, 129, 255];
     for dtype in [DType::F16, DType::BF16, DType::F32] {
         sweep(dtype, |device| {
-            let all = device.id() == DeviceId::Cpu || common::is_full_run();
+            let all = !common::is_simulated(device) || common::is_full_run();
             let head_dims = (1..=256).filter(|dim| all || AT_EDGES.contains(dim));
             head_dims.map(|dim| Trial::plain(Shape::new(19, 21, dim))).collect()
         });

@@ -94,6 +94,11 @@ impl Call {
         Self { placements, ..self }
     }
 
+    /// The inputs, as rounded.
+    pub fn inputs(&self) -> &Inputs {
+        &self.inputs
+    }
+
     /// Runs both passes on a device.
     pub fn run(&self, stream: &Stream) -> Result<Results> {
         let Inputs { dtype, q, k, v, dout } = &self.inputs;

@@ -45,7 +45,7 @@ impl Case {
     }
 
     /// The call that the case makes in `dtype`.
-    pub(super) fn call(&self, dtype: DType) -> Call {
+    fn call(&self, dtype: DType) -> Call {
         let mut inputs = Inputs::random(dtype, self.shape, &mut Random::new(0));
         (self.shape_inputs)(&mut inputs);
         Call::new(self.shape, inputs).scale(self.scale).placed(self.placements)

@@ -46,6 +46,12 @@ impl Shape {
         [self.batch, self.keys, self.kv_heads, self.head_dim]
     }
 
+    /// How many softmax weights the mask leaves, in all heads.
+    pub fn weights(self) -> usize {
+        let per_head: usize = (0..self.queries).map(|query| self.keys_seen_by(query)).sum();
+        self.batch * self.heads * per_head
+    }
+
     /// How many keys, from the first on, a query sees.
     pub fn keys_seen_by(self, query: usize) -> usize {
         if self.causal { (query + 1 + self.keys).saturating_sub(self.queries) } else { self.keys }

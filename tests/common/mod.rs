@@ -50,3 +50,8 @@ pub fn is_full_run() -> bool {
 pub fn label(device: &Device) -> String {
     format!("{} ({})", device.id(), device.info().arch)
 }
+
+/// Whether the simulator stands in for this device.
+pub fn is_simulated(device: &Device) -> bool {
+    device.info().name.contains("simulated")
+}

@@ -25,7 +25,8 @@ pub(super) fn cases() -> Vec<Case> {
         Case::new("small-gradient", "subnormal dO or dS taken for zero", Shape::new(128, 512, 64))
             .dtypes(&[F16])
             .inputs(Extreme, |x| x.dout /= 1024.0),
-        // The weights are near 1/18000, and fp16 is subnormal below 1/16384.
+        // The weights are near 1/18000, and fp16 is subnormal below 1/16384. dS is as far
+        // below dP, so a scale from a loose bound on dP leaves it subnormal too.
         Case::new(
             "flat-softmax",
             "subnormal weights taken for zero in the backward pass",
