@@ -35,34 +35,42 @@ pub fn main(args: &Args, console: &Console) -> Result<()> {
 
     console.text(format_args!("Device: {}\n", device::describe(&info)))?;
     let titles = Quantity::ALL.map(|quantity| format!("{} ", quantity.name()));
-    console.text(row("", "case", "dtype", titles, "limit", "bias"))?;
+    console.text(row("", "case", "dtype", titles, "limit ", "bias"))?;
     console.start_progress(cases.len());
-    let (mut results, mut failed) = (Vec::new(), Vec::new());
+    let mut results = Vec::new();
     for case in &cases {
-        let verdicts = console.step(case.name, || case.run(&stream))?;
-        for verdict in &verdicts {
-            print_verdict(console, case, verdict)?;
-            results.push(to_json(case, verdict));
-        }
-        if !verdicts.iter().all(Verdict::passed) {
-            failed.push(case.name);
+        for verdict in console.step(case.name, || case.run(&stream))? {
+            print_verdict(console, case, &verdict)?;
+            results.push((case, verdict));
         }
     }
 
+    let failed = failed_cases(&results);
     print_legend(console)?;
     console.text(format_args!("{} of {} cases pass.", cases.len() - failed.len(), cases.len()))?;
-    let passed = failed.is_empty();
-    console
-        .json(&json!({ "device": device::to_json(&info), "passed": passed, "results": results }))?;
-    if passed {
-        Ok(())
-    } else {
-        Err(Failure::Check(format!("{} fails {}", info.id, failed.join(","))))
+    console.json(&json!({
+        "device": device::to_json(&info),
+        "passed": failed.is_empty(),
+        "results": results.iter().map(to_json).collect::<Vec<_>>(),
+    }))?;
+    match failed.as_slice() {
+        [] => Ok(()),
+        names => Err(Failure::Check(format!("{} fails {}", info.id, names.join(",")))),
     }
 }
 
+/// The cases that failed in any dtype.
+fn failed_cases(results: &[(&Case, Verdict)]) -> Vec<&'static str> {
+    let failed = results.iter().filter(|(_, verdict)| !verdict.passed());
+    let mut names: Vec<_> = failed.map(|(case, _)| case.name).collect();
+    names.dedup();
+    names
+}
+
 fn case_names() -> PossibleValuesParser {
-    Case::all().into_iter().map(|case| PossibleValue::new(case.name).help(case.catches)).into()
+    let describe =
+        |case: Case| PossibleValue::new(case.name).help(format!("looks for {}", case.catches));
+    Case::all().into_iter().map(describe).into()
 }
 
 fn row(
@@ -103,16 +111,16 @@ fn print_verdict(console: &Console, case: &Case, verdict: &Verdict) -> Result<()
 fn print_legend(console: &Console) -> Result<()> {
     console.text(format_args!(
         "
-Errors are the worst head's, in floors: 1 is the exact answer rounded once. In fp32 they are
-relative. A * marks a small or cancelling result, whose worst element is given instead, in
-epsilons of the sum of its absolute terms. The bias is the largest <got, exact> / <exact, exact> - 1;
-it must be within {BIAS_LIMIT} for random tensors of {ELEMENTS_FOR_BIAS} elements or more.
-Each case runs twice and must give the same bits."
+Errors:  the worst head's, in floors, where 1 is the exact answer rounded once; relative in fp32.
+      *  a small or cancelling result: its worst element, in epsilons of its absolute terms.
+Bias:    the largest <got, exact> / <exact, exact> - 1. It must be within {BIAS_LIMIT} for random
+         inputs with {ELEMENTS_FOR_BIAS} elements and weights or more.
+Each case also checks the LSE, and that a second run gives the same bits."
     ))?;
     console.text("")
 }
 
-fn to_json(case: &Case, verdict: &Verdict) -> Value {
+fn to_json((case, verdict): &(&Case, Verdict)) -> Value {
     let tensors = verdict.measurements.iter().map(|measurement| {
         let Measurement { quantity, unit, error, limit, bias } = measurement;
         let fields = json!({ "error": error, "limit": limit, "unit": unit.name(), "bias": bias });
@@ -126,4 +134,26 @@ fn to_json(case: &Case, verdict: &Verdict) -> Value {
         "faults": verdict.faults,
         "tensors": tensors.collect::<Map<_, _>>(),
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use flash_attn_hip::{Device, Stream};
+
+    use super::*;
+
+    #[test]
+    fn a_case_fails_once_however_many_of_its_dtypes_do() {
+        let stream = Stream::new(&Device::cpu()).unwrap();
+        let cases = ["one-query", "one-key", "head-dim-1"].map(|name| Case::named(name).unwrap());
+        let mut results = Vec::new();
+        for (case, faulty_dtypes) in cases.iter().zip([1, 0, 3]) {
+            let mut verdicts = case.run(&stream).unwrap();
+            for verdict in &mut verdicts[..faulty_dtypes] {
+                verdict.faults.push("dq holds NaN".into());
+            }
+            results.extend(verdicts.into_iter().map(|verdict| (case, verdict)));
+        }
+        assert_eq!(failed_cases(&results), ["one-query", "head-dim-1"]);
+    }
 }

@@ -25,7 +25,7 @@ impl DeviceFlag {
 }
 
 pub fn is_simulated(device: &DeviceInfo) -> bool {
-    device.name.to_lowercase().contains("simulat")
+    device.name.contains("simulated")
 }
 
 pub fn describe(device: &DeviceInfo) -> String {

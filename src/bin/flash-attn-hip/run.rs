@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::PathBuf;
 
-use flash_attn_hip::{Attention, Gradients, Output};
+use flash_attn_hip::{Attention, Gradients, Stream};
 use serde_json::{Map, json};
 
 use crate::console::Console;
@@ -54,7 +54,7 @@ pub struct Args {
 
 pub fn main(args: &Args, console: &Console) -> Result<()> {
     let bytes = tensor_file::read(&args.input)?;
-    refuse_to_replace_input(args)?;
+    check_output(args)?;
     let file = TensorFile::parse(&args.input, &bytes)?;
     let unused: Vec<_> = file.names().into_iter().filter(|name| !INPUTS.contains(name)).collect();
 
@@ -70,13 +70,15 @@ pub fn main(args: &Args, console: &Console) -> Result<()> {
     if let Some(scale) = args.scale {
         attention = attention.scale(scale);
     }
-    let output @ Output { out, lse, .. } = &attention.forward(&stream)?;
-    let gradients = dout.map(|dout| attention.backward(&stream, output, &dout)).transpose()?;
-    let mut results = vec![("out", out), ("lse", lse)];
+    console.start_progress(2 + usize::from(dout.is_some()));
+    let output = console.step("forward", || finished(&stream, attention.forward(&stream)?))?;
+    let backward = |dout| finished(&stream, attention.backward(&stream, &output, &dout)?);
+    let gradients = dout.map(|dout| console.step("backward", || backward(dout))).transpose()?;
+    let mut results = vec![("out", &output.out), ("lse", &output.lse)];
     if let Some(Gradients { dq, dk, dv, .. }) = &gradients {
         results.extend([("dq", dq), ("dk", dk), ("dv", dv)]);
     }
-    tensor_file::save(&args.output, &results, &stream)?;
+    console.step("writing", || tensor_file::save(&args.output, &results, &stream))?;
 
     let (info, path) = (stream.device().info(), args.output.display());
     console.text(format_args!("Ran on {} and wrote {path}:", device::describe(&info)))?;
@@ -89,21 +91,34 @@ pub fn main(args: &Args, console: &Console) -> Result<()> {
     console.json(&json!({ "device": device::to_json(&info), "tensors": tensors, "unused": unused }))
 }
 
-/// Refuses what fp32 would silently turn into zero, which is a valid scale.
-fn parse_scale(text: &str) -> Result<f32, &'static str> {
-    let scale: f64 = text.parse().map_err(|_| "expected a number, such as 0.125")?;
-    if scale != 0.0 && scale as f32 == 0.0 {
-        return Err("it is too small for fp32; use 0 or a larger magnitude");
-    }
-    Ok(scale as f32)
+/// Waits for the kernels that fill `results`, so that the progress bar shows the pass that runs.
+fn finished<T>(stream: &Stream, results: T) -> Result<T> {
+    stream.synchronize()?;
+    Ok(results)
 }
 
-fn refuse_to_replace_input(Args { input, output, .. }: &Args) -> Result<()> {
-    match (fs::canonicalize(input), fs::canonicalize(output)) {
-        (Ok(read), Ok(written)) if read == written => Err(Failure::Input(format!(
-            "the results would replace the input, {}; give -o another file",
-            input.display()
-        ))),
-        _ => Ok(()),
+/// Refuses what fp32 would silently turn into zero or infinity.
+fn parse_scale(text: &str) -> Result<f32, &'static str> {
+    let exact: f64 = text.parse().map_err(|_| "expected a number, such as 0.125")?;
+    match exact as f32 {
+        0.0 if exact != 0.0 => Err("it is too small for fp32; use 0 or a larger magnitude"),
+        scale if scale.is_infinite() => Err("it is too large for fp32; use a smaller magnitude"),
+        scale => Ok(scale),
     }
+}
+
+/// Finds a mistake in `-o` before the work and not after it.
+fn check_output(Args { input, output, .. }: &Args) -> Result<()> {
+    let folder = output.parent().filter(|folder| !folder.as_os_str().is_empty());
+    let resolved = |path| fs::canonicalize(path).ok();
+    let problem = if output.is_dir() {
+        "is a folder; name a file in it"
+    } else if folder.is_some_and(|folder| !folder.is_dir()) {
+        "is in a folder that does not exist; create the folder first"
+    } else if output.exists() && resolved(output) == resolved(input) {
+        "would replace the input; name another file"
+    } else {
+        return Ok(());
+    };
+    Err(Failure::Input(format!("--output {} {problem}", output.display())))
 }

@@ -71,8 +71,8 @@ impl<'a> Fused<'a> {
     }
 
     /// The relative L2 error that the last run of `pass` left in `out` or `dq`, over the last
-    /// queries of the last head.
-    pub fn error(&self, pass: Pass) -> Result<f64> {
+    /// queries of the last head. There is none if the exact answer is zero, as `dq` is for one key.
+    pub fn error(&self, pass: Pass) -> Result<Option<f64>> {
         let [q, k, v, dout] = &self.head;
         let first = self.shape.queries.saturating_sub(CHECKED_QUERIES);
         let rows = s![.., first.., .., ..];
@@ -84,7 +84,8 @@ impl<'a> Fused<'a> {
         };
         let last = Slice::from(-1..);
         let got = download_part(self.stream, result, &[last, (first..).into(), last, (..).into()])?;
-        Ok(((got - &exact).pow2().sum() / exact.pow2().sum()).sqrt())
+        let (error, size) = ((got - &exact).pow2().sum(), exact.pow2().sum());
+        Ok((size > 0.0).then(|| (error / size).sqrt()))
     }
 
     fn bytes(&mut self, pass: Pass) -> Result<usize> {

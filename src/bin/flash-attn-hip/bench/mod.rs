@@ -14,7 +14,7 @@ use flash_attn_hip::conformance::{FLOAT_DTYPES, Shape};
 use flash_attn_hip::{DType, Device, DeviceId, Stream, Workload};
 
 use crate::console::Console;
-use crate::device::DeviceFlag;
+use crate::device::{self, DeviceFlag};
 use crate::failure::{Failure, Result};
 use fused::Fused;
 use report::{Report, Row};
@@ -133,7 +133,7 @@ pub fn main(args: &Args, console: &Console) -> Result<()> {
     let dtypes = args.dtypes(device)?;
     let shapes = args.shapes(&stream, dtypes[0])?;
 
-    let mut report = Report::start(console, device.info(), args)?;
+    let mut report = Report::new(console, device.info(), args);
     console.start_progress(shapes.len() * dtypes.len() * args.pass.len());
     for shape in shapes {
         let baseline = if args.no_baseline { None } else { unfused::measure(shape, &args.pass)? };
@@ -142,7 +142,7 @@ pub fn main(args: &Args, console: &Console) -> Result<()> {
             for (index, &pass) in args.pass.iter().enumerate() {
                 let step = format!("{dtype} {}, {shape}", pass.name());
                 let cost = console.step(step, || fused.measure(pass))?;
-                let error = (!args.no_error).then(|| fused.error(pass)).transpose()?;
+                let error = if args.no_error { None } else { fused.error(pass)? };
                 let unfused = baseline.as_ref().map(|costs| costs[index]);
                 report.add(Row { shape, dtype, pass, cost, error, unfused })?;
             }
@@ -169,13 +169,18 @@ impl Args {
     }
 
     fn shapes(&self, stream: &Stream, dtype: DType) -> Result<Vec<Shape>> {
-        let on_cpu = stream.device().id() == DeviceId::Cpu;
-        let (batch, heads, longest) = if on_cpu { (1, 8, 2048) } else { (2, 16, 8192) };
+        let (batch, heads, longest) = match stream.device().info() {
+            info if info.id == DeviceId::Cpu => (1, 8, 2048),
+            info if device::is_simulated(&info) => (1, 2, 128),
+            _ => (2, 16, 8192),
+        };
         let or = |flag: Option<NonZeroUsize>, default| flag.map_or(default, NonZeroUsize::get);
         let (batch, heads) = (or(self.batch, batch), or(self.heads, heads));
         let kv_heads = or(self.kv_heads, heads);
         if !heads.is_multiple_of(kv_heads) {
-            let message = format!("--kv-heads {kv_heads} does not divide {heads}; set --heads");
+            let message = format!(
+                "--kv-heads {kv_heads} does not divide the {heads} query heads; make --heads a multiple of it"
+            );
             return Err(Failure::Input(message));
         }
         let shape = |queries, head_dim: &NonZeroUsize| {

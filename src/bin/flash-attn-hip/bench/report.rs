@@ -1,5 +1,7 @@
 //! The table and the JSON of `bench`.
 
+use std::time::Duration;
+
 use flash_attn_hip::conformance::Shape;
 use flash_attn_hip::{DType, DeviceId, DeviceInfo};
 use serde_json::{Value, json};
@@ -28,12 +30,44 @@ pub struct Report<'a> {
 }
 
 impl<'a> Report<'a> {
-    pub fn start(console: &'a Console, device: DeviceInfo, args: &'a Args) -> Result<Self> {
-        console.text(format_args!("Device:   {}", device::describe(&device)))?;
-        if device::is_simulated(&device) {
-            console
-                .text("          Simulated on the CPU: these times are NOT the speeds of a GPU.")?;
+    pub fn new(console: &'a Console, device: DeviceInfo, args: &'a Args) -> Self {
+        Self { console, device, args, rows: Vec::new() }
+    }
+
+    pub fn add(&mut self, row: Row) -> Result<()> {
+        let columns = self.columns(&row);
+        if self.rows.is_empty() {
+            self.print_setting(row.shape)?;
+            self.print(columns.iter().map(|(title, width, _)| (*title, *width)))?;
         }
+        self.print(columns.iter().map(|(_, width, value)| (value.as_str(), *width)))?;
+        self.rows.push(row);
+        Ok(())
+    }
+
+    pub fn finish(self) -> Result<()> {
+        if !self.args.no_baseline && self.rows.iter().any(|row| row.unfused.is_none()) {
+            self.console
+                .text("\nUnfused attention is skipped where it is too slow or too large.")?;
+        }
+        self.console.json(&json!({
+            "device": device::to_json(&self.device),
+            "threads": rayon::current_num_threads(),
+            "results": self.rows.iter().map(|row| self.to_json(row)).collect::<Vec<_>>(),
+        }))
+    }
+
+    fn print_setting(&self, Shape { batch, heads, kv_heads, causal, .. }: Shape) -> Result<()> {
+        let Self { console, device, args, .. } = self;
+        let mask = if causal { "causal" } else { "no mask" };
+        console.text(format_args!("Device:   {}", device::describe(device)))?;
+        if device::is_simulated(device) {
+            console
+                .text("          The times are the simulator's. They say nothing about a GPU.")?;
+        }
+        console.text(format_args!(
+            "Shape:    batch {batch}, heads {heads}, key heads {kv_heads}, {mask}"
+        ))?;
         if !args.no_baseline {
             let place = if device.id == DeviceId::Cpu { "the CPU" } else { "the CPU, not the GPU" };
             let threads = rayon::current_num_threads();
@@ -48,35 +82,7 @@ impl<'a> Report<'a> {
                  {CHECKED_QUERIES} queries of the last head"
             ))?;
         }
-        Ok(Self { console, device, args, rows: Vec::new() })
-    }
-
-    pub fn add(&mut self, row: Row) -> Result<()> {
-        let columns = self.columns(&row);
-        if self.rows.is_empty() {
-            let Shape { batch, heads, kv_heads, causal, .. } = row.shape;
-            let mask = if causal { "causal" } else { "no mask" };
-            self.console.text(format_args!(
-                "Shape:    batch {batch}, heads {heads}, key heads {kv_heads}, {mask}"
-            ))?;
-            self.console.text("")?;
-            self.print(columns.iter().map(|(title, width, _)| (*title, *width)))?;
-        }
-        self.print(columns.iter().map(|(_, width, value)| (value.as_str(), *width)))?;
-        self.rows.push(row);
-        Ok(())
-    }
-
-    pub fn finish(self) -> Result<()> {
-        if !self.args.no_baseline && self.rows.iter().any(|row| row.unfused.is_none()) {
-            self.console
-                .text("\nA dash: skipped, as unfused attention is too slow or large there.")?;
-        }
-        self.console.json(&json!({
-            "device": device::to_json(&self.device),
-            "threads": rayon::current_num_threads(),
-            "results": self.rows.iter().map(Row::to_json).collect::<Vec<_>>(),
-        }))
+        console.text("")
     }
 
     /// The title, width and value of each column.
@@ -90,16 +96,18 @@ impl<'a> Report<'a> {
             ("dtype", 6, row.dtype.to_string()),
             ("pass", 9, row.pass.name().into()),
             ("ms", 10, milliseconds(row.cost)),
-            ("TFLOP/s", 9, three_digits(row.teraflops())),
+            ("TFLOP/s", 9, cell(self.teraflops(row), three_digits)),
             ("MiB", 8, mebibytes(row.cost)),
         ];
-        columns.extend(row.error.map(|error| ("error", 8, format!("{error:.1e}"))));
+        if !self.args.no_error {
+            columns.push(("error", 8, cell(row.error, |error| format!("{error:.1e}"))));
+        }
         if !self.args.no_baseline {
             let speed_up = if self.device.id == DeviceId::Cpu { "speed-up" } else { "over CPU" };
             columns.extend([
                 ("unfused ms", 11, cell(row.unfused, milliseconds)),
                 ("unfused MiB", 12, cell(row.unfused, mebibytes)),
-                (speed_up, 9, cell(row.unfused, |cost| three_digits(row.speed_up(cost)) + "x")),
+                (speed_up, 9, cell(self.speed_up(row), |factor| three_digits(factor) + "x")),
             ]);
         }
         columns
@@ -109,46 +117,49 @@ impl<'a> Report<'a> {
         let cells: Vec<_> = cells.map(|(text, width)| format!("{text:>width$}")).collect();
         self.console.text(cells.join(" "))
     }
-}
 
-impl Row {
-    fn teraflops(&self) -> f64 {
-        self.pass.operations(self.shape) / self.cost.time.as_secs_f64() / 1e12
+    /// The time to work out speeds from. A simulator's must not pass for a GPU's.
+    fn real_time(&self, row: &Row) -> Option<Duration> {
+        (!device::is_simulated(&self.device)).then_some(row.cost.time)
     }
 
-    fn speed_up(&self, unfused: Cost) -> f64 {
-        unfused.time.div_duration_f64(self.cost.time)
+    fn teraflops(&self, row: &Row) -> Option<f64> {
+        Some(row.pass.operations(row.shape) / self.real_time(row)?.as_secs_f64() / 1e12)
     }
 
-    fn to_json(&self) -> Value {
-        let unfused = self.unfused.map(|cost| {
+    fn speed_up(&self, row: &Row) -> Option<f64> {
+        Some(row.unfused?.time.div_duration_f64(self.real_time(row)?))
+    }
+
+    fn to_json(&self, row: &Row) -> Value {
+        let unfused = row.unfused.map(|cost| {
             json!({
                 "device": DeviceId::Cpu.to_string(),
                 "seconds": cost.time.as_secs_f64(),
                 "memory_bytes": cost.bytes,
-                "speedup": self.speed_up(cost),
+                "speedup": self.speed_up(row),
             })
         });
         json!({
-            "batch": self.shape.batch,
-            "seq": self.shape.queries,
-            "kv_seq": self.shape.keys,
-            "heads": self.shape.heads,
-            "kv_heads": self.shape.kv_heads,
-            "head_dim": self.shape.head_dim,
-            "causal": self.shape.causal,
-            "dtype": self.dtype.name(),
-            "pass": self.pass.name(),
-            "seconds": self.cost.time.as_secs_f64(),
-            "tflops": self.teraflops(),
-            "memory_bytes": self.cost.bytes,
-            "error": self.error,
+            "batch": row.shape.batch,
+            "seq": row.shape.queries,
+            "kv_seq": row.shape.keys,
+            "heads": row.shape.heads,
+            "kv_heads": row.shape.kv_heads,
+            "head_dim": row.shape.head_dim,
+            "causal": row.shape.causal,
+            "dtype": row.dtype.name(),
+            "pass": row.pass.name(),
+            "seconds": row.cost.time.as_secs_f64(),
+            "tflops": self.teraflops(row),
+            "memory_bytes": row.cost.bytes,
+            "error": row.error,
             "unfused": unfused,
         })
     }
 }
 
-/// Speeds run from a simulator's to a large GPU's, so no fixed number of decimals suits them.
+/// Speeds run from one core's to a large GPU's, so no fixed number of decimals suits them.
 fn three_digits(x: f64) -> String {
     let decimals = (2.0 - x.log10().floor()).clamp(0.0, 6.0) as usize;
     format!("{x:.decimals$}")

@@ -1,0 +1,74 @@
+//! `bench`. No test depends on how long anything takes.
+
+use serde_json::{Value, json};
+
+use crate::common;
+use crate::shell::Shell;
+
+fn number(value: &Value) -> f64 {
+    value.as_f64().unwrap_or_else(|| panic!("{value} is not a number"))
+}
+
+#[test]
+fn every_flag_reaches_the_report() {
+    let report = Shell::new().json(
+        "bench --device cpu --threads 3 --batch 2 --seq 24 --kv-seq 40 --heads 4 --kv-heads 2 \
+         --head-dim 16 --causal --dtype bf16 --pass backward",
+    );
+    assert_eq!((&report["threads"], &report["device"]["processors"]), (&json!(3), &json!(3)));
+    let [result] = report["results"].as_array().unwrap().as_slice() else { panic!("{report}") };
+    let asked = json!({
+        "batch": 2, "seq": 24, "kv_seq": 40, "heads": 4, "kv_heads": 2, "head_dim": 16,
+        "causal": true, "dtype": "bf16", "pass": "backward",
+    });
+    for (key, value) in asked.as_object().unwrap() {
+        assert_eq!(&result[key], value, "{key}");
+    }
+
+    let (seconds, unfused) = (number(&result["seconds"]), &result["unfused"]);
+    let operations = (5 * 2 * 2 * 4 * 16 * 24 * (40 - 24 / 2)) as f64;
+    assert!((number(&result["tflops"]) * 1e12 * seconds / operations - 1.0).abs() < 1e-9);
+    assert!(
+        (number(&unfused["speedup"]) * seconds / number(&unfused["seconds"]) - 1.0).abs() < 1e-9
+    );
+    assert!((0.001..0.0034).contains(&number(&result["error"])), "{result}");
+    let tensor_bytes = 2 * 4 * 2 * 16 * (24 * 4 + 40 * 2);
+    assert!(number(&result["memory_bytes"]) > f64::from(tensor_bytes), "{result}");
+}
+
+#[test]
+fn lists_are_combined_and_columns_can_be_left_out() {
+    let table = Shell::new().text(
+        "bench --device cpu --seq 8,12 --head-dim 4 --dtype fp16,fp32 --pass forward \
+         --no-baseline --no-error",
+    );
+    let (_, table) = table.split_once("\n\n").unwrap();
+    let rows: Vec<Vec<_>> = table.lines().map(|row| row.split_whitespace().collect()).collect();
+    assert_eq!(rows[0], ["queries", "keys", "dim", "dtype", "pass", "ms", "TFLOP/s", "MiB"]);
+    let runs: Vec<_> = rows[1..].iter().map(|row| [row[0], row[3]]).collect();
+    assert_eq!(runs, [["8", "fp16"], ["8", "fp32"], ["12", "fp16"], ["12", "fp32"]]);
+}
+
+#[test]
+fn only_a_real_gpu_has_a_speed() {
+    for gpu in common::gpus() {
+        let shape = "--batch 1 --heads 1 --seq 32 --head-dim 32 --dtype fp16 --pass forward";
+        let report = Shell::new().json(&format!("bench --device {} {shape}", gpu.id()));
+        let result = &report["results"][0];
+        assert_eq!(result["tflops"].is_null(), common::is_simulated(&gpu), "{report}");
+        assert_eq!(result["unfused"]["speedup"].is_null(), common::is_simulated(&gpu), "{report}");
+        assert!(number(&result["error"]) < 0.00042, "{report}");
+    }
+}
+
+#[test]
+fn impossible_requests_are_refused() {
+    let refuses = |flags, code, words: &[&str]| {
+        Shell::new().refuses(&format!("bench --device cpu {flags}"), code, words);
+    };
+    refuses("--seq 0", 2, &["--seq", "0"]);
+    refuses("--dtype fp8", 2, &["--dtype", "fp8", "bf16"]);
+    refuses("--heads 8 --kv-heads 3", 2, &["--kv-heads 3", "8 query heads"]);
+    refuses("--head-dim 64,300", 3, &["300", "from 1 to 256"]);
+    refuses("--seq 18446744073709551615", 2, &["18446744073709551615"]);
+}

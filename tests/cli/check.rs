@@ -1,0 +1,44 @@
+//! `check`.
+
+use flash_attn_hip::conformance::Case;
+
+use crate::common;
+use crate::shell::Shell;
+
+#[test]
+fn it_runs_every_case_by_default() {
+    let (text, cases) = (Shell::new().text("check --device cpu"), Case::all());
+    for case in &cases {
+        assert!(text.contains(&format!("\nok   {} ", case.name)), "{text}");
+    }
+    assert!(text.ends_with(&format!("{0} of {0} cases pass.\n", cases.len())), "{text}");
+}
+
+#[test]
+fn it_reports_floors_and_bias_for_the_chosen_cases_on_the_chosen_device() {
+    for device in common::devices() {
+        let line = format!("check --device {} --only lowest-scores,huge-inputs", device.id());
+        let report = Shell::new().json(&line);
+        assert_eq!(report["device"]["id"], device.id().to_string());
+        assert_eq!(report["device"]["simulated"], common::is_simulated(&device));
+        assert_eq!(report["passed"], true);
+
+        let results = report["results"].as_array().unwrap();
+        let names: Vec<_> = results.iter().map(|result| &result["case"]).collect();
+        assert_eq!(names, ["huge-inputs", "lowest-scores"]);
+        let dv = &results[1]["tensors"]["dv"];
+        assert_eq!((dv["unit"].as_str(), dv["limit"].as_f64()), (Some("floors"), Some(3.0)));
+        // Nothing in bf16 is much closer than the exact answer rounded once.
+        assert!((0.8..3.0).contains(&dv["error"].as_f64().unwrap()), "{dv}");
+        assert!(dv["bias"].is_f64(), "{dv}");
+    }
+}
+
+#[test]
+fn a_misspelt_case_is_refused_with_the_right_name() {
+    Shell::new().refuses(
+        "check --only causal,key-ofset",
+        2,
+        &["--only", "key-ofset", "key-offset"],
+    );
+}
