@@ -42,3 +42,13 @@ fn a_misspelt_case_is_refused_with_the_right_name() {
         &["--only", "key-ofset", "key-offset"],
     );
 }
+
+#[test]
+fn the_manual_lists_every_case() {
+    let manual = include_str!("../../docs/cli.md");
+    for Case { name, catches, .. } in Case::all() {
+        let is_its_row =
+            |row: &str| row.starts_with(&format!("| `{name}` |")) && row.contains(catches);
+        assert!(manual.lines().any(is_its_row), "docs/cli.md lacks {name}: {catches}");
+    }
+}

@@ -13,6 +13,8 @@ mod shell;
 use std::fs::File;
 use std::io;
 
+use flash_attn_hip::Device;
+
 use shell::Shell;
 
 const SMALL_BENCH: &str = "bench --device cpu --seq 16 --head-dim 8 --dtype fp32 --pass forward";
@@ -35,8 +37,11 @@ fn an_option_of_another_command_is_refused() {
 fn a_missing_gpu_is_an_error_and_never_the_cpu() {
     let shell = Shell::new();
     run::save_inputs(&shell, "in", &run::small_inputs());
+    // Beside other GPUs the index is the user's mistake; without any, the machine is at fault.
+    let has_gpus = Device::list().is_ok_and(|devices| devices.len() > 1);
+    let code = if has_gpus { 2 } else { 3 };
     for command in ["check", "bench", "run in -o out"] {
-        shell.refuses(&format!("{command} --device hip:999"), 3, &["GPU"]);
+        shell.refuses(&format!("{command} --device hip:999"), code, &["GPU"]);
         shell.refuses(&format!("{command} --device gpu"), 2, &["--device", "\"gpu\"", "hip:0"]);
     }
 }
