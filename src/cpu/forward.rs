@@ -7,14 +7,18 @@ use std::ops::Range;
 
 use super::arena::Arena;
 use super::kernels::{Left, RunningSoftmax, Update};
+use super::lookahead::Lookahead;
 use super::matrix::{View, ViewMut};
 use super::rows::Rows;
 use super::threads::share;
-use super::tiling::{BLOCK, TILE, Tiling, cut, even};
+use super::tiling::{BLOCK, TILE, Tiling, cut, padded_keys};
 use crate::problem::{Strided, state};
 
 /// The bytes of a span's queries and outputs, which should stay in the second-level cache.
 const SPAN_BYTES: usize = 512 << 10;
+
+/// The blocks whose products take long enough to prefetch a tile.
+const PREFETCHING_BLOCKS: usize = 2;
 
 pub struct Results {
     pub out: Strided,
@@ -91,17 +95,34 @@ impl<'a> Forward<'a> {
         for (block, rows) in blocks.iter_mut().zip(cut(rows.clone(), BLOCK)) {
             self.start(block, head, rows, &mut worker.staging);
         }
-        for tile in cut(0..tiling.keys_seen(&rows), TILE) {
+        let (keys_seen, ahead) = (tiling.keys_seen(&rows), &mut Lookahead::default());
+        for tile in cut(0..keys_seen, TILE) {
             let selection = tiling.select_keys(head, &tile);
             // SAFETY: `run` was promised valid tensors, and these are only read.
             let [k, v] = [&problem.k, &problem.v].map(|x| unsafe { Rows::new(x, &selection) });
-            let (mut keys, mut values) =
-                (worker.keys.top_mut(even(tile.len())), worker.values.top_mut(even(tile.len())));
+            let mut keys = worker.keys.top_mut(padded_keys(tile.len()));
+            let mut values = worker.values.top_mut(padded_keys(tile.len()));
             kernels.load_operand(&k, keys.view_mut());
             kernels.load(&v, values.view_mut());
             kernels.pack_rows(values.view_mut());
-            for block in &mut *blocks {
-                self.attend_tile(block, &tile, keys.view(), values.view(), &mut worker.scores);
+
+            // Fetched any sooner, the next tile would be pushed out of the cache again.
+            let first_to_prefetch = blocks.len().saturating_sub(PREFETCHING_BLOCKS);
+            for (index, block) in blocks.iter_mut().enumerate() {
+                if index == first_to_prefetch {
+                    let next =
+                        tiling.select_keys(head, &(tile.end..keys_seen.min(tile.end + TILE)));
+                    ahead
+                        .aim_at([&problem.k, &problem.v].into_iter().flat_map(|x| next.regions(x)));
+                }
+                self.attend_tile(
+                    block,
+                    &tile,
+                    keys.view(),
+                    values.view(),
+                    &mut worker.scores,
+                    ahead,
+                );
             }
         }
         for block in blocks {
@@ -130,6 +151,7 @@ impl<'a> Forward<'a> {
         keys: View,
         values: View,
         scores: &mut ViewMut,
+        ahead: &mut Lookahead,
     ) {
         let tiling @ &Tiling { problem, kernels, depth, .. } = &self.tiling;
         let (seen, columns) = (tiling.keys_seen_in(tile, &block.rows), tiling.columns(&block.rows));
@@ -138,7 +160,13 @@ impl<'a> Forward<'a> {
         }
         let mut scores = scores.block_mut(0..seen, 0..columns);
         let queries = block.queries.block(0..tiling.words(depth), 0..columns);
-        kernels.product(scores.view_mut(), Update::Overwrite, Left::Plain(keys.top(seen)), queries);
+        kernels.product(
+            scores.view_mut(),
+            Update::Overwrite,
+            Left::Plain(keys.top(seen)),
+            queries,
+            ahead,
+        );
         tiling.mask(&mut scores, tile.start, &block.rows);
         kernels.softmax_step(scores.view_mut(), problem.scale.log2_factor(), &mut block.softmax);
         kernels.product(
@@ -146,6 +174,7 @@ impl<'a> Forward<'a> {
             Update::Rescale(&block.softmax.rescale),
             Left::Transposed(values.block(0..tiling.words(seen), 0..depth)),
             scores.top(tiling.words(seen)),
+            ahead,
         );
     }
 

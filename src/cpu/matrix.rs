@@ -4,6 +4,7 @@
 
 use std::ops::{Deref, Range};
 
+use super::lookahead::Region;
 use super::simd::Simd;
 
 /// The words in a cache line.
@@ -48,6 +49,10 @@ impl<Words: Deref<Target = [f32]>> Matrix<Words> {
 
     pub fn as_ptr(&self) -> *const f32 {
         self.words.as_ptr()
+    }
+
+    pub fn region(&self) -> Region {
+        Region::contiguous(self.as_ptr().addr(), self.rows * self.stride * size_of::<f32>())
     }
 
     pub fn view(&self) -> View<'_> {

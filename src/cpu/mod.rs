@@ -7,6 +7,7 @@ mod arena;
 mod backward;
 mod forward;
 mod kernels;
+mod lookahead;
 mod matrix;
 mod rows;
 mod simd;

@@ -3,6 +3,7 @@
 use std::ops::Range;
 use std::slice;
 
+use super::lookahead::Region;
 use crate::problem::{MAX_HEAD_DIM, Strided};
 use crate::{DType, Element};
 
@@ -12,6 +13,20 @@ pub struct Selection {
     pub batch: usize,
     pub heads: Range<usize>,
     pub rows: Range<usize>,
+}
+
+impl Selection {
+    /// Where the rows are in `tensor`, head by head. Rows that are not dense are left out.
+    pub fn regions(&self, tensor: &Strided) -> impl Iterator<Item = Region> {
+        let Self { batch, heads, rows } = self;
+        let positions = rows.start / heads.len()..rows.end.div_ceil(heads.len());
+        let size = tensor.dtype.size();
+        let (stride, bytes) = (tensor.strides[1] * size as isize, tensor.shape[3] * size);
+        heads.clone().filter(|_| tensor.strides[3] == 1).map(move |head| {
+            let first = address(tensor, *batch, positions.start, head);
+            Region::strided(first.addr(), stride, positions.len(), bytes)
+        })
+    }
 }
 
 /// The selected rows of one tensor.
@@ -45,31 +60,32 @@ impl<'a> Rows<'a> {
         self.tensor.shape[3]
     }
 
-    /// Whether the elements of a row are neighbours.
-    #[inline(always)]
-    pub fn is_dense(&self) -> bool {
-        self.tensor.strides[3] == 1
-    }
-
     /// Each row in turn. `T` must be the tensor's element type.
     #[inline(always)]
     pub fn iter<T: Element>(&self) -> impl Iterator<Item = Row<T>> {
         assert!(T::DTYPE == self.tensor.dtype);
         let Selection { batch, heads, rows } = self.selection;
-        let [batch_stride, seq_stride, head_stride, stride] = self.tensor.strides;
+
         let (mut position, mut head) = (rows.start / heads.len(), rows.start % heads.len());
         rows.clone().map(move |_| {
-            let offset = *batch as isize * batch_stride
-                + position as isize * seq_stride
-                + (heads.start + head) as isize * head_stride;
+            let first = address(self.tensor, *batch, position, heads.start + head).cast();
             head += 1;
             if head == heads.len() {
                 (position, head) = (position + 1, 0);
             }
-            let first = self.tensor.data.cast::<T>().wrapping_offset(offset);
-            Row { first, stride, len: self.dim() }
+
+            Row { first, stride: self.tensor.strides[3], len: self.dim() }
         })
     }
+}
+
+#[inline(always)]
+fn address(tensor: &Strided, batch: usize, position: usize, head: usize) -> *mut u8 {
+    let [batch_stride, seq_stride, head_stride, _] = tensor.strides;
+    let offset = batch as isize * batch_stride
+        + position as isize * seq_stride
+        + head as isize * head_stride;
+    tensor.data.wrapping_offset(offset * tensor.dtype.size() as isize)
 }
 
 /// A row that the promise of [`Rows::new`] covers.
@@ -83,9 +99,11 @@ pub struct Row<T> {
 pub type Spare<T> = [T; MAX_HEAD_DIM];
 
 impl<T: Element> Row<T> {
+    /// Where the row is, or only its start if it is not dense.
     #[inline(always)]
-    pub fn as_ptr(&self) -> *const T {
-        self.first
+    pub fn region(&self) -> Region {
+        let neighbours = if self.stride == 1 { self.len } else { 1 };
+        Region::strided(self.first.addr(), 0, 1, neighbours * size_of::<T>())
     }
 
     #[inline(always)]

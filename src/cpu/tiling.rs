@@ -9,7 +9,7 @@
 use std::ops::Range;
 
 use super::arena::Arena;
-use super::kernels::Kernels;
+use super::kernels::{KEYS_ABREAST, Kernels};
 use super::matrix::{ViewMut, spread_stride};
 use super::rows::Selection;
 use crate::problem::Problem;
@@ -47,7 +47,7 @@ impl<'a> Tiling<'a> {
             heads: problem.batch * problem.kv_heads,
             rows: problem.queries * group,
             group,
-            depth: even(problem.head_dim),
+            depth: problem.head_dim.next_multiple_of(2),
             width: problem.head_dim.next_multiple_of(kernels.lanes()),
         }
     }
@@ -73,9 +73,9 @@ impl<'a> Tiling<'a> {
         if causal { (rows.end.div_ceil(self.group) + keys).saturating_sub(queries) } else { keys }
     }
 
-    /// How many keys of `tile` any of `rows` sees, padded to whole pairs.
+    /// How many keys of `tile` any of `rows` sees, padded.
     pub fn keys_seen_in(&self, tile: &Range<usize>, rows: &Range<usize>) -> usize {
-        even(tile.end.min(self.keys_seen(rows)).saturating_sub(tile.start))
+        padded_keys(tile.end.min(self.keys_seen(rows)).saturating_sub(tile.start))
     }
 
     /// Sets to -inf the scores of padding keys and of hidden ones. `scores` has a row for each
@@ -151,6 +151,6 @@ pub fn cut(
     range.step_by(size).map(move |start| start..end.min(start + size))
 }
 
-pub fn even(count: usize) -> usize {
-    count.next_multiple_of(2)
+pub fn padded_keys(count: usize) -> usize {
+    count.next_multiple_of(KEYS_ABREAST)
 }

@@ -6,9 +6,10 @@ use super::key_tile::{KeyGradients, KeyTile};
 use super::{Backward, Delta};
 use crate::cpu::arena::Arena;
 use crate::cpu::kernels::{DeltaTerms, Left, SavedSoftmax, Update};
+use crate::cpu::lookahead::{Lookahead, Region};
 use crate::cpu::matrix::ViewMut;
 use crate::cpu::rows::Rows;
-use crate::cpu::tiling::{BLOCK, PerRow, Tiling, even};
+use crate::cpu::tiling::{BLOCK, PerRow, Tiling, padded_keys};
 use crate::problem::{row_terms, state};
 
 pub struct Block<'w> {
@@ -60,8 +61,8 @@ impl<'w> Block<'w> {
             softmax: SavedSoftmax::EMPTY,
             delta: DeltaTerms::ZERO,
             found_residual: [0.0; BLOCK],
-            probabilities: tiling.block_wide(arena, even(tiling.problem.keys)),
-            score_gradients: tiling.block_wide(arena, even(tiling.problem.keys)),
+            probabilities: tiling.block_wide(arena, padded_keys(tiling.problem.keys)),
+            score_gradients: tiling.block_wide(arena, padded_keys(tiling.problem.keys)),
             dq: results.map(|_| transposed(arena)),
             mean_key: results.and_then(|results| results.mean_key).map(|_| transposed(arena)),
         }
@@ -117,7 +118,7 @@ impl<'w> Block<'w> {
     }
 
     /// The first sweep: P and dP for `tile`, and their share of the residual.
-    pub fn fill_strips(&mut self, pass: &Backward, tile: &KeyTile) {
+    pub fn fill_strips(&mut self, pass: &Backward, tile: &KeyTile, ahead: &mut Lookahead) {
         let tiling @ &Tiling { problem, kernels, depth, .. } = &pass.tiling;
         let Some((keys, columns)) = self.part_of_strips(tiling, tile) else { return };
         let mut p = self.probabilities.block_mut(keys.clone(), columns.clone());
@@ -128,7 +129,7 @@ impl<'w> Block<'w> {
         {
             let left = Left::Plain(left.block(0..keys.len(), words.clone()));
             let right = right.transposed.block(words.clone(), columns.clone());
-            kernels.product(target.view_mut(), Update::Overwrite, left, right);
+            kernels.product(target.view_mut(), Update::Overwrite, left, right, ahead);
         }
         tiling.mask(&mut p, keys.start, &self.rows);
         let (factor, estimate) = (problem.scale.log2_factor(), &self.delta.estimate);
@@ -154,7 +155,7 @@ impl<'w> Block<'w> {
     ///
     /// This product is always in fp32. The rows of dS sum to zero, which cancels whatever the keys
     /// have in common, and would not if dS were rounded.
-    pub fn add_query_gradients(&mut self, pass: &Backward, tile: &KeyTile) {
+    pub fn add_query_gradients(&mut self, pass: &Backward, tile: &KeyTile, ahead: &mut Lookahead) {
         let tiling @ &Tiling { kernels, depth, .. } = &pass.tiling;
         let Some((keys, columns)) = self.part_of_strips(tiling, tile) else { return };
         let p = self.probabilities.block(keys.clone(), columns.clone());
@@ -167,12 +168,18 @@ impl<'w> Block<'w> {
             let float_keys = tile.float_keys();
             let left = Left::Transposed(float_keys.block(0..keys.len(), 0..depth));
             let target = sums.block_mut(0..depth, columns.clone());
-            kernels.float_product(target, Update::AddTimes(unit), left, weights);
+            kernels.float_product(target, Update::AddTimes(unit), left, weights, ahead);
         }
     }
 
     /// The second sweep's second half: adds this block's share to dK and dV.
-    pub fn add_key_gradients(&mut self, pass: &Backward, tile: &KeyTile, sums: &mut KeyGradients) {
+    pub fn add_key_gradients(
+        &mut self,
+        pass: &Backward,
+        tile: &KeyTile,
+        sums: &mut KeyGradients,
+        ahead: &mut Lookahead,
+    ) {
         let tiling @ Tiling { kernels, .. } = &pass.tiling;
         let Some((keys, columns)) = self.part_of_strips(tiling, tile) else { return };
         let words = tiling.words(columns.len());
@@ -183,7 +190,7 @@ impl<'w> Block<'w> {
             kernels.pack_columns(strip.block_mut(keys.clone(), columns.clone()));
             let left = Left::Plain(strip.block(keys.clone(), 0..words));
             let update = Update::AddTimes(self.unit);
-            kernels.product(sums.top_mut(keys.len()), update, left, right.plain.top(words));
+            kernels.product(sums.top_mut(keys.len()), update, left, right.plain.top(words), ahead);
         }
     }
 
@@ -209,6 +216,12 @@ impl<'w> Block<'w> {
                 terms.set(row_terms::DOUT_BOUND, self.dout_bounds[i]);
             }
         }
+    }
+
+    /// The parts of the strips that belong to `tile`.
+    pub fn regions(&self, tile: &KeyTile) -> [Region; 2] {
+        [&self.probabilities, &self.score_gradients]
+            .map(|strip| strip.block(tile.range.clone(), 0..BLOCK).region())
     }
 
     /// The rows and columns of the strips that belong to `tile`, unless the mask hides it.

@@ -4,10 +4,11 @@ use std::ops::Range;
 
 use super::{Backward, KeyResults};
 use crate::cpu::arena::Arena;
+use crate::cpu::lookahead::Region;
 use crate::cpu::matrix::{View, ViewMut};
 use crate::cpu::rows::Rows;
 use crate::cpu::threads::InTurns;
-use crate::cpu::tiling::{TILE, Tiling, even};
+use crate::cpu::tiling::{TILE, Tiling, padded_keys};
 
 pub struct KeyTile<'w> {
     pub range: Range<usize>,
@@ -16,6 +17,8 @@ pub struct KeyTile<'w> {
     /// The keys again, for dQ, if `keys` holds pairs.
     widened_keys: Option<ViewMut<'w>>,
     pub gradients: Option<InTurns<KeyGradients<'w>>>,
+    /// Where `gradients` are, which can thus be prefetched out of turn.
+    gradient_regions: [Region; 2],
 }
 
 pub struct KeyGradients<'w> {
@@ -27,17 +30,22 @@ pub struct KeyGradients<'w> {
 impl<'w> KeyTile<'w> {
     pub fn new(pass: &Backward, range: Range<usize>, arena: &mut Arena<'w>) -> Self {
         let Backward { tiling, tensors, .. } = pass;
-        let rows = even(range.len());
+        let rows = padded_keys(range.len());
         let paired = tiling.kernels.values_per_word() > 1;
         let sums = |arena: &mut Arena<'w>| arena.matrix(rows, tiling.width, tiling.width);
+        let gradients =
+            (tensors.keys.is_some()).then(|| KeyGradients { dk: sums(arena), dv: sums(arena) });
         Self {
             range,
             keys: if paired { tiling.operand_tile(arena) } else { tiling.head_wide(arena, rows) },
             values: tiling.operand_tile(arena),
             widened_keys: (paired && tensors.queries.is_some())
                 .then(|| tiling.head_wide(arena, rows)),
-            gradients: (tensors.keys.is_some())
-                .then(|| InTurns::new(KeyGradients { dk: sums(arena), dv: sums(arena) })),
+            gradient_regions: gradients
+                .as_ref()
+                .map(|sums| [sums.dk.region(), sums.dv.region()])
+                .unwrap_or_default(),
+            gradients: gradients.map(InTurns::new),
         }
     }
 
@@ -45,12 +53,21 @@ impl<'w> KeyTile<'w> {
         self.widened_keys.as_ref().unwrap_or(&self.keys).view()
     }
 
+    pub fn first_sweep_regions(&self) -> [Region; 2] {
+        [self.keys.region(), self.values.region()]
+    }
+
+    pub fn second_sweep_regions(&self) -> [Region; 3] {
+        let [dk, dv] = self.gradient_regions;
+        [self.float_keys().region(), dk, dv]
+    }
+
     pub fn start(&mut self, pass: &Backward, head: usize) {
         let tiling @ Tiling { problem, kernels, .. } = &pass.tiling;
         let selection = tiling.select_keys(head, &self.range);
         // SAFETY: `Backward::run` was promised valid tensors, and these are only read.
         let [k, v] = [&problem.k, &problem.v].map(|x| unsafe { Rows::new(x, &selection) });
-        let rows = even(self.range.len());
+        let rows = padded_keys(self.range.len());
         kernels.load_operand(&k, self.keys.top_mut(rows));
         if let Some(keys) = &mut self.widened_keys {
             kernels.load(&k, keys.view_mut());

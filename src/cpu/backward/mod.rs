@@ -12,6 +12,7 @@ mod key_tile;
 use std::ops::Range;
 
 use super::arena::Arena;
+use super::lookahead::Lookahead;
 use super::matrix::ViewMut;
 use super::threads::share;
 use super::tiling::{BLOCK, TILE, Tiling, cut};
@@ -119,15 +120,33 @@ impl<'a> Backward<'a> {
         for (block, rows) in blocks.iter_mut().zip(cut(rows, BLOCK).rev()) {
             block.start(self, head, rows, staging);
         }
-        for tile in tiles {
-            blocks.iter_mut().for_each(|block| block.fill_strips(self, tile));
+        let ahead = &mut Lookahead::default();
+        for (index, tile) in tiles.iter().enumerate() {
+            if let Some(next) = tiles.get(index + 1) {
+                ahead.aim_at(
+                    next.first_sweep_regions()
+                        .into_iter()
+                        .chain(blocks.iter().flat_map(|block| block.regions(next))),
+                );
+            }
+            blocks.iter_mut().for_each(|block| block.fill_strips(self, tile, ahead));
         }
         blocks.iter_mut().for_each(|block| block.settle_delta(self));
-        for tile in tiles {
-            blocks.iter_mut().for_each(|block| block.add_query_gradients(self, tile));
+        for (index, tile) in tiles.iter().enumerate() {
+            if let Some(next) = tiles.get(index + 1) {
+                ahead.aim_at(
+                    blocks
+                        .iter()
+                        .flat_map(|block| block.regions(next))
+                        .chain(next.second_sweep_regions()),
+                );
+            }
+            blocks.iter_mut().for_each(|block| block.add_query_gradients(self, tile, ahead));
             if let Some(sums) = &tile.gradients {
                 sums.update(turn, |sums| {
-                    blocks.iter_mut().for_each(|block| block.add_key_gradients(self, tile, sums));
+                    blocks
+                        .iter_mut()
+                        .for_each(|block| block.add_key_gradients(self, tile, sums, ahead));
                 });
             }
         }

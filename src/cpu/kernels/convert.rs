@@ -1,28 +1,28 @@
 //! Moves rows between the caller's tensors and scratch memory.
 
-use bytemuck::{Zeroable, cast_slice_mut};
+use bytemuck::{Zeroable, cast_slice, cast_slice_mut, pod_read_unaligned};
 use half::{bf16, f16};
 
-use crate::cpu::matrix::{LINE, View, ViewMut};
+use crate::cpu::matrix::{View, ViewMut};
 use crate::cpu::rows::{Row, Rows, Spare};
-use crate::cpu::simd::Simd;
+use crate::cpu::simd::{MAX_LANES, Simd};
 use crate::{DType, Element};
 
-/// A head's rows are often pages apart, which the hardware's prefetchers do not follow.
+/// How far ahead rows are prefetched, in case no product has had the time to.
 const ROWS_AHEAD: usize = 8;
 
 #[inline(always)]
 pub fn load<S: Simd>(simd: S, from: &Rows, to: ViewMut) {
     match from.dtype() {
-        DType::F16 => load_as::<S, f16, f32>(simd, from, to),
-        DType::BF16 => load_as::<S, bf16, f32>(simd, from, to),
-        _ => load_as::<S, f32, f32>(simd, from, to),
+        DType::F16 => load_as::<S, f16, false>(simd, from, to),
+        DType::BF16 => load_as::<S, bf16, false>(simd, from, to),
+        _ => load_as::<S, f32, false>(simd, from, to),
     }
 }
 
 #[inline(always)]
 pub fn load_pairs<S: Simd>(simd: S, from: &Rows, to: ViewMut) {
-    load_as::<S, bf16, bf16>(simd, from, to);
+    load_as::<S, bf16, true>(simd, from, to);
 }
 
 #[inline(always)]
@@ -35,115 +35,129 @@ pub fn store<S: Simd>(simd: S, from: View, factors: &[f32], to: &Rows) {
 }
 
 #[inline(always)]
-fn load_as<S: Simd, T: LoadAs<U>, U: Element>(simd: S, from: &Rows, mut to: ViewMut) {
+fn load_as<S: Simd, T: Float, const PAIRED: bool>(simd: S, from: &Rows, mut to: ViewMut) {
     let mut spare = Spare::zeroed();
     let mut ahead = from.iter::<T>().skip(ROWS_AHEAD);
     for (index, row) in from.iter::<T>().enumerate() {
-        prefetch(simd, from, ahead.next());
-        let (values, padding) = cast_slice_mut(to.row_mut(index)).split_at_mut(from.dim());
-        T::load(simd, row.read(&mut spare), values);
-        if !padding.is_empty() {
-            padding.fill(U::zeroed());
-        }
+        prefetch(simd, ahead.next());
+        let (values, words) = (row.read(&mut spare), to.row_mut(index));
+        if PAIRED { copy(simd, values, words) } else { widen(simd, values, words) }
     }
     to.block_mut(from.len()..to.rows(), 0..to.columns()).clear();
 }
 
 #[inline(always)]
-fn store_as<S: Simd, T: Round>(simd: S, from: View, factors: &[f32], to: &Rows) {
+fn store_as<S: Simd, T: Float>(simd: S, from: View, factors: &[f32], to: &Rows) {
     let mut spare = Spare::zeroed();
     let mut ahead = to.iter::<T>().skip(ROWS_AHEAD);
     for (index, mut row) in to.iter::<T>().enumerate() {
-        prefetch(simd, to, ahead.next());
-        let values = &from.row(index)[..to.dim()];
+        prefetch(simd, ahead.next());
         row.write(
             &mut spare,
             #[inline(always)]
-            |row| T::round(simd, values, factors[index], row),
+            |row| round(simd, from.row(index), factors[index], row),
         );
     }
 }
 
 #[inline(always)]
-fn prefetch<S: Simd, T: Element>(simd: S, rows: &Rows, row: Option<Row<T>>) {
-    if let Some(row) = row.filter(|_| rows.is_dense()) {
-        let words = (rows.dim() * size_of::<T>()).div_ceil(size_of::<f32>());
-        for word in (0..words).step_by(LINE).chain([words - 1]) {
-            simd.prefetch(row.as_ptr().cast::<f32>().wrapping_add(word));
-        }
+fn prefetch<S: Simd, T: Element>(simd: S, row: Option<Row<T>>) {
+    if let Some(row) = row {
+        row.region().prefetch_run(simd);
     }
 }
 
-/// An exact conversion between slices of one length.
-trait LoadAs<U>: Element {
-    fn load<S: Simd>(simd: S, from: &[Self], to: &mut [U]);
-}
-
-impl<T: Element> LoadAs<T> for T {
-    #[inline(always)]
-    fn load<S: Simd>(_: S, from: &[T], to: &mut [T]) {
-        to.copy_from_slice(from);
+/// Copies the bits of `from`, and zeros after them. Rows are too short to pay for a `memcpy`.
+#[inline(always)]
+fn copy<S: Simd, T: Element>(simd: S, from: &[T], to: &mut [f32]) {
+    let (from, vector_bytes) = (cast_slice::<T, u8>(from), S::LANES * size_of::<f32>());
+    let (whole, rest) = to.split_at_mut(from.len() / vector_bytes * S::LANES);
+    for (to, from) in whole.chunks_exact_mut(S::LANES).zip(from.chunks_exact(vector_bytes)) {
+        simd.store(to, pod_read_unaligned(from));
+    }
+    if !rest.is_empty() {
+        let from = &from[size_of_val(whole)..];
+        rest.fill(0.0);
+        cast_slice_mut(rest)[..from.len()].copy_from_slice(from);
     }
 }
 
-impl LoadAs<f32> for bf16 {
-    #[inline(always)]
-    fn load<S: Simd>(_: S, from: &[bf16], to: &mut [f32]) {
-        for (to, from) in to.iter_mut().zip(from) {
-            *to = f32::from_bits(u32::from(from.to_bits()) << 16);
-        }
+/// Widens `from`, and writes zeros after it.
+#[inline(always)]
+fn widen<S: Simd, T: Float>(simd: S, from: &[T], to: &mut [f32]) {
+    let (whole, rest) = to.split_at_mut(from.len() / S::LANES * S::LANES);
+    for (to, from) in whole.chunks_exact_mut(S::LANES).zip(from.chunks_exact(S::LANES)) {
+        simd.store(to, T::load(simd, from));
+    }
+    for (index, to) in rest.iter_mut().enumerate() {
+        *to = from.get(whole.len() + index).map_or(0.0, |&value| value.into());
     }
 }
 
-impl LoadAs<f32> for f16 {
-    #[inline(always)]
-    fn load<S: Simd>(simd: S, from: &[f16], to: &mut [f32]) {
-        let whole = from.len() - from.len() % S::LANES;
-        for (to, from) in to.chunks_exact_mut(S::LANES).zip(from.chunks_exact(S::LANES)) {
-            simd.store(to, simd.load_f16(from));
-        }
-        for (to, from) in to[whole..].iter_mut().zip(&from[whole..]) {
-            *to = from.to_f32();
-        }
+/// Fills `to` from `from`, which is padded to whole vectors.
+#[inline(always)]
+fn round<S: Simd, T: Float>(simd: S, from: &[f32], factor: f32, to: &mut [T]) {
+    let (whole, rest) = to.split_at_mut(to.len() / S::LANES * S::LANES);
+    for (to, from) in whole.chunks_exact_mut(S::LANES).zip(from.chunks_exact(S::LANES)) {
+        T::store(simd, to, simd.mul(simd.load(from), simd.splat(factor)));
+    }
+    if !rest.is_empty() {
+        let mut last = [T::zeroed(); MAX_LANES];
+        T::store(simd, &mut last, simd.mul(simd.load(&from[whole.len()..]), simd.splat(factor)));
+        rest.copy_from_slice(&last[..rest.len()]);
     }
 }
 
-/// Rounding to nearest even, of `from · factor`, between slices of one length.
-trait Round: Element {
-    fn round<S: Simd>(simd: S, from: &[f32], factor: f32, to: &mut [Self]);
+/// An element type, a vector at a time.
+trait Float: Element + Into<f32> {
+    fn load<S: Simd>(simd: S, from: &[Self]) -> S::Vector;
+    /// Rounds to nearest even.
+    fn store<S: Simd>(simd: S, to: &mut [Self], vector: S::Vector);
 }
 
-impl Round for f32 {
+impl Float for f32 {
     #[inline(always)]
-    fn round<S: Simd>(_: S, from: &[f32], factor: f32, to: &mut [f32]) {
-        for (to, from) in to.iter_mut().zip(from) {
-            *to = from * factor;
-        }
+    fn load<S: Simd>(simd: S, from: &[f32]) -> S::Vector {
+        simd.load(from)
+    }
+
+    #[inline(always)]
+    fn store<S: Simd>(simd: S, to: &mut [f32], vector: S::Vector) {
+        simd.store(to, vector);
     }
 }
 
-impl Round for bf16 {
-    /// In integers, because the instruction for this flushes subnormal results.
+impl Float for f16 {
     #[inline(always)]
-    fn round<S: Simd>(_: S, from: &[f32], factor: f32, to: &mut [bf16]) {
-        for (to, from) in to.iter_mut().zip(from) {
-            let value = from * factor;
-            let bits = value.to_bits();
-            let rounded = bits.wrapping_add(0x7fff + (bits >> 16 & 1)) >> 16;
-            *to = if value.is_nan() { bf16::NAN } else { bf16::from_bits(rounded as u16) };
-        }
+    fn load<S: Simd>(simd: S, from: &[f16]) -> S::Vector {
+        simd.load_f16(from)
+    }
+
+    #[inline(always)]
+    fn store<S: Simd>(simd: S, to: &mut [f16], vector: S::Vector) {
+        simd.store_f16(to, vector);
     }
 }
 
-impl Round for f16 {
+/// In integer arithmetic, which the compiler vectorises. The instruction that rounds to bf16 would
+/// flush subnormal results.
+impl Float for bf16 {
     #[inline(always)]
-    fn round<S: Simd>(simd: S, from: &[f32], factor: f32, to: &mut [f16]) {
-        let whole = from.len() - from.len() % S::LANES;
-        for (to, from) in to.chunks_exact_mut(S::LANES).zip(from.chunks_exact(S::LANES)) {
-            simd.store_f16(to, simd.mul(simd.load(from), simd.splat(factor)));
+    fn load<S: Simd>(simd: S, from: &[bf16]) -> S::Vector {
+        let mut lanes = [0.0; MAX_LANES];
+        for (lane, value) in lanes.iter_mut().zip(&from[..S::LANES]) {
+            *lane = f32::from_bits(u32::from(value.to_bits()) << 16);
         }
-        for (to, from) in to[whole..].iter_mut().zip(&from[whole..]) {
-            *to = f16::from_f32(from * factor);
+        simd.load(&lanes)
+    }
+
+    #[inline(always)]
+    fn store<S: Simd>(simd: S, to: &mut [bf16], vector: S::Vector) {
+        let mut lanes = [0.0; MAX_LANES];
+        simd.store(&mut lanes, vector);
+        for (value, lane) in to[..S::LANES].iter_mut().zip(lanes) {
+            let bits = if lane.is_nan() { f32::NAN } else { lane }.to_bits();
+            *value = bf16::from_bits(((bits + 0x7fff + (bits >> 16 & 1)) >> 16) as u16);
         }
     }
 }

@@ -2,24 +2,37 @@
 
 use crate::cpu::simd::Simd;
 
-/// `(2^x - 1) / x` on [-0.5, 0.5], highest power first: a minimax fit of the relative error of 2^x.
-const COEFFICIENTS: [f32; 5] = [0.0013264727, 0.009671513, 0.055507336, 0.24022242, 0.693147];
+/// `2^x` on [-0.5, 0.5], highest power first: a minimax fit of the relative error.
+#[expect(clippy::approx_constant, reason = "a fitted coefficient is near ln 2")]
+const COEFFICIENTS: [f32; 6] = [0.0013264727, 0.009671513, 0.055507336, 0.24022242, 0.693147, 1.0];
 const EXPONENT_BIAS: f32 = 127.0;
 /// Adding this rounds to an integer, and leaves it in the lowest bits as a biased exponent.
 const ROUNDER: f32 = (3 << 22) as f32 + EXPONENT_BIAS;
 
 /// `2^x` for `x` up to 127, within 2.5e-7. It is exactly 1 at 0, exactly 0 from -127 down to -inf,
 /// and NaN for NaN.
+///
+/// Each step is taken for all `N` vectors before the next, since one vector's steps wait for each
+/// other.
 #[inline(always)]
-pub fn exp2<S: Simd>(simd: S, x: S::Vector) -> S::Vector {
-    let x = simd.max(simd.splat(-EXPONENT_BIAS), x);
-    let rounded = simd.add(x, simd.splat(ROUNDER));
-    let fraction = simd.sub(x, simd.sub(rounded, simd.splat(ROUNDER)));
-    let mut series = simd.splat(COEFFICIENTS[0]);
-    for &coefficient in &COEFFICIENTS[1..] {
-        series = simd.mul_add(series, fraction, simd.splat(coefficient));
+#[expect(clippy::needless_range_loop, reason = "the indices name registers")]
+pub fn exp2<S: Simd, const N: usize>(simd: S, x: [S::Vector; N]) -> [S::Vector; N] {
+    let (mut rounded, mut fraction) = (x, x);
+    for i in 0..N {
+        let x = simd.max(simd.splat(-EXPONENT_BIAS), x[i]);
+        rounded[i] = simd.add(x, simd.splat(ROUNDER));
+        fraction[i] = simd.sub(x, simd.sub(rounded[i], simd.splat(ROUNDER)));
     }
-    simd.mul(simd.mul_add(series, fraction, simd.splat(1.0)), simd.shift_into_exponent(rounded))
+    let mut power = [simd.splat(COEFFICIENTS[0]); N];
+    for &coefficient in &COEFFICIENTS[1..] {
+        for i in 0..N {
+            power[i] = simd.mul_add(power[i], fraction[i], simd.splat(coefficient));
+        }
+    }
+    for i in 0..N {
+        power[i] = simd.mul(power[i], simd.shift_into_exponent(rounded[i]));
+    }
+    power
 }
 
 #[cfg(test)]
@@ -27,7 +40,7 @@ mod tests {
     use crate::cpu::simd::portable::Portable;
 
     fn exp2(x: f32) -> f32 {
-        super::exp2(Portable, [x; 4])[0]
+        super::exp2(Portable, [[x; 4]])[0][0]
     }
 
     #[test]

@@ -11,8 +11,9 @@ mod softmax;
 use std::marker::PhantomData;
 
 pub use product::{Left, Update};
-pub use softmax::{DeltaTerms, RunningSoftmax, SavedSoftmax};
+pub use softmax::{DeltaTerms, KEYS_ABREAST, RunningSoftmax, SavedSoftmax};
 
+use super::lookahead::Lookahead;
 use super::matrix::{View, ViewMut};
 use super::rows::Rows;
 use super::simd::{self, Simd};
@@ -52,10 +53,25 @@ pub trait Kernels: Sync {
     fn row_bounds(&self, matrix: View, bounds: &mut PerRow);
     fn row_dots(&self, a: View, b: View, dots: &mut PerRow);
 
-    /// Updates `target`, an even number of rows of whole vectors, with `left · right`.
-    fn product(&self, target: ViewMut, update: Update, left: Left, right: View);
+    /// Updates `target`, an even number of rows of whole vectors, with `left · right`, and
+    /// advances `ahead` meanwhile.
+    fn product(
+        &self,
+        target: ViewMut,
+        update: Update,
+        left: Left,
+        right: View,
+        ahead: &mut Lookahead,
+    );
     /// The same for matrices of fp32 values.
-    fn float_product(&self, target: ViewMut, update: Update, left: Left, right: View);
+    fn float_product(
+        &self,
+        target: ViewMut,
+        update: Update,
+        left: Left,
+        right: View,
+        ahead: &mut Lookahead,
+    );
 
     /// Takes `scores` into `softmax`, and makes their top an operand of weights for sums over the
     /// keys. Here and below a row is a key, and `factor` takes scores to powers of two.
@@ -172,12 +188,26 @@ impl<S: Simd, F: Format<S>> Kernels for Compiled<S, F> {
         compiled!(self, row_wise::dots, a, b, dots);
     }
 
-    fn product(&self, target: ViewMut, update: Update, left: Left, right: View) {
-        compiled!(self, product::product::<S, F>, target, update, left, right);
+    fn product(
+        &self,
+        target: ViewMut,
+        update: Update,
+        left: Left,
+        right: View,
+        ahead: &mut Lookahead,
+    ) {
+        compiled!(self, product::product::<S, F>, target, update, left, right, ahead);
     }
 
-    fn float_product(&self, target: ViewMut, update: Update, left: Left, right: View) {
-        Compiled::<S, Floats>(self.0, PhantomData).product(target, update, left, right);
+    fn float_product(
+        &self,
+        target: ViewMut,
+        update: Update,
+        left: Left,
+        right: View,
+        ahead: &mut Lookahead,
+    ) {
+        Compiled::<S, Floats>(self.0, PhantomData).product(target, update, left, right, ahead);
     }
 
     fn softmax_step(&self, scores: ViewMut, factor: f32, softmax: &mut RunningSoftmax) {

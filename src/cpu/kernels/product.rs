@@ -6,8 +6,11 @@
 use std::marker::PhantomData;
 
 use super::format::Format;
+use crate::cpu::lookahead::Lookahead;
 use crate::cpu::matrix::{LINE, View, ViewMut};
 use crate::cpu::simd::Simd;
+
+const STEPS_PER_PREFETCH: usize = 8;
 
 /// The left operand of a product.
 #[derive(Clone, Copy)]
@@ -37,6 +40,7 @@ pub fn product<S: Simd, F: Format<S>>(
     update: Update,
     left: Left,
     right: View,
+    ahead: &mut Lookahead,
 ) {
     let (rows, columns, depth) = (target.rows(), target.columns(), right.rows());
     let (left, left_shape, left_strides) = match left {
@@ -64,9 +68,9 @@ pub fn product<S: Simd, F: Format<S>>(
         // SAFETY: the shapes agree, and each arm takes no more vectors than are left.
         column += unsafe {
             match S::TILE_VECTORS.min((columns - column) / S::LANES) {
-                4.. => product.panel::<4>(column),
-                2.. => product.panel::<2>(column),
-                _ => product.panel::<1>(column),
+                4.. => product.panel::<4>(column, ahead),
+                2.. => product.panel::<2>(column, ahead),
+                _ => product.panel::<1>(column, ahead),
             }
         };
     }
@@ -96,16 +100,16 @@ impl<S: Simd, F: Format<S>> Product<'_, S, F> {
     ///
     /// The vectors from `column` on must lie within the target.
     #[inline(always)]
-    unsafe fn panel<const VECTORS: usize>(&self, column: usize) -> usize {
+    unsafe fn panel<const VECTORS: usize>(&self, column: usize, ahead: &mut Lookahead) -> usize {
         let mut row = 0;
         while row < self.rows {
             // SAFETY: an even number of rows is left, and each arm takes no more than that.
             row += unsafe {
                 match self.rows - row {
-                    2 => self.tile::<2, VECTORS>(row, column),
+                    2 => self.tile::<2, VECTORS>(row, column, ahead),
                     // Not 6 + 2: two rows have too few sums to hide the multiplier's latency.
-                    4 | 8 => self.tile::<4, VECTORS>(row, column),
-                    _ => self.tile::<6, VECTORS>(row, column),
+                    4 | 8 => self.tile::<4, VECTORS>(row, column, ahead),
+                    _ => self.tile::<6, VECTORS>(row, column, ahead),
                 }
             };
         }
@@ -123,19 +127,23 @@ impl<S: Simd, F: Format<S>> Product<'_, S, F> {
         &self,
         row: usize,
         column: usize,
+        ahead: &mut Lookahead,
     ) -> usize {
         let Self { simd, left_strides: [row_stride, depth_stride], .. } = *self;
         let target = self.target.wrapping_add(row * self.target_stride + column);
         for i in 0..ROWS {
             for line in 0..(VECTORS * S::LANES).div_ceil(LINE) {
-                simd.prefetch(target.wrapping_add(i * self.target_stride + line * LINE));
+                simd.prefetch(target.wrapping_add(i * self.target_stride + line * LINE).addr());
             }
         }
 
         let mut sums = [[simd.splat(0.0); VECTORS]; ROWS];
         let mut left = self.left.wrapping_add(row * row_stride);
         let mut right = self.right.wrapping_add(column);
-        for _ in 0..self.depth {
+        for step in 0..self.depth {
+            if step % STEPS_PER_PREFETCH == 0 {
+                ahead.advance(simd);
+            }
             // SAFETY: the right operand has `depth` rows, as wide as the target's.
             let b = unsafe { right.cast::<[S::Vector; VECTORS]>().read_unaligned() };
             for i in 0..ROWS {

@@ -8,6 +8,9 @@ use crate::cpu::matrix::{View, ViewMut};
 use crate::cpu::simd::Simd;
 use crate::cpu::tiling::{BLOCK, PerRow};
 
+/// Tiles have a multiple of this many keys, whose exponentials are computed side by side.
+pub const KEYS_ABREAST: usize = 4;
+
 /// A block's softmax over the keys so far.
 pub struct RunningSoftmax {
     pub maximum: PerRow,
@@ -58,8 +61,26 @@ impl DeltaTerms {
 
 /// Subtracts before it scales, so that the largest score weighs exactly 1 however large it is.
 #[inline(always)]
-fn weight<S: Simd>(simd: S, score: S::Vector, maximum: S::Vector, factor: f32) -> S::Vector {
-    exp2(simd, simd.mul(simd.sub(score, maximum), simd.splat(factor)))
+fn weights<S: Simd, const N: usize>(
+    simd: S,
+    mut scores: [S::Vector; N],
+    maximum: S::Vector,
+    factor: f32,
+) -> [S::Vector; N] {
+    for score in &mut scores {
+        *score = simd.mul(simd.sub(*score, maximum), simd.splat(factor));
+    }
+    exp2(simd, scores)
+}
+
+/// The vectors at `column` of the keys from `first` on.
+#[inline(always)]
+fn abreast<S: Simd>(simd: S, tile: View, first: usize, column: usize) -> [S::Vector; KEYS_ABREAST] {
+    let mut vectors = [simd.splat(0.0); KEYS_ABREAST];
+    for (i, vector) in vectors.iter_mut().enumerate() {
+        *vector = tile.load(simd, first + i, column);
+    }
+    vectors
 }
 
 #[inline(always)]
@@ -73,31 +94,32 @@ pub fn step<S: Simd, F: Format<S>>(
     for column in (0..scores.columns()).step_by(S::LANES) {
         let old_maximum = simd.load(&softmax.maximum[column..]);
         let mut maximum = old_maximum;
-        for pair in 0..scores.rows() / 2 {
-            let first = scores.load(simd, 2 * pair, column);
-            let second = scores.load(simd, 2 * pair + 1, column);
-            maximum = simd.max(maximum, simd.max(first, second));
+        for key in (0..scores.rows()).step_by(KEYS_ABREAST) {
+            let [a, b, c, d] = abreast(simd, scores.view(), key, column);
+            maximum = simd.max(maximum, simd.max(simd.max(a, b), simd.max(c, d)));
         }
         simd.store(&mut softmax.maximum[column..], maximum);
         // A row that has seen no key must not compute -inf - -inf.
         let maximum = simd.max(simd.splat(f32::MIN), maximum);
 
         let (mut sum, mut packed_sum) = (simd.splat(0.0), simd.splat(0.0));
-        for pair in 0..scores.rows() / 2 {
-            let first = weight(simd, scores.load(simd, 2 * pair, column), maximum, factor);
-            let second = weight(simd, scores.load(simd, 2 * pair + 1, column), maximum, factor);
-            sum = simd.add(sum, simd.add(first, second));
-            if let Some(pairs) = F::pair_lanes(simd, first, second) {
-                packed_sum = F::mul_add(simd, pairs, pair_of_ones, packed_sum);
-                scores.store(simd, pair, column, pairs);
-            } else {
-                packed_sum = sum;
-                scores.store(simd, 2 * pair, column, first);
-                scores.store(simd, 2 * pair + 1, column, second);
+        for key in (0..scores.rows()).step_by(KEYS_ABREAST) {
+            let [a, b, c, d] =
+                weights(simd, abreast(simd, scores.view(), key, column), maximum, factor);
+            sum = simd.add(sum, simd.add(simd.add(a, b), simd.add(c, d)));
+            for (key, first, second) in [(key, a, b), (key + 2, c, d)] {
+                if let Some(pairs) = F::pair_lanes(simd, first, second) {
+                    packed_sum = F::mul_add(simd, pairs, pair_of_ones, packed_sum);
+                    scores.store(simd, key / 2, column, pairs);
+                } else {
+                    packed_sum = sum;
+                    scores.store(simd, key, column, first);
+                    scores.store(simd, key + 1, column, second);
+                }
             }
         }
 
-        let rescale = weight(simd, old_maximum, maximum, factor);
+        let [rescale] = weights(simd, [old_maximum], maximum, factor);
         simd.store(&mut softmax.rescale[column..], rescale);
         for (total, part) in [(&mut softmax.sum, sum), (&mut softmax.packed_sum, packed_sum)] {
             let total = &mut total[column..];
@@ -121,11 +143,14 @@ pub fn probabilities<S: Simd>(
         let reciprocal_sum = simd.load(&softmax.reciprocal_sum[column..]);
         let estimate = simd.load(&estimate[column..]);
         let mut sum = simd.splat(0.0);
-        for key in 0..scores.rows() {
-            let weight = weight(simd, scores.load(simd, key, column), maximum, factor);
-            let p = simd.mul(weight, reciprocal_sum);
-            scores.store(simd, key, column, p);
-            sum = simd.mul_add(p, simd.sub(dp.load(simd, key, column), estimate), sum);
+        for key in (0..scores.rows()).step_by(KEYS_ABREAST) {
+            let weights = weights(simd, abreast(simd, scores.view(), key, column), maximum, factor);
+            let dp = abreast(simd, dp, key, column);
+            for i in 0..KEYS_ABREAST {
+                let p = simd.mul(weights[i], reciprocal_sum);
+                scores.store(simd, key + i, column, p);
+                sum = simd.mul_add(p, simd.sub(dp[i], estimate), sum);
+            }
         }
         let residual = &mut residual[column..];
         simd.store(residual, simd.add(simd.load(residual), sum));

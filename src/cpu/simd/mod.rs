@@ -10,6 +10,7 @@ pub mod model;
 pub mod neon;
 pub mod portable;
 
+use bytemuck::Pod;
 use half::f16;
 
 /// The most lanes that any vector has.
@@ -21,7 +22,7 @@ pub const MAX_LANES: usize = 16;
 ///
 /// [`Vector`](Self::Vector) must have the layout of `[f32; LANES]`, alignment aside.
 pub unsafe trait Simd: Copy + Sync + 'static {
-    type Vector: Copy;
+    type Vector: Pod;
     const NAME: &str;
     /// A power of two, from 2 to [`MAX_LANES`].
     const LANES: usize;
@@ -54,7 +55,7 @@ pub unsafe trait Simd: Copy + Sync + 'static {
 
     /// Hints that the cache line at `address`, which need not be valid, will be used soon.
     #[inline(always)]
-    fn prefetch(self, _address: *const f32) {}
+    fn prefetch(self, _address: usize) {}
 
     /// The first `LANES` values of `from`.
     #[inline(always)]
