@@ -42,6 +42,7 @@ pub(crate) unsafe fn run(problem: &Problem, workspace: Workspace) -> Result<()> 
 }
 
 /// A problem, with its kernels chosen and its work divided.
+#[expect(clippy::large_enum_variant, reason = "a call makes one, on the stack")]
 enum Plan<'a> {
     Forward(Forward<'a>),
     Backward(Backward<'a>),

@@ -41,11 +41,18 @@ pub struct Tiling<'a> {
 impl<'a> Tiling<'a> {
     pub fn new(problem: &'a Problem, kernels: &'static dyn Kernels) -> Self {
         let group = problem.heads / problem.kv_heads;
+        // No memory bounds the other sizes of empty tensors.
+        let is_empty = problem.batch == 0 || problem.queries + problem.keys == 0;
+        let (heads, rows) = if is_empty {
+            (0, 0)
+        } else {
+            (problem.batch * problem.kv_heads, problem.queries * group)
+        };
         Self {
             problem,
             kernels,
-            heads: problem.batch * problem.kv_heads,
-            rows: problem.queries * group,
+            heads,
+            rows,
             group,
             depth: problem.head_dim.next_multiple_of(2),
             width: problem.head_dim.next_multiple_of(kernels.lanes()),

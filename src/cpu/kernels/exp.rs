@@ -15,7 +15,6 @@ const ROUNDER: f32 = (3 << 22) as f32 + EXPONENT_BIAS;
 /// Each step is taken for all `N` vectors before the next, since one vector's steps wait for each
 /// other.
 #[inline(always)]
-#[expect(clippy::needless_range_loop, reason = "the indices name registers")]
 pub fn exp2<S: Simd, const N: usize>(simd: S, x: [S::Vector; N]) -> [S::Vector; N] {
     let (mut rounded, mut fraction) = (x, x);
     for i in 0..N {
