@@ -1,4 +1,70 @@
 //! Exact flash attention, forward and backward, for AMD GPUs and CPUs.
+//!
+//! Tensors are `(batch, seq, heads, dim)`, in fp16 or bf16, or also fp32 on the CPU. Memory is
+//! linear in the sequence length, and the same call on the same device gives the same bits.
+//!
+//! # Both passes
+//!
+//! Open a [`Device`], make a [`Stream`] on it, and describe the call with [`Attention`].
+//!
+//! ```
+//! use flash_attn_hip::{Attention, Device, Stream, Tensor, bf16, ndarray::Array4};
+//!
+//! let stream = Stream::new(&Device::best()?)?;
+//! let ones = |heads| Tensor::from_array(&stream, &Array4::from_elem((1, 16, heads, 64), bf16::ONE));
+//! // Four query heads share each key head.
+//! let (q, k, v, dout) = (ones(8)?, ones(2)?, ones(2)?, ones(8)?);
+//!
+//! let attention = Attention::new(&q, &k, &v).causal(true);
+//! let output = attention.forward(&stream)?;
+//! let gradients = attention.backward(&stream, &output, &dout)?;
+//!
+//! assert!(output.out.to_array::<bf16>(&stream)?.iter().all(|&x| x == bf16::ONE));
+//! assert_eq!(gradients.dk.shape(), k.shape());
+//! # Ok::<(), flash_attn_hip::Error>(())
+//! ```
+//!
+//! # Your own arrays
+//!
+//! On the CPU, `ndarray` views with any strides are read and written in place. [`Attention::run`]
+//! takes a [`Pass`] that names where the results go.
+//!
+//! ```
+//! use flash_attn_hip::ndarray::{Array3, Array4};
+//! use flash_attn_hip::{Attention, Device, Forward, Stream};
+//!
+//! let stream = Stream::new(&Device::cpu())?;
+//! let heads_first = Array4::<f32>::zeros((1, 4, 100, 32));
+//! let x = heads_first.view().permuted_axes([0, 2, 1, 3]);
+//! let (mut out, mut lse) = (Array4::<f32>::zeros(x.dim()), Array3::<f32>::zeros((1, 4, 100)));
+//!
+//! Attention::new(x, x, x).run(&stream, Forward::new(&mut out).lse(&mut lse))?;
+//! assert!((lse[[0, 0, 0]] - 100f32.ln()).abs() < 1e-5);
+//! # Ok::<(), flash_attn_hip::Error>(())
+//! ```
+//!
+//! # Asking first
+//!
+//! [`Device::supports`] returns the error that the call would. Nothing falls back to the CPU.
+//!
+//! ```
+//! use flash_attn_hip::{DType, Device, Workload};
+//!
+//! let refusal = Device::cpu().supports(Workload::new(DType::BF16, 512)).unwrap_err();
+//! assert!(refusal.to_string().contains("use a head dim from 1 to 256"));
+//! ```
+//!
+//! # Inside a framework
+//!
+//! [`Stream::from_raw`], [`TensorView::from_raw`] and [`TensorViewMut::from_raw`] wrap a
+//! framework's stream and device pointers. With a workspace of [`Attention::workspace_size`] bytes,
+//! [`Attention::run_with_workspace`] then only queues kernels: it neither allocates nor waits.
+//!
+//! # Parts of a sequence
+//!
+//! To split the keys over calls or devices, ask for fp32 results, merge the states of
+//! [`Forward::state`], and run the backward pass as [`QueryPhase`] and [`KeyValuePhase`].
+//! `tests/partial.rs` does all of it.
 
 mod attention;
 #[doc(hidden)]

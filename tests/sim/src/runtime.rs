@@ -157,3 +157,45 @@ impl Stream {
         Self { device, queue: VecDeque::new(), destroyed: false }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Kind;
+
+    fn runtime() -> Runtime {
+        Runtime::new(["gfx90a", "gfx950"].map(|arch| Chip::new(arch).unwrap()).into())
+    }
+
+    #[test]
+    fn a_stream_runs_only_when_something_waits_for_it() {
+        let mut runtime = runtime();
+        let [first, second] = [0, 0].map(|device| runtime.create_stream(device));
+        let mark = runtime.mark(first);
+        runtime.drain(second).unwrap();
+        assert!(mark.reached.get().is_none());
+        runtime.push(second, Work::WaitFor(mark.clone()));
+        runtime.drain(second).unwrap();
+        assert!(mark.reached.get().is_some());
+    }
+
+    #[test]
+    fn memory_freed_under_queued_work_fails_the_device_for_good() {
+        let mut runtime = runtime();
+        let address = runtime.devices[0].memory.allocate(64).unwrap();
+        runtime.push(0, Work::Fill { address, bytes: 64, value: 0 });
+        runtime.devices[0].memory.free(address);
+        for _ in 0..2 {
+            assert_eq!(runtime.drain(0).unwrap_err().kind, Kind::OutOfBounds);
+        }
+        runtime.drain(1).unwrap();
+    }
+
+    #[test]
+    fn a_stream_needs_its_own_device_to_be_current() {
+        let mut runtime = runtime();
+        let stream = runtime.create_stream(1);
+        assert_eq!(runtime.stream(stream, 1).unwrap(), stream);
+        assert_eq!(runtime.stream(stream, 0).unwrap_err().kind, Kind::BadHandle);
+    }
+}

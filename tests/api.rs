@@ -1,0 +1,162 @@
+//! Arguments, errors and workspaces.
+
+mod common;
+
+use flash_attn_hip::conformance::{Random, download, upload};
+use flash_attn_hip::ndarray::{Array3, Array4, s};
+use flash_attn_hip::reference::Reference;
+use flash_attn_hip::{
+    Attention, Backward, DType, Device, Error, Forward, Result, Saved, Stream, Tensor, Workload,
+};
+
+fn streams() -> Vec<Stream> {
+    common::devices().iter().map(|device| Stream::new(device).unwrap()).collect()
+}
+
+fn random(stream: &Stream, seed: u64, shape: &[usize]) -> Tensor {
+    upload(stream, DType::BF16, &Random::new(seed).normals(shape)).unwrap()
+}
+
+#[track_caller]
+fn assert_refused<T>(result: Result<T>, name: &str, value: &str) {
+    match result.map(drop) {
+        Err(Error::InvalidArgument { argument, reason, fix, .. }) => {
+            assert_eq!(argument, name, "{reason}");
+            assert!(reason.contains(value) && !fix.is_empty(), "{reason}; {fix}");
+        }
+        other => panic!("expected an error about {name}, got {other:?}"),
+    }
+}
+
+#[test]
+fn bad_arguments_are_named_before_anything_is_written() {
+    for stream in streams() {
+        let zeros = |dtype, shape: &[usize]| Tensor::zeros(&stream, dtype, shape).unwrap();
+        let (q, k) = (random(&stream, 0, &[1, 5, 4, 8]), random(&stream, 1, &[1, 7, 2, 8]));
+        let mut out = random(&stream, 2, q.shape());
+        let before = download(&stream, &out).unwrap();
+        let mut run = |attention: Attention| attention.run(&stream, Forward::new(&mut out));
+
+        let three_heads = zeros(DType::BF16, &[1, 7, 3, 8]);
+        assert_refused(run(Attention::new(&q, &three_heads, &three_heads)), "k", "3 heads");
+        assert_refused(run(Attention::new(&q, &k, &zeros(DType::BF16, &[1, 6, 2, 8]))), "v", "6");
+        assert_refused(run(Attention::new(&q, &k, &zeros(DType::F16, k.shape()))), "v", "fp16");
+        assert_refused(run(Attention::new(&zeros(DType::BF16, &[5, 8]), &k, &k)), "q", "[5, 8]");
+        assert_refused(run(Attention::new(&q, &k, &k).scale(f32::NAN)), "scale", "NaN");
+        assert_refused(run(Attention::new(&k, &k, &k)), "out", "[1, 5, 4, 8]");
+
+        let attention = Attention::new(&q, &k, &k);
+        let mut lse = zeros(DType::F32, &[1, 5, 4]);
+        let pass = Forward::new(&mut out).lse(&mut lse);
+        assert_refused(attention.run(&stream, pass), "lse", "[1, 5, 4]");
+        assert_refused(out.strided_mut(0, q.shape(), &[0, 0, 8, 1]), "strides", "0");
+        assert_refused(out.strided(1, q.shape(), &[0, 32, 8, 1]), "strides", "offset 1");
+        assert_eq!(download(&stream, &out).unwrap(), before);
+    }
+}
+
+#[test]
+fn a_tensor_of_another_device_is_refused() {
+    let host = Array4::<f32>::zeros((1, 2, 1, 8)).mapv(flash_attn_hip::f16::from_f32);
+    for gpu in common::gpus() {
+        let result = Attention::new(&host, &host, &host).forward(&Stream::new(&gpu).unwrap());
+        assert_refused(result, "q", "cpu");
+    }
+}
+
+#[test]
+fn supports_gives_the_answer_that_the_call_gives() {
+    for stream in streams() {
+        let is_cpu = stream.as_raw().is_none();
+        for (dtype, head_dim, expected) in [
+            (DType::F16, 1, true),
+            (DType::BF16, 256, true),
+            (DType::BF16, 257, false),
+            (DType::F16, 0, false),
+            (DType::F32, 64, is_cpu),
+            (DType::U8, 64, false),
+        ] {
+            let x = Tensor::zeros(&stream, dtype, &[1, 2, 1, head_dim]).unwrap();
+            let answer = stream.device().supports(Workload::new(dtype, head_dim));
+            assert_eq!(answer.is_ok(), expected, "{dtype} {head_dim} on {stream:?}");
+            assert_eq!(Attention::new(&x, &x, &x).forward(&stream).map(drop), answer);
+        }
+    }
+}
+
+#[test]
+fn host_arrays_go_in_and_out_with_their_strides() {
+    let stream = Stream::new(&Device::cpu()).unwrap();
+    let packed = Random::new(0).normals((2, 3, 9, 3, 10)).mapv(|x| x as f32);
+    let [q, k, v] =
+        [0, 1, 2].map(|i| packed.slice(s![.., .., ..;-1, i, ..]).permuted_axes([0, 2, 1, 3]));
+    let (mut out, mut lse) = (Array4::<f32>::zeros((2, 9, 3, 20)), Array3::<f32>::zeros((2, 3, 9)));
+    let pass = Forward::new(out.slice_mut(s![.., .., .., ..;2])).lse(&mut lse);
+    Attention::new(q, k, v).causal(true).run(&stream, pass).unwrap();
+
+    let [q, k, v] = [q, k, v].map(|x| x.mapv(f64::from));
+    let exact = Reference::new(q.view(), k.view(), v.view()).unwrap().causal(true).forward();
+    let close = |got: &f32, exact: &f64| (f64::from(*got) - exact).abs() < 1e-5;
+    assert!(out.slice(s![.., .., .., ..;2]).iter().zip(&exact.out).all(|(a, b)| close(a, b)));
+    assert!(out.slice(s![.., .., .., 1..;2]).iter().all(|&x| x == 0.0));
+    assert!(lse.iter().zip(&exact.lse).all(|(a, b)| close(a, b)));
+}
+
+#[test]
+fn empty_batches_queries_and_keys_give_zeros() {
+    for stream in streams() {
+        for (batch, queries, keys) in [(0, 3, 4), (2, 0, 4), (2, 3, 0)] {
+            let q = random(&stream, 0, &[batch, queries, 2, 12]);
+            let k = random(&stream, 1, &[batch, keys, 1, 12]);
+            let attention = Attention::new(&q, &k, &k);
+            let output = attention.forward(&stream).unwrap();
+            let gradients = attention.backward(&stream, &output, &q).unwrap();
+            let all =
+                |tensor, value| download(&stream, tensor).unwrap().iter().all(|&x| x == value);
+            assert!(all(&output.out, 0.0) && all(&output.lse, f64::NEG_INFINITY), "{stream:?}");
+            assert!([&gradients.dq, &gradients.dk, &gradients.dv].iter().all(|x| all(x, 0.0)));
+        }
+    }
+}
+
+#[test]
+fn a_supplied_workspace_may_hold_anything_at_any_alignment() {
+    for stream in streams() {
+        let [q, k, v, dout] = [0, 1, 2, 3].map(|seed| random(&stream, seed, &[1, 40, 2, 21]));
+        let attention = Attention::new(&q, &k, &v);
+        let output = attention.forward(&stream).unwrap();
+        let expected = attention.backward(&stream, &output, &dout).unwrap();
+
+        let [mut dq, mut dk, mut dv] = [4, 5, 6].map(|seed| random(&stream, seed, q.shape()));
+        let saved = Saved::new(&output.out, &output.state, &dout);
+        let pass = Backward::new(saved.clone(), &mut dq, &mut dk, &mut dv);
+        let bytes = attention.workspace_size(&stream, &pass).unwrap();
+        let mut workspace = Tensor::from_array(&stream, &vec![0xff_u8; bytes + 1]).unwrap();
+
+        let short = workspace.view_mut().narrow(0, 2..bytes + 1).unwrap();
+        let needed = bytes.to_string();
+        assert_refused(attention.run_with_workspace(&stream, pass, short), "workspace", &needed);
+        let pass = Backward::new(saved, &mut dq, &mut dk, &mut dv);
+        let exact = workspace.view_mut().narrow(0, 1..bytes + 1).unwrap();
+        attention.run_with_workspace(&stream, pass, exact).unwrap();
+        for (got, expected) in [(dq, expected.dq), (dk, expected.dk), (dv, expected.dv)] {
+            assert_eq!(download(&stream, &got).unwrap(), download(&stream, &expected).unwrap());
+        }
+    }
+}
+
+#[test]
+fn the_workspace_is_linear_in_the_sequence_length() {
+    for stream in streams() {
+        let bytes_at = |tokens| {
+            let zeros = || Tensor::zeros(&stream, DType::F16, &[1, tokens, 1, 20]).unwrap();
+            let (x, state) =
+                (zeros(), Tensor::zeros(&stream, DType::F32, &[1, 1, tokens, 2]).unwrap());
+            let (mut dq, mut dk, mut dv) = (zeros(), zeros(), zeros());
+            let pass = Backward::new(Saved::new(&x, &state, &x), &mut dq, &mut dk, &mut dv);
+            Attention::new(&x, &x, &x).workspace_size(&stream, &pass).unwrap()
+        };
+        let (short, long) = (bytes_at(8192), bytes_at(81_920));
+        assert!(short > 0 && long <= 10 * short, "{short} and {long} bytes on {stream:?}");
+    }
+}

@@ -1,0 +1,150 @@
+//! What `build.rs` does on other people's machines. Each test builds the crate again, so they run
+//! only on request: `scripts/test` passes `--include-ignored`.
+
+mod common;
+mod simulated;
+
+use std::ffi::OsStr;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Output};
+use std::sync::{Mutex, PoisonError};
+use std::{env, fs};
+
+/// What the example prints, after the device.
+const RESULT: &str = "|out| = 69, |dq| = 12";
+
+struct Build {
+    command: Command,
+}
+
+impl Build {
+    /// Builds and runs the example, on a machine without a GPU.
+    fn example() -> Self {
+        let mut command = Command::new(env!("CARGO"));
+        command.args(["run", "--locked", "--no-default-features", "--example", "quickstart"]);
+        command
+            .env("CARGO_TARGET_DIR", scratch().join("target"))
+            .env("CARGO_PROFILE_DEV_OPT_LEVEL", "0");
+        for name in ["FLASH_ATTN_HIP_ARCHS", "FLASH_ATTN_HIP_CLANG", "FLASH_ATTN_HIP_RUNTIME"] {
+            command.env_remove(name);
+        }
+        Self { command }
+    }
+
+    fn env(mut self, name: &str, value: impl AsRef<OsStr>) -> Self {
+        self.command.env(name, value);
+        self
+    }
+
+    /// Leaves the Rust toolchain, a linker and `extra` on the `PATH`.
+    fn with_only(self, extra: &[&str]) -> Self {
+        let folder = scratch().join(format!("path-{}", extra.concat()));
+        fs::create_dir_all(&folder).unwrap();
+        for name in ["cc", "ld", "as", "rustc", "c++"].iter().chain(extra) {
+            let path = env::var_os("PATH").unwrap();
+            let program =
+                env::split_paths(&path).map(|folder| folder.join(name)).find(|p| p.exists());
+            // A script rather than a link, so that a virtual environment's Python stays in it.
+            let script = format!("#!/bin/sh\nexec '{}' \"$@\"\n", program.unwrap().display());
+            if fs::read_to_string(folder.join(name)).ok().as_ref() != Some(&script) {
+                fs::write(folder.join(name), script).unwrap();
+                Command::new("chmod").arg("+x").arg(folder.join(name)).status().unwrap();
+            }
+        }
+        self.env("PATH", folder)
+    }
+
+    fn on_simulated(self, arch: &str) -> Self {
+        let simulator = env::var_os("FLASH_ATTN_HIP_RUNTIME").unwrap();
+        self.env("FLASH_ATTN_HIP_RUNTIME", simulator).env("FLASH_SIM_ARCHS", arch)
+    }
+
+    /// Whether it succeeded, and all that it printed.
+    fn run(mut self) -> (bool, String) {
+        // The builds share a target folder, and so the example's binary.
+        static TURN: Mutex<()> = Mutex::new(());
+        let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
+        let Output { status, stdout, stderr } = self.command.output().unwrap();
+        (status.success(), String::from_utf8([stdout, stderr].concat()).unwrap())
+    }
+
+    #[track_caller]
+    fn expect(self, success: bool, texts: &[&str]) {
+        let (succeeded, log) = self.run();
+        assert!(succeeded == success && texts.iter().all(|text| log.contains(text)), "{log}");
+    }
+}
+
+fn scratch() -> PathBuf {
+    Path::new(env!("CARGO_TARGET_TMPDIR")).join("build")
+}
+
+/// ROCm's clang is found whatever the `PATH` says.
+fn can_hide_compilers() -> bool {
+    let has_rocm = Path::new("/opt/rocm").exists() || env::var_os("ROCM_PATH").is_some();
+    if has_rocm {
+        common::skip("without a compiler: ROCm is installed");
+    }
+    !has_rocm && simulated::gpu("gfx90a").is_some()
+}
+
+#[test]
+#[ignore = "builds the crate"]
+fn without_a_compiler_the_cpu_works_and_a_gpu_gets_the_fix() {
+    if !can_hide_compilers() {
+        return;
+    }
+    let build = || Build::example().with_only(&[]);
+    build().expect(true, &["warning", "pip install ziglang", "on cpu", RESULT]);
+    build()
+        .on_simulated("gfx90a")
+        .expect(false, &["no kernels for gfx90a", "FLASH_ATTN_HIP_ARCHS=gfx90a"]);
+    build()
+        .env("FLASH_ATTN_HIP_ARCHS", "gfx950")
+        .expect(false, &["No compiler here can build gfx950"]);
+}
+
+#[test]
+#[ignore = "builds the crate"]
+fn the_ziglang_package_is_compiler_enough() {
+    if !Command::new("python3").args(["-c", "import ziglang"]).status().is_ok_and(|s| s.success()) {
+        return common::skip("with zig: `pip install ziglang`");
+    }
+    if can_hide_compilers() {
+        let build = Build::example().with_only(&["python3"]).env("FLASH_ATTN_HIP_ARCHS", "gfx950");
+        // The first GPU has no kernels in this build, and must not get in the way.
+        build.on_simulated("gfx942,gfx950").expect(true, &["on hip:1", RESULT]);
+    }
+}
+
+#[test]
+#[ignore = "builds the crate"]
+fn bad_settings_are_errors_that_name_them() {
+    let archs = Build::example().env("FLASH_ATTN_HIP_ARCHS", "gfx90a,mi250");
+    archs.expect(false, &["FLASH_ATTN_HIP_ARCHS names \"mi250\"", "gfx1101"]);
+    let clang = Build::example().env("FLASH_ATTN_HIP_CLANG", "/bin/true");
+    clang.expect(false, &["FLASH_ATTN_HIP_CLANG is \"/bin/true\""]);
+}
+
+#[test]
+#[ignore = "builds the crate"]
+fn docs_rs_needs_no_compiler() {
+    let (succeeded, log) = Build::example().with_only(&[]).env("DOCS_RS", "1").run();
+    assert!(succeeded && !log.contains("warning"), "{log}");
+}
+
+#[test]
+#[ignore = "builds the crate"]
+fn link_hip_runs_against_the_real_runtime() {
+    if !Path::new("/usr/include/hip/hip_runtime_api.h").exists() {
+        return common::skip("with `link-hip`: install libamdhip64-dev");
+    }
+    let build = || {
+        let mut build =
+            Build::example().env("HIP_PATH", "/usr").env("FLASH_ATTN_HIP_ARCHS", "none");
+        build.command.args(["--features", "link-hip"]);
+        build.env("HIP_VISIBLE_DEVICES", "-1")
+    };
+    build().expect(true, &["on cpu", RESULT]);
+    build().env("FLASH_ATTN_HIP_RUNTIME", "other.so").expect(false, &["HIP was linked in"]);
+}

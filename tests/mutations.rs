@@ -1,0 +1,117 @@
+//! Brings each known cause of lost accuracy back, in a copy of the kernels that only the simulator
+//! sees, and expects the case that guards against it to fail.
+
+mod common;
+mod simulated;
+
+use std::fs;
+use std::path::Path;
+use std::process::Command;
+
+/// In `hip/`: a file, a text that it holds once, and what replaces the text.
+type Edit = (&'static str, &'static str, &'static str);
+
+fn copy_folder(from: &Path, to: &Path) {
+    fs::create_dir_all(to).unwrap();
+    for entry in fs::read_dir(from).unwrap().map(Result::unwrap) {
+        if entry.path().is_dir() {
+            copy_folder(&entry.path(), &to.join(entry.file_name()));
+        } else {
+            fs::copy(entry.path(), to.join(entry.file_name())).unwrap();
+        }
+    }
+}
+
+fn assert_caught(case: &str, edits: &[Edit]) {
+    let Some(gpu) = simulated::gpu("gfx90a") else { return };
+    let folder = tempfile::tempdir().unwrap();
+    let source = folder.path().join("hip");
+    copy_folder(&Path::new(env!("CARGO_MANIFEST_DIR")).join("hip"), &source);
+    for (file, text, replacement) in edits {
+        let original = fs::read_to_string(source.join(file)).unwrap();
+        assert_eq!(original.matches(text).count(), 1, "{file} must hold {text:?} once");
+        fs::write(source.join(file), original.replace(text, replacement)).unwrap();
+    }
+    let output = Command::new(env!("CARGO_BIN_EXE_flash-attn-hip"))
+        .args(["check", "--only", case, "--device", &gpu.id().to_string()])
+        .env("FLASH_SIM_SOURCE", &source)
+        .output()
+        .unwrap();
+    let [report, errors] =
+        [output.stdout, output.stderr].map(|text| String::from_utf8(text).unwrap());
+    // A mutant that does not build, or that the simulator stops, would prove nothing of the case.
+    assert!(!errors.contains("simulator fault"), "{errors}");
+    assert!(report.contains(&format!("FAIL {case}")), "{report}{errors}");
+    assert_eq!(output.status.code(), Some(1));
+}
+
+macro_rules! mutations {
+    ($($name:ident fails $case:literal: $edits:expr;)*) => {$(
+        #[test]
+        fn $name() {
+            assert_caught($case, &$edits);
+        }
+    )*};
+}
+
+const NO_DQ_CORRECTION: Edit = ("backward_query.h", "-rounded_residual * ungain", "0");
+const NO_DK_RESIDUAL: Edit = ("backward_key_value.h", " - residual[i]", "");
+const NO_DOUT_LIFT: Edit = ("range.h", "clamp(15 - exponent_of(bound), 0, 10)", "0");
+const NO_DS_SCALE: [Edit; 2] = [
+    ("range.h", "power_of_two(kFirstExponent)", "power_of_two(-15)"),
+    ("range.h", "kLargestFp16 = 65504", "kLargestFp16 = kInfinity"),
+];
+
+mutations! {
+    truncation fails "rounding-bias": [("arch/pairs.h", " + 0x7fff + (bits >> 16 & 1)", "")];
+    dq_summed_in_16_bits fails "many-keys": [(
+        "backward_query.h",
+        "Product(mean_key, rounded_weights));",
+        "Product(mean_key, rounded_weights)); dq.assign(rounded(dq));",
+    )];
+    dk_summed_in_16_bits fails "wide-group": [(
+        "backward_key_value.h",
+        "stream.q.slice(step));",
+        "stream.q.slice(step)); dk.assign(rounded(dk));",
+    )];
+    subnormal_dout_flushed fails "small-gradient": [NO_DOUT_LIFT];
+    subnormal_ds_flushed fails "tiny-gradient": NO_DS_SCALE;
+    subnormal_forward_weights_flushed fails "long-tail": [("softmax.h", "? 13 : 0", "? 0 : 0")];
+    subnormal_backward_weights_flushed fails "flat-softmax": [("softmax.h", "? 15 : 0", "? 0 : 0")];
+    one_lift_for_every_gradient fails "huge-gradient": [(NO_DOUT_LIFT.0, NO_DOUT_LIFT.1, "10")];
+    lift_from_one_head_of_a_group fails "uneven-group":
+        [("query_stream.h", "head <= last_head_; ++head", "head <= head_; ++head")];
+    delta_from_the_rounded_output fails "value-offset": [NO_DQ_CORRECTION, NO_DK_RESIDUAL];
+    delta_from_the_rounded_output_in_dk_alone fails "value-offset": [NO_DK_RESIDUAL];
+    rounded_ds_rows_not_summing_to_zero fails "key-offset":
+        [("backward_query.h", "rounded_ds.lane_sum(row)", "ds.lane_sum(row)")];
+    scaling_fused_with_the_subtraction fails "huge-inputs": [(
+        "softmax.h",
+        "fma(score - reference, log2_factor, log2_gain)",
+        "fma(score, log2_factor, log2_gain - reference * log2_factor)",
+    )];
+    one_log_sum_exp_as_the_state fails "tied-huge-scores": [
+        ("softmax.h", "(kMaximum, maximum)", "(kMaximum, maximum + log2(sum) / log2_factor_)"),
+        ("softmax.h", "(kSum, sum)", "(kSum, 1)"),
+    ];
+    finite_stand_in_for_minus_infinity fails "lowest-scores": [("mask.h", "-kInfinity", "-1e30f")];
+    padding_keys_unmasked_in_the_backward_pass fails "padding-keys":
+        [("backward_query.h", "mask.apply(weights, work.wave_rows, step.first);", "")];
+    loads_past_the_end_of_a_row fails "nan-neighbours":
+        [("arch/staged_tile.h", "first_column() < head_dim", "first_column() <= head_dim")];
+    rescaling_between_parts_of_a_product fails "late-jump": [(
+        "softmax.h",
+        "    if (FLASH_RARELY(Arch::any_lane(outgrown))) move_references(out);",
+        "const Row before = rows_[0]; move_references(out);
+         if (max_across_row(before.sum) > 0) FLASH_FOR(i, scores.kValues / 2)
+           scores.set(0, i, scores(0, i) + (rows_[0].reference - before.reference));",
+    )];
+    overflow_hidden_from_loss_scaling fails "non-finite-gradient": [(
+        "owned.h",
+        "= rounded(tile);",
+        "= [t = tile]() mutable {
+           t.assign([&](int r, int i) { return fabs(t(r, i)) < kInfinity ? t(r, i) : 0; });
+           return rounded(t);
+         }();",
+    )];
+}

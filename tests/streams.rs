@@ -1,0 +1,125 @@
+//! Ordering and lifetimes on GPUs. The simulator runs work as late as it may, so a missing wait
+//! fails every time there.
+
+mod common;
+mod simulated;
+
+use flash_attn_hip::conformance::{Random, download, upload};
+use flash_attn_hip::ndarray::ArrayD;
+use flash_attn_hip::{
+    Attention, Backward, DType, Error, Forward, Saved, Stream, Tensor, TensorView, TensorViewMut,
+};
+
+const SHAPE: [usize; 4] = [1, 33, 2, 32];
+
+fn random(stream: &Stream, seed: u64) -> Tensor {
+    upload(stream, DType::BF16, &Random::new(seed).normals(SHAPE)).unwrap()
+}
+
+fn attend(stream: &Stream, x: &Tensor, out: &mut Tensor) {
+    Attention::new(x, x, x).run(stream, Forward::new(out)).unwrap();
+}
+
+fn attended(stream: &Stream, x: &Tensor) -> ArrayD<f64> {
+    download(stream, &Attention::new(x, x, x).forward(stream).unwrap().out).unwrap()
+}
+
+#[test]
+fn a_read_waits_for_a_write_on_another_stream() {
+    for gpu in common::gpus() {
+        let [first, second] = [(); 2].map(|()| Stream::new(&gpu).unwrap());
+        let [x, mut y, mut z] = [0, 1, 2].map(|seed| random(&first, seed));
+        attend(&first, &x, &mut y);
+        attend(&second, &y, &mut z);
+        assert_eq!(download(&second, &z).unwrap(), attended(&first, &y));
+    }
+}
+
+#[test]
+fn a_write_waits_for_a_read_on_another_stream() {
+    for gpu in common::gpus() {
+        let [first, second] = [(); 2].map(|()| Stream::new(&gpu).unwrap());
+        let [mut x, mut y, other] = [0, 1, 2].map(|seed| random(&first, seed));
+        let expected = attended(&first, &x);
+        attend(&first, &x, &mut y);
+        attend(&second, &other, &mut x);
+        second.synchronize().unwrap();
+        assert_eq!(download(&first, &y).unwrap(), expected);
+    }
+}
+
+#[test]
+fn inputs_and_the_stream_may_be_dropped_under_a_kernel() {
+    for gpu in common::gpus() {
+        let [first, second] = [(); 2].map(|()| Stream::new(&gpu).unwrap());
+        let [x, mut y] = [0, 1].map(|seed| random(&first, seed));
+        let expected = attended(&first, &x);
+        attend(&first, &x, &mut y);
+        drop((x, first));
+        assert_eq!(download(&second, &y).unwrap(), expected);
+    }
+}
+
+/// The simulator's count of this thread's calls that allocate, free or wait.
+fn blocking_calls() -> u64 {
+    // SAFETY: the library is the simulator, which is loaded already and has this function.
+    unsafe {
+        let simulator =
+            libloading::Library::new(std::env::var_os("FLASH_ATTN_HIP_RUNTIME").unwrap());
+        simulator.unwrap().get::<extern "C" fn() -> u64>("flashSimBlockingCalls").unwrap()()
+    }
+}
+
+/// The tensor as a framework would hand it over.
+///
+/// # Safety
+///
+/// As [`TensorViewMut::from_raw`].
+unsafe fn raw_mut<'a>(tensor: &Tensor) -> TensorViewMut<'a> {
+    let view = tensor.view();
+    let (device, data) = (view.device(), view.as_ptr().cast_mut());
+    // SAFETY: see above.
+    unsafe { TensorViewMut::from_raw(device, data, view.dtype(), view.shape(), view.strides()) }
+        .unwrap()
+}
+
+#[test]
+fn a_frameworks_pointers_and_stream_are_used_without_allocating_or_waiting() {
+    let Some(gpu) = simulated::gpu("gfx950") else { return };
+    let own = Stream::new(&gpu).unwrap();
+    let [x, out, dq, dk, dv] = [0, 1, 2, 3, 4].map(|seed| random(&own, seed));
+    let state = Tensor::zeros(&own, DType::F32, &[1, 2, 33, 2]).unwrap();
+    let workspace = Tensor::zeros(&own, DType::U8, &[4096]).unwrap();
+
+    let before = blocking_calls();
+    // SAFETY: the tensors and the stream outlive the work, and all of it is on that one stream.
+    unsafe {
+        let raw = |tensor: &Tensor| {
+            let view = tensor.view();
+            TensorView::from_raw(
+                gpu.id(),
+                view.as_ptr(),
+                view.dtype(),
+                view.shape(),
+                view.strides(),
+            )
+            .unwrap()
+        };
+        let stream = Stream::from_raw(&gpu, own.as_raw().unwrap()).unwrap();
+        let attention = Attention::new(raw(&x), raw(&x), raw(&x));
+        attention.run(&stream, Forward::new(raw_mut(&out)).state(raw_mut(&state))).unwrap();
+        let saved = Saved::new(raw(&out), raw(&state), raw(&x));
+        let pass = || Backward::new(saved.clone(), raw_mut(&dq), raw_mut(&dk), raw_mut(&dv));
+        let refused = attention.run(&stream, pass());
+        assert!(matches!(refused, Err(Error::InvalidArgument { argument: "workspace", .. })));
+        attention.run_with_workspace(&stream, pass(), raw_mut(&workspace)).unwrap();
+    }
+    assert_eq!(blocking_calls(), before);
+
+    let attention = Attention::new(&x, &x, &x);
+    let expected = attention.backward(&own, &attention.forward(&own).unwrap(), &x).unwrap();
+    for (got, expected) in [(&dq, &expected.dq), (&dk, &expected.dk), (&dv, &expected.dv)] {
+        assert_eq!(download(&own, got).unwrap(), download(&own, expected).unwrap());
+    }
+    assert!(blocking_calls() > before);
+}
