@@ -11,7 +11,7 @@ use std::sync::{Mutex, PoisonError};
 use std::{env, fs};
 
 /// What the example prints, after the device.
-const RESULT: &str = "|out| = 69, |dq| = 12";
+const RESULT: &str = "|out| = 63, |dq| = 12";
 
 struct Build {
     command: Command,

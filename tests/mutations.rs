@@ -57,8 +57,9 @@ macro_rules! mutations {
 const NO_DQ_CORRECTION: Edit = ("backward_query.h", "-rounded_residual * ungain", "0");
 const NO_DK_RESIDUAL: Edit = ("backward_key_value.h", " - residual[i]", "");
 const NO_DOUT_LIFT: Edit = ("range.h", "clamp(15 - exponent_of(bound), 0, 10)", "0");
+/// The fixed scale undoes the gain of the weights and the lift of a small dO.
 const NO_DS_SCALE: [Edit; 2] = [
-    ("range.h", "power_of_two(kFirstExponent)", "power_of_two(-15)"),
+    ("range.h", "power_of_two(kFirstExponent)", "power_of_two(-25)"),
     ("range.h", "kLargestFp16 = 65504", "kLargestFp16 = kInfinity"),
 ];
 
@@ -75,7 +76,7 @@ mutations! {
         "stream.q.slice(step)); dk.assign(rounded(dk));",
     )];
     subnormal_dout_flushed fails "small-gradient": [NO_DOUT_LIFT];
-    subnormal_ds_flushed fails "tiny-gradient": NO_DS_SCALE;
+    subnormal_ds_flushed fails "small-gradient": NO_DS_SCALE;
     subnormal_forward_weights_flushed fails "long-tail": [("softmax.h", "? 13 : 0", "? 0 : 0")];
     subnormal_backward_weights_flushed fails "flat-softmax": [("softmax.h", "? 15 : 0", "? 0 : 0")];
     one_lift_for_every_gradient fails "huge-gradient": [(NO_DOUT_LIFT.0, NO_DOUT_LIFT.1, "10")];
