@@ -10,6 +10,7 @@ use crate::cpu::lookahead::Lookahead;
 use crate::cpu::matrix::{LINE, View, ViewMut};
 use crate::cpu::simd::Simd;
 
+/// Steps along the depth that outlast the fetch of one run of a [`Lookahead`].
 const STEPS_PER_PREFETCH: usize = 8;
 
 /// The left operand of a product.
@@ -139,6 +140,7 @@ impl<S: Simd, F: Format<S>> Product<'_, S, F> {
 
         let mut sums = [[simd.splat(0.0); VECTORS]; ROWS];
         let mut left = self.left.wrapping_add(row * row_stride);
+        let row_offsets: [usize; ROWS] = std::array::from_fn(|i| i * row_stride);
         let mut right = self.right.wrapping_add(column);
         for step in 0..self.depth {
             if step % STEPS_PER_PREFETCH == 0 {
@@ -148,7 +150,7 @@ impl<S: Simd, F: Format<S>> Product<'_, S, F> {
             let b = unsafe { right.cast::<[S::Vector; VECTORS]>().read_unaligned() };
             for i in 0..ROWS {
                 // SAFETY: the left operand has the target's rows, and `depth` columns.
-                let a = simd.splat(unsafe { *left.add(i * row_stride) });
+                let a = simd.splat(unsafe { *left.wrapping_add(row_offsets[i]) });
                 for j in 0..VECTORS {
                     sums[i][j] = F::mul_add(simd, a, b[j], sums[i][j]);
                 }

@@ -101,4 +101,12 @@ unsafe impl Simd for Neon {
             vst1_u16(to[..4].as_mut_ptr().cast(), narrow);
         }
     }
+
+    #[inline(always)]
+    fn prefetch(self, address: usize) {
+        // SAFETY: a prefetch never faults.
+        unsafe {
+            asm!("prfm pldl1keep, [{}]", in(reg) address, options(readonly, nostack, preserves_flags))
+        }
+    }
 }

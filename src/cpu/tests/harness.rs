@@ -118,6 +118,32 @@ pub fn calls(shape: Shape) -> impl Iterator<Item = Call> {
     })
 }
 
+/// The bytes that one thread needs for one head, forward and backward.
+pub fn workspace_sizes(
+    kernels: &'static dyn Kernels,
+    dtype: DType,
+    tokens: usize,
+    dim: usize,
+) -> [usize; 2] {
+    let x =
+        Strided { data: std::ptr::null_mut(), dtype, shape: [1, tokens, 1, dim], strides: [0; 4] };
+    let saved = Saved { out: x, state: x, dout: x };
+    let tasks = [
+        Task::Forward { out: x, lse: None, state: None },
+        Task::Backward { saved, dq: x, dk: x, dv: x },
+    ];
+    tasks.map(|task| {
+        let problem = problem([x; 3], false, 1.0, task);
+        Plan::new(Tiling::new(&problem, kernels), 1).workspace_size().unwrap()
+    })
+}
+
+fn problem([q, k, v]: [Strided; 3], causal: bool, scale: f32, task: Task) -> Problem {
+    let ([batch, queries, heads, head_dim], [_, keys, kv_heads, _]) = (q.shape, k.shape);
+    let (dtype, scale) = (q.dtype, Scale::new(scale));
+    Problem { dtype, batch, queries, keys, heads, kv_heads, head_dim, causal, scale, q, k, v, task }
+}
+
 impl Call {
     pub fn label(&self) -> String {
         let (name, q, k) = (self.kernels.name(), self.q.shape(), self.k.shape());
@@ -203,13 +229,7 @@ impl Call {
     fn run(&self, task: Task) {
         let inputs =
             [&self.q, &self.k, &self.v].map(|x| Buffer::holding(self.dtype, x, self.layout));
-        let [q, k, v] = inputs.each_ref().map(|input| input.tensor);
-        let ([batch, queries, heads, head_dim], [_, keys, kv_heads, _]) = (q.shape, k.shape);
-        let (dtype, causal, scale) = (self.dtype, self.causal, Scale::new(self.scale));
-        #[rustfmt::skip]
-        let problem = Problem {
-            dtype, batch, queries, keys, heads, kv_heads, head_dim, causal, scale, q, k, v, task,
-        };
+        let problem = problem(inputs.each_ref().map(|x| x.tensor), self.causal, self.scale, task);
         let plan = Plan::new(Tiling::new(&problem, self.kernels), self.threads);
         let bytes = plan.workspace_size().unwrap();
         let mut workspace = vec![u8::MAX; bytes + 1];

@@ -4,11 +4,12 @@ mod harness;
 
 use ndarray::{Axis, concatenate, s};
 
+use super::kernels;
 use super::tiling::{BLOCK, TILE};
 use crate::DType;
 use crate::conformance::{Shape, round};
 use crate::problem::row_terms;
-use harness::{Call, Layout, Values, calls};
+use harness::{Call, Layout, Values, calls, workspace_sizes};
 
 /// Grouped heads, and a ragged last block, tile and vector.
 fn ragged() -> Shape {
@@ -112,6 +113,18 @@ fn threads_change_no_bit() {
                     call.label()
                 );
             }
+        }
+    }
+}
+
+#[test]
+fn the_workspace_is_constant_forward_and_linear_backward() {
+    for (dtype, dim) in [(DType::BF16, 64), (DType::F32, 256)] {
+        for kernels in kernels::available(dtype) {
+            let [short, long] =
+                [1 << 12, 1 << 24].map(|tokens| workspace_sizes(kernels, dtype, tokens, dim));
+            assert!(short[0] == long[0] && long[0] < 1 << 20, "{short:?}, {long:?}");
+            assert!(long[1] >> 24 <= 1400 + 16 * dim, "{long:?}");
         }
     }
 }
