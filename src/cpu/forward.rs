@@ -8,7 +8,7 @@ use std::ops::Range;
 use super::arena::Arena;
 use super::kernels::{Left, RunningSoftmax, Update};
 use super::lookahead::Lookahead;
-use super::matrix::{View, ViewMut};
+use super::matrix::ViewMut;
 use super::rows::Rows;
 use super::threads::share;
 use super::tiling::{BLOCK, TILE, Tiling, cut, padded_keys};
@@ -17,7 +17,7 @@ use crate::problem::{Strided, state};
 /// The bytes of a span's queries and outputs, which should stay in the second-level cache.
 const SPAN_BYTES: usize = 512 << 10;
 
-/// The blocks whose products take long enough to prefetch a tile.
+/// The last blocks of a span prefetch the next tile. Any sooner, it would leave the cache again.
 const PREFETCHING_BLOCKS: usize = 2;
 
 pub struct Results {
@@ -36,11 +36,18 @@ pub struct Forward<'a> {
 /// One thread's scratch memory.
 pub struct Worker<'w> {
     blocks: Vec<Block<'w>>,
-    keys: ViewMut<'w>,
-    values: ViewMut<'w>,
-    scores: ViewMut<'w>,
+    tile: Tile<'w>,
     /// A block's rows on their way to or from a transpose.
     staging: ViewMut<'w>,
+}
+
+/// The tile in progress.
+struct Tile<'w> {
+    range: Range<usize>,
+    keys: ViewMut<'w>,
+    values: ViewMut<'w>,
+    /// Against one block, and then their weights.
+    scores: ViewMut<'w>,
 }
 
 /// A block in progress. Its matrices are transposed.
@@ -71,9 +78,12 @@ impl<'a> Forward<'a> {
         };
         arena.each(0..self.threads, |arena, _| Worker {
             blocks: arena.each(0..self.blocks_per_span, block),
-            keys: tiling.operand_tile(arena),
-            values: tiling.head_wide(arena, TILE),
-            scores: tiling.block_wide(arena, TILE),
+            tile: Tile {
+                range: 0..0,
+                keys: tiling.operand_tile(arena),
+                values: tiling.head_wide(arena, TILE),
+                scores: tiling.block_wide(arena, TILE),
+            },
             staging: tiling.head_wide(arena, BLOCK),
         })
     }
@@ -90,44 +100,21 @@ impl<'a> Forward<'a> {
     }
 
     fn attend_span(&self, worker: &mut Worker, head: usize, rows: Range<usize>) {
-        let tiling @ Tiling { problem, kernels, .. } = &self.tiling;
-        let blocks = &mut worker.blocks[..rows.len().div_ceil(BLOCK)];
+        let (tiling, Worker { blocks, tile, staging }) = (&self.tiling, worker);
+        let blocks = &mut blocks[..rows.len().div_ceil(BLOCK)];
         for (block, rows) in blocks.iter_mut().zip(cut(rows.clone(), BLOCK)) {
-            self.start(block, head, rows, &mut worker.staging);
+            self.start(block, head, rows, staging);
         }
+        let (early, late) = blocks.split_at_mut(blocks.len().saturating_sub(PREFETCHING_BLOCKS));
         let (keys_seen, ahead) = (tiling.keys_seen(&rows), &mut Lookahead::default());
-        for tile in cut(0..keys_seen, TILE) {
-            let selection = tiling.select_keys(head, &tile);
-            // SAFETY: `run` was promised valid tensors, and these are only read.
-            let [k, v] = [&problem.k, &problem.v].map(|x| unsafe { Rows::new(x, &selection) });
-            let mut keys = worker.keys.top_mut(padded_keys(tile.len()));
-            let mut values = worker.values.top_mut(padded_keys(tile.len()));
-            kernels.load_operand(&k, keys.view_mut());
-            kernels.load(&v, values.view_mut());
-            kernels.pack_rows(values.view_mut());
-
-            // Fetched any sooner, the next tile would be pushed out of the cache again.
-            let first_to_prefetch = blocks.len().saturating_sub(PREFETCHING_BLOCKS);
-            for (index, block) in blocks.iter_mut().enumerate() {
-                if index == first_to_prefetch {
-                    let next =
-                        tiling.select_keys(head, &(tile.end..keys_seen.min(tile.end + TILE)));
-                    ahead
-                        .aim_at([&problem.k, &problem.v].into_iter().flat_map(|x| next.regions(x)));
-                }
-                self.attend_tile(
-                    block,
-                    &tile,
-                    keys.view(),
-                    values.view(),
-                    &mut worker.scores,
-                    ahead,
-                );
-            }
+        for keys in cut(0..keys_seen, TILE) {
+            let next = tiling.select_keys(head, &(keys.end..keys_seen.min(keys.end + TILE)));
+            self.load(tile, head, keys);
+            early.iter_mut().for_each(|block| self.attend_tile(block, tile, ahead));
+            ahead.aim_at(next.regions(&tiling.problem.k).chain(next.regions(&tiling.problem.v)));
+            late.iter_mut().for_each(|block| self.attend_tile(block, tile, ahead));
         }
-        for block in blocks {
-            self.finish(block, head, &mut worker.staging);
-        }
+        blocks.iter().for_each(|block| self.finish(block, head, staging));
     }
 
     fn start(&self, block: &mut Block, head: usize, rows: Range<usize>, staging: &mut ViewMut) {
@@ -144,35 +131,34 @@ impl<'a> Forward<'a> {
         block.rows = rows;
     }
 
-    fn attend_tile(
-        &self,
-        block: &mut Block,
-        tile: &Range<usize>,
-        keys: View,
-        values: View,
-        scores: &mut ViewMut,
-        ahead: &mut Lookahead,
-    ) {
+    fn load(&self, tile: &mut Tile, head: usize, keys: Range<usize>) {
+        let tiling @ Tiling { problem, kernels, .. } = &self.tiling;
+        let (selection, rows) = (tiling.select_keys(head, &keys), padded_keys(keys.len()));
+        // SAFETY: `run` was promised valid tensors, and these are only read.
+        let [k, v] = [&problem.k, &problem.v].map(|x| unsafe { Rows::new(x, &selection) });
+        kernels.load_operand(&k, tile.keys.top_mut(rows));
+        kernels.load(&v, tile.values.top_mut(rows));
+        kernels.pack_rows(tile.values.top_mut(rows));
+        tile.range = keys;
+    }
+
+    fn attend_tile(&self, block: &mut Block, tile: &mut Tile, ahead: &mut Lookahead) {
         let tiling @ &Tiling { problem, kernels, depth, .. } = &self.tiling;
-        let (seen, columns) = (tiling.keys_seen_in(tile, &block.rows), tiling.columns(&block.rows));
+        let seen = tiling.keys_seen_in(&tile.range, &block.rows);
         if seen == 0 {
             return;
         }
-        let mut scores = scores.block_mut(0..seen, 0..columns);
+        let columns = tiling.columns(&block.rows);
+        let mut scores = tile.scores.block_mut(0..seen, 0..columns);
         let queries = block.queries.block(0..tiling.words(depth), 0..columns);
-        kernels.product(
-            scores.view_mut(),
-            Update::Overwrite,
-            Left::Plain(keys.top(seen)),
-            queries,
-            ahead,
-        );
-        tiling.mask(&mut scores, tile.start, &block.rows);
+        let keys = Left::Plain(tile.keys.top(seen));
+        kernels.product(scores.view_mut(), Update::Overwrite, keys, queries, ahead);
+        tiling.mask(&mut scores, tile.range.start, &block.rows);
         kernels.softmax_step(scores.view_mut(), problem.scale.log2_factor(), &mut block.softmax);
         kernels.product(
             block.out.block_mut(0..depth, 0..columns),
             Update::Rescale(&block.softmax.rescale),
-            Left::Transposed(values.block(0..tiling.words(seen), 0..depth)),
+            Left::Transposed(tile.values.block(0..tiling.words(seen), 0..depth)),
             scores.top(tiling.words(seen)),
             ahead,
         );

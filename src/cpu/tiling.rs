@@ -41,7 +41,7 @@ pub struct Tiling<'a> {
 impl<'a> Tiling<'a> {
     pub fn new(problem: &'a Problem, kernels: &'static dyn Kernels) -> Self {
         let group = problem.heads / problem.kv_heads;
-        // No memory bounds the other sizes of empty tensors.
+        // Beside a size of 0, the others may be large enough to overflow.
         let is_empty = problem.batch == 0 || problem.queries + problem.keys == 0;
         let (heads, rows) = if is_empty {
             (0, 0)

@@ -120,37 +120,38 @@ impl<'a> Backward<'a> {
         for (block, rows) in blocks.iter_mut().zip(cut(rows, BLOCK).rev()) {
             block.start(self, head, rows, staging);
         }
+        self.first_sweep(blocks, tiles);
+        blocks.iter_mut().for_each(|block| block.settle_delta(self));
+        self.second_sweep(blocks, tiles, turn);
+        blocks.iter().for_each(|block| block.finish(self, head, staging));
+    }
+
+    fn first_sweep(&self, blocks: &mut [Block], tiles: &[KeyTile]) {
         let ahead = &mut Lookahead::default();
         for (index, tile) in tiles.iter().enumerate() {
             if let Some(next) = tiles.get(index + 1) {
-                ahead.aim_at(
-                    next.first_sweep_regions()
-                        .into_iter()
-                        .chain(blocks.iter().flat_map(|block| block.regions(next))),
-                );
+                let strips = blocks.iter().flat_map(|block| block.regions(next));
+                ahead.aim_at(next.first_sweep_regions().into_iter().chain(strips));
             }
             blocks.iter_mut().for_each(|block| block.fill_strips(self, tile, ahead));
         }
-        blocks.iter_mut().for_each(|block| block.settle_delta(self));
+    }
+
+    fn second_sweep(&self, blocks: &mut [Block], tiles: &[KeyTile], turn: usize) {
+        let ahead = &mut Lookahead::default();
         for (index, tile) in tiles.iter().enumerate() {
             if let Some(next) = tiles.get(index + 1) {
-                ahead.aim_at(
-                    blocks
-                        .iter()
-                        .flat_map(|block| block.regions(next))
-                        .chain(next.second_sweep_regions()),
-                );
+                let strips = blocks.iter().flat_map(|block| block.regions(next));
+                ahead.aim_at(strips.chain(next.second_sweep_regions()));
             }
             blocks.iter_mut().for_each(|block| block.add_query_gradients(self, tile, ahead));
-            if let Some(sums) = &tile.gradients {
-                sums.update(turn, |sums| {
-                    blocks
-                        .iter_mut()
-                        .for_each(|block| block.add_key_gradients(self, tile, sums, ahead));
-                });
-            }
+            let Some(gradients) = &tile.gradients else { continue };
+            gradients.update(turn, |sums| {
+                for block in &mut *blocks {
+                    block.add_key_gradients(self, tile, sums, ahead);
+                }
+            });
         }
-        blocks.iter().for_each(|block| block.finish(self, head, staging));
     }
 }
 

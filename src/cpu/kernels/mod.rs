@@ -91,7 +91,7 @@ pub trait Kernels: Sync {
 }
 
 pub fn fastest(dtype: DType) -> &'static dyn Kernels {
-    available(dtype).next().unwrap_or(&PORTABLE)
+    available(dtype).next().expect("the portable kernels run anywhere")
 }
 
 /// The kernels that this processor can run on inputs of `dtype`, fastest first.
@@ -113,9 +113,6 @@ pub fn available(dtype: DType) -> impl Iterator<Item = &'static dyn Kernels> {
     ];
     candidates.into_iter().flatten().filter(usable)
 }
-
-static PORTABLE: Compiled<simd::portable::Portable, Floats> =
-    Compiled(simd::portable::Portable, PhantomData);
 
 /// The generic kernels, compiled for the instruction set `S` and operands in the format `F`.
 struct Compiled<S, F>(S, PhantomData<F>);

@@ -87,7 +87,12 @@ unsafe impl Simd for Neon {
         unsafe {
             let narrow = vld1_u16(from[..4].as_ptr().cast());
             let wide;
-            asm!("fcvtl {:v}.4s, {:v}.4h", lateout(vreg) wide, in(vreg) narrow, options(pure, nomem, nostack));
+            asm!(
+                "fcvtl {:v}.4s, {:v}.4h",
+                lateout(vreg) wide,
+                in(vreg) narrow,
+                options(pure, nomem, nostack),
+            );
             wide
         }
     }
@@ -97,7 +102,12 @@ unsafe impl Simd for Neon {
         // SAFETY: `self` proves the instruction set, and the slice has a value for each lane.
         unsafe {
             let narrow: uint16x4_t;
-            asm!("fcvtn {:v}.4h, {:v}.4s", lateout(vreg) narrow, in(vreg) vector, options(pure, nomem, nostack));
+            asm!(
+                "fcvtn {:v}.4h, {:v}.4s",
+                lateout(vreg) narrow,
+                in(vreg) vector,
+                options(pure, nomem, nostack),
+            );
             vst1_u16(to[..4].as_mut_ptr().cast(), narrow);
         }
     }
@@ -105,8 +115,6 @@ unsafe impl Simd for Neon {
     #[inline(always)]
     fn prefetch(self, address: usize) {
         // SAFETY: a prefetch never faults.
-        unsafe {
-            asm!("prfm pldl1keep, [{}]", in(reg) address, options(readonly, nostack, preserves_flags))
-        }
+        unsafe { asm!("prfm pldl1keep, [{}]", in(reg) address, options(readonly, nostack)) }
     }
 }
