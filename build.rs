@@ -1,14 +1,14 @@
 //! Compiles the kernels in `hip/` for each architecture and embeds the code objects.
 
-#[path = "build/code_object.rs"]
+#[path = "build/code_object/mod.rs"]
 #[allow(dead_code, reason = "the simulator uses the rest")]
 mod code_object;
 #[path = "build/compiler.rs"]
 mod compiler;
 #[path = "build/embed.rs"]
 mod embed;
-#[path = "src/gpu/hip/kfd.rs"]
-mod kfd;
+#[path = "src/gpu/installed.rs"]
+mod installed;
 #[path = "build/sources.rs"]
 mod sources;
 #[path = "src/gpu/table.rs"]
@@ -68,7 +68,7 @@ fn build() -> Result<()> {
             .with_max_len(1)
             .map(|&(target, compiler, unit)| {
                 let bytes = compiler.compile_cached(target, unit, sources, &cache, &out_dir)?;
-                embed::entry(&target.arch, unit, &bytes, &out_dir)
+                embed::entry(target, unit, &bytes, &out_dir)
             })
             .collect::<Result<Vec<_>>>()
     })?;

@@ -1,29 +1,32 @@
-//! Finding a clang that targets AMD GPUs, and running it.
+//! Finding a clang that targets GPUs, and running it.
 
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fmt, fs};
 
-use crate::table::Unit;
+use crate::table::{Unit, Vendor};
 use crate::targets::Target;
 use crate::{Result, setting};
 
-/// No ROCm headers or libraries, and no fusing: the kernels say `fma` where they mean it.
+/// No vendor's headers or libraries, and no fusing: the kernels say `fma` where they mean it.
 const FLAGS: &[&str] = &[
-    "-x",
-    "hip",
     "-std=c++20",
     "-O3",
     "-ffp-contract=off",
     "-fno-slp-vectorize",
     "--cuda-device-only",
-    "--no-gpu-bundle-output",
     "-nogpulib",
     "-nogpuinc",
     "-nostdinc",
     "-Ihip",
 ];
+
+const AMD_FLAGS: &[&str] = &["-x", "hip", "--no-gpu-bundle-output"];
+/// PTX 7.0 is the first with sm_80, so every driver for such a chip takes it. The empty toolkit
+/// path keeps an installed toolkit from raising that version.
+const NVIDIA_FLAGS: &[&str] =
+    &["-x", "cuda", "--cuda-feature=+ptx70", "--cuda-path=/dev/null", "-fcuda-short-ptr", "-S"];
 
 pub struct Compiler {
     /// The program and its first arguments.
@@ -54,7 +57,7 @@ impl Compiler {
         Ok(clangs.chain(zigs.iter().find_map(|zig| Self::identify(zig, true))).collect())
     }
 
-    /// Tries it, since a clang may lack the AMD backend, the chip or lld.
+    /// Tries it, since a clang may lack the backend, the chip or lld.
     pub fn can_build(&self, target: &Target, scratch: &Path) -> bool {
         let (source, object) = (scratch.join("probe.hip"), scratch.join("probe.co"));
         self.major >= target.oldest_clang()
@@ -106,10 +109,14 @@ impl Compiler {
         output: &Path,
     ) -> Result<()> {
         let arch = &target.arch;
+        let mut clang = self.tool("clang");
+        clang.args(FLAGS).args(defines).arg(format!("--offload-arch={arch}"));
+        if target.family.vendor == Vendor::Nvidia {
+            return run(clang.args(NVIDIA_FLAGS).arg(source).arg("-o").arg(output)).map(drop);
+        }
         // Version 6 needs ROCm 6.3, but generic targets exist in no other.
         let abi = format!("-mcode-object-version={}", if target.is_generic() { 6 } else { 5 });
-        let mut clang = self.tool("clang");
-        clang.args(FLAGS).args(defines).arg(format!("--offload-arch={arch}")).arg(&abi).arg(source);
+        clang.args(AMD_FLAGS).arg(&abi).arg(source);
         if !self.is_zig {
             return run(clang.arg("-o").arg(output)).map(drop);
         }

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use crate::table::{self, FAMILIES, Family};
-use crate::{Result, kfd, setting};
+use crate::{Result, installed, setting};
 
 pub struct Target {
     pub arch: String,
@@ -18,7 +18,7 @@ impl Target {
     }
 
     pub fn is_generic(&self) -> bool {
-        self.family.generic == Some(&self.arch)
+        self.arch.ends_with("-generic")
     }
 
     pub fn oldest_clang(&self) -> u32 {
@@ -37,7 +37,9 @@ pub fn choose() -> Result<Vec<Target>> {
         return requested(&list);
     }
     setting("HSA_OVERRIDE_GFX_VERSION");
-    let present = BTreeSet::from_iter(kfd::gpu_archs());
+    let mut present = BTreeSet::from_iter(installed::amd_archs());
+    // Every NVIDIA chip takes the same PTX.
+    present.extend(installed::has_nvidia_gpu().then(|| table::PTX_TARGET.into()));
     if present.is_empty() {
         return Ok(every_family().filter_map(|arch| Target::new(arch, false)).collect());
     }
@@ -59,7 +61,10 @@ fn requested(list: &str) -> Result<Vec<Target>> {
         match name {
             "none" if list.trim() == name => {}
             "all" => archs.extend(every_family()),
-            _ => archs.extend([table::without_features(name)]),
+            _ => {
+                let arch = table::without_features(name);
+                archs.insert(Family::of(arch).map_or(arch, |family| family.target_for(arch)));
+            }
         }
     }
     let unknown = |arch| {

@@ -6,9 +6,10 @@
 
 namespace flash {
 
-#define ATTENTION_KERNEL(name, C, body)                                                           \
-  FLASH_KERNEL(name, Params, C::kThreads, C::kPolicy.waves_per_simd, C::kBlockRows, C::kSlices) { \
-    if (block_index(p.grid) < p.grid.blocks) body<C>(p);                                          \
+#define ATTENTION_KERNEL(name, C, body)                                                         \
+  FLASH_KERNEL(name, Params, C::kThreads, C::kPolicy.waves_per_simd, C::kBlockRows, C::kSlices, \
+               C##Memory<C>::kBytes) {                                                          \
+    if (block_index(p.grid) < p.grid.blocks) body<C>(p);                                        \
   }
 
 // The second macro expands the dtype and the head dim before the first pastes them.

@@ -10,16 +10,19 @@
 namespace flash {
 
 template <class C>
+using KeyValueMemory = BlockMemory<C, QueryStream<C>>;
+
+template <class C>
 FLASH_INLINE void backward_key_value(const Params& p) {
-  using Stream = QueryStream<C>;
-  const BlockMemory<C, Stream> lds;
+  using Stream = typename KeyValueMemory<C>::Stream;
+  const KeyValueMemory<C> lds;
   const Work work = find_keys<C>(p);
   const Mask mask = Mask::of_keys(p);
-  const auto k = first_input<C>(times_sign<C>(OwnedRows<C>(p, p.k, work).load(), p.scale_sign));
-  const auto v = second_input<C>(OwnedRows<C>(p, p.v, work).load(), lds.parked);
+  const auto k = lds.keep_first(times_sign<C>(OwnedRows<C>(p, p.k, work).load(), p.scale_sign));
+  const auto v = lds.keep_second(OwnedRows<C>(p, p.v, work).load());
 
   Stream stream(p, work, mask.seen_by_any(work.block_rows));
-  const int lift = stream.choose_lift(p, work, lds.stages);
+  const int lift = stream.choose_lift(lds.stages);
   GradientScale<C> ds_scale;
   Tile<C, C::kSliceDim> dk, dv;
 
@@ -43,8 +46,8 @@ FLASH_INLINE void backward_key_value(const Params& p) {
                       FLASH_LAMBDA { return weights(row, i) * (ds(row, i) - residual[i]); });
         ds_scale.fit(ds, [&](int row, float factor) FLASH_LAMBDA { dk.scale_row(row, factor); });
 
-        multiply_add(dv, rounded(weights), stream.dout.slice(step));
         multiply_add(dk, rounded(ds), stream.q.slice(step));
+        multiply_add(dv, rounded(weights), stream.dout.slice(step));
       });
 
   const float unlift = power_of_two(-SavedSoftmax<C>::kLog2Gain - lift);

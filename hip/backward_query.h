@@ -34,7 +34,7 @@ FLASH_INLINE QueryRow<C> begin_row(const Params& p, const Work& work, int row, I
   terms.store(kDoutBound, bound);
 
   const int lift = kLiftsDout<C> ? lift_for(bound) : 0;
-  if constexpr (kLiftsDout<C>) dout.change_pairs(row, lift_pairs_by(lift));
+  if constexpr (kLiftsDout<C>) dout.change_pairs(row, C::Family::pair_scaler(lift));
   return {.softmax = {SavedSoftmax<C>::maximum_from(state.load(kMaximum)),
                       SavedSoftmax<C>::log2_gain_from(state.load(kSum))},
           .lift = lift,
@@ -42,17 +42,20 @@ FLASH_INLINE QueryRow<C> begin_row(const Params& p, const Work& work, int row, I
 }
 
 template <class C>
+using QueryMemory = BlockMemory<C, KeyStream<C, kBothWays, kByRows>>;
+
+template <class C>
 FLASH_INLINE void backward_query(const Params& p) {
-  using Stream = KeyStream<C, kBothWays, kByRows>;
-  const BlockMemory<C, Stream> lds;
+  using Stream = typename QueryMemory<C>::Stream;
+  const QueryMemory<C> lds;
   const Work work = find_queries<C>(p);
   const Mask mask = Mask::of_queries(p);
 
   QueryRow<C> rows[C::kLaneRows];
   Input<C> lifted_dout = OwnedRows<C>(p, p.dout, work).load();
   FLASH_FOR(row, C::kLaneRows) rows[row] = begin_row<C>(p, work, row, lifted_dout);
-  const auto dout = second_input<C>(lifted_dout, lds.parked);
-  const auto q = first_input<C>(times_sign<C>(OwnedRows<C>(p, p.q, work).load(), p.scale_sign));
+  const auto dout = lds.keep_second(lifted_dout);
+  const auto q = lds.keep_first(times_sign<C>(OwnedRows<C>(p, p.q, work).load(), p.scale_sign));
 
   Stream stream(p, work, mask.seen_by_any(work.block_rows));
   GradientScale<C> ds_scale;

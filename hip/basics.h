@@ -1,7 +1,7 @@
 // Types and small helpers, in the C++ that both clang for GPUs and the simulator's compiler take.
 #pragma once
 
-#if defined(__HIP__)
+#if defined(__HIP__) || defined(__CUDA__)
 #define FLASH_INLINE __attribute__((device, always_inline)) inline
 #define FLASH_LAMBDA __attribute__((always_inline))
 #else
@@ -67,6 +67,10 @@ constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 FLASH_INLINE float fmax(float a, float b) { return __builtin_fmaxf(a, b); }
 FLASH_INLINE float fabs(float x) { return __builtin_fabsf(x); }
 FLASH_INLINE float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+
+FLASH_INLINE float bf16_of_pair(u32 pair, int index) {
+  return bit_cast<float>(index == 0 ? pair << 16 : pair & 0xffff0000);
+}
 
 // For exponents from -126 to 127.
 FLASH_INLINE float power_of_two(int exponent) { return bit_cast<float>((exponent + 127) << 23); }

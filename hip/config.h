@@ -15,6 +15,8 @@ constexpr int kLaneRowsPerTile = Arch::kTileRows * Arch::kLanesPerRow / Arch::kW
 template <class T, int kDim, Pass kPass>
 struct Config {
   using Element = T;
+  // Arch, for members that only some families have: through here they are looked up at their use.
+  using Family = Arch;
   static constexpr bool kIsFp16 = kSame<T, fp16>;
   static constexpr int kHeadDim = kDim;
 

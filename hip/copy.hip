@@ -20,7 +20,7 @@ FLASH_INLINE void copy_row(const CopyParams& p, u64 index) {
   }
 }
 
-FLASH_KERNEL(flash_copy, CopyParams, kThreads, 1, kBlockRows, 1) {
+FLASH_KERNEL(flash_copy, CopyParams, kThreads, 1, kBlockRows, 1, 0) {
   if (block_index(p.grid) >= p.grid.blocks) return;
   const u64 first = u64(block_index(p.grid)) * kBlockRows + thread_index() / kThreadsPerRow;
   for (u64 index = first; index < p.rows; index += u64(p.grid.blocks) * kBlockRows) {

@@ -7,12 +7,15 @@
 namespace flash {
 
 template <class C>
+using ForwardMemory = BlockMemory<C, KeyStream<C, kByRows, kByColumns>>;
+
+template <class C>
 FLASH_INLINE void forward(const Params& p) {
-  using Stream = KeyStream<C, kByRows, kByColumns>;
-  const BlockMemory<C, Stream> lds;
+  using Stream = typename ForwardMemory<C>::Stream;
+  const ForwardMemory<C> lds;
   const Work work = find_queries<C>(p);
   const Mask mask = Mask::of_queries(p);
-  const auto q = first_input<C>(times_sign<C>(OwnedRows<C>(p, p.q, work).load(), p.scale_sign));
+  const auto q = lds.keep_first(times_sign<C>(OwnedRows<C>(p, p.q, work).load(), p.scale_sign));
 
   Stream stream(p, work, mask.seen_by_any(work.block_rows));
   OnlineSoftmax<C> softmax(p.log2_factor);

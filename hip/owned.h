@@ -55,8 +55,11 @@ class OwnedRows {
     return sum_across_row(sum);
   }
 
-  // Writes the block's slice of the columns.
-  FLASH_INLINE void store(const Tile<C, C::kSliceDim>& tile) const {
+  // Writes the block's slice of the columns, from a product by columns.
+  FLASH_INLINE void store(Tile<C, C::kSliceDim> tile) const {
+    FLASH_FOR(i, C::kRowTiles) FLASH_FOR(part, tile.kParts) {
+      tile.parts[i][part] = Arch::in_chunks(tile.parts[i][part]);
+    }
     if (is_f32_) {
       FLASH_FOR(row, C::kLaneRows) FLASH_FOR(quad, tile.kValues / 4) {
         const int i = 4 * quad;

@@ -72,6 +72,7 @@ struct CopyParams {
 struct Geometry {
   u32 rows_per_block;
   u32 slices;
+  u32 lds_bytes;
 };
 
 static_assert(sizeof(Rows) == 32 && sizeof(Elements) == 40);

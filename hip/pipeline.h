@@ -84,14 +84,23 @@ struct KeyStream {
   }
 };
 
-// A kernel's LDS.
-template <class C, class Stream>
+// A kernel's LDS: the stream's stages, then the owned inputs that live there.
+template <class C, class Streams>
 struct BlockMemory {
-  static constexpr int kStagesBytes = C::kBuffers * Stream::kStageBytes;
-  static constexpr int kParkedBytes = C::kPolicy.parks_second_input ? InputInLds<C>::kBytes : 0;
+  using Stream = Streams;
+  static constexpr int kFirstInput = C::kBuffers * Stream::kStageBytes;
+  static constexpr int kSecondInput = kFirstInput + lds_bytes_for<C>(C::kPolicy.first_input);
+  static constexpr int kBytes = kSecondInput + lds_bytes_for<C>(C::kPolicy.second_input);
 
-  Lds stages = lds_allocate<kStagesBytes + kParkedBytes>();
-  Lds parked = stages + kStagesBytes;
+  Lds stages = lds_allocate<kBytes>();
+
+  FLASH_INLINE auto keep_first(const Input<C>& input) const {
+    return keep<C, C::kPolicy.first_input>(input, stages + kFirstInput);
+  }
+
+  FLASH_INLINE auto keep_second(const Input<C>& input) const {
+    return keep<C, C::kPolicy.second_input>(input, stages + kSecondInput);
+  }
 };
 
 // Calls compute(step) for each step of the stream that meets `seen`, the rows that this wave sees.

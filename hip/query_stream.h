@@ -7,20 +7,6 @@
 
 namespace flash {
 
-// One fp32 value for each head and row of a batch entry.
-struct Column {
-  u64 data;
-  i64 head_stride, row_stride;
-
-  static FLASH_INLINE Column of(const Elements& tensor, u32 batch, int column) {
-    return {tensor.address(batch, 0, 0, column), tensor.head_stride, tensor.row_stride};
-  }
-
-  FLASH_INLINE float load(u32 head, u32 row) const {
-    return global_load<float>(data + head * head_stride + row * row_stride);
-  }
-};
-
 template <class C>
 class QueryStream {
   using Queries = Streamed<C, kBothWays, 0>;
@@ -29,7 +15,7 @@ class QueryStream {
 
  public:
   // Wave n brings number n, one row in each lane.
-  enum Number { kRowMaximum, kRowLog2Gain, kMinusEstimate, kRowResidual, kNumbers };
+  enum Number : int { kRowMaximum, kRowLog2Gain, kMinusEstimate, kRowResidual, kNumbers };
   static_assert(C::kWaves >= kNumbers && C::kTileRows <= Arch::kWaveSize);
 
   static constexpr int kStageBytes = Gradients::kEnd + kNumbers * kNumberBytes;
@@ -42,11 +28,9 @@ class QueryStream {
       : q(p, p.q, work),
         dout(p, p.dout, work),
         remaining(queries),
-        first_query_(queries.begin),
-        number_(Number(uniform(thread_index() / Arch::kWaveSize))) {
-    const Elements source = number_ < kMinusEstimate ? p.state : p.row_terms;
-    static_assert(kMaximum == 0 && kSum == 1 && kEstimate == 0 && kResidual == 1);
-    numbers_ = Column::of(source, work.batch, number_ % 2);
+        p_(p),
+        batch_(work.batch),
+        first_query_(queries.begin) {
     const u32 group = uniform(p.heads / p.kv_heads);
     head_ = work.kv_head * group;
     last_head_ = head_ + group - 1;
@@ -54,12 +38,13 @@ class QueryStream {
 
   // Chooses the exponent by which dO is lifted: one for the whole stream, since dV sums over it.
   // Call it before the first fetch. It borrows the start of `scratch`.
-  FLASH_INLINE int choose_lift(const Params& p, const Work& work, Lds scratch) {
+  FLASH_INLINE int choose_lift(Lds scratch) {
     if constexpr (kLiftsDout<C>) {
-      const int own = lift_for(thread_maximum(Column::of(p.row_terms, work.batch, kDoutBound)));
+      const int own = lift_for(thread_dout_bound());
       int lift = lift_for(0);
       while (Arch::any_lane(own < lift)) --lift;
-      if (Arch::lane() == 0) lds_store(scratch + thread_index() / Arch::kWaveSize * 4, lift);
+      const Lds own_slot = scratch + wave_index() * 4;
+      if (Arch::lane() == 0) lds_store(own_slot, lift);
       barrier();
       FLASH_FOR(wave, C::kWaves) lift = min(lift, lds_load<int>(scratch + wave * 4));
       barrier();
@@ -79,17 +64,21 @@ class QueryStream {
   FLASH_INLINE void fetch(Lds stage) {
     q.fetch(stage, head_, remaining);
     dout.fetch(stage, head_, remaining);
-    if (number_ >= kNumbers) return;
+    const int number = wave_index();
+    if (C::kWaves > kNumbers && number >= kNumbers) return;
     // Rows past the end are masked, so any real row's numbers do for them.
-    fetched_ = numbers_.load(head_, min(remaining.begin + Arch::lane(), remaining.end - 1));
+    const int row = min(remaining.begin + Arch::lane(), remaining.end - 1);
+    static_assert(kMaximum == 0 && kSum == 1 && kEstimate == 0 && kResidual == 1);
+    fetched_ = load(number < kMinusEstimate ? p_.state : p_.row_terms, head_, row, number & 1);
   }
 
   FLASH_INLINE void commit(Lds stage) {
-    if constexpr (kLiftsDout<C>) dout.image.change_pairs(lift_pairs_by(lift_));
+    if constexpr (kLiftsDout<C>) dout.image.change_pairs(C::Family::pair_scaler(lift_));
     q.commit(stage);
     dout.commit(stage);
-    if (number_ < kNumbers && Arch::lane() < C::kTileRows) {
-      lds_store(address(stage, number_, Arch::lane()), converted(fetched_));
+    const Number number = Number(wave_index());
+    if ((C::kWaves == kNumbers || number < kNumbers) && Arch::lane() < C::kTileRows) {
+      lds_store(address(stage, number, Arch::lane()), converted(number, fetched_));
     }
   }
 
@@ -113,27 +102,31 @@ class QueryStream {
     return stage + row * 4 + (Gradients::kEnd + number * kNumberBytes);
   }
 
-  FLASH_INLINE float converted(float value) const {
-    if (number_ == kRowMaximum) return SavedSoftmax<C>::maximum_from(value);
-    if (number_ == kRowLog2Gain) return SavedSoftmax<C>::log2_gain_from(value);
-    return plain_nan((number_ == kMinusEstimate ? -value : value) * power_of_two(lift_));
+  FLASH_INLINE float load(const Elements& tensor, u32 head, int row, int column) const {
+    return global_load<float>(tensor.address(batch_, head, row, column));
+  }
+
+  FLASH_INLINE float converted(Number number, float value) const {
+    if (number == kRowMaximum) return SavedSoftmax<C>::maximum_from(value);
+    if (number == kRowLog2Gain) return SavedSoftmax<C>::log2_gain_from(value);
+    return plain_nan((number == kMinusEstimate ? -value : value) * power_of_two(lift_));
   }
 
   // Over this thread's share of the whole stream.
-  FLASH_INLINE float thread_maximum(Column column) const {
+  FLASH_INLINE float thread_dout_bound() const {
     float bound = 0;
     for (u32 head = head_; head <= last_head_; ++head) {
 #pragma unroll 4
       for (int row = remaining.begin + thread_index(); row < remaining.end; row += C::kThreads) {
-        bound = fmax(bound, column.load(head, row));
+        bound = fmax(bound, load(p_.row_terms, head, row, kDoutBound));
       }
     }
     return bound;
   }
 
+  const Params& p_;
+  u32 batch_;
   int first_query_;
-  Number number_;
-  Column numbers_;
   u32 head_, last_head_;
   int lift_ = 0;
   float fetched_ = 0;

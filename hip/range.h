@@ -14,11 +14,6 @@ constexpr bool kLiftsDout = C::kIsFp16 && Arch::kFlushesSubnormals;
 // there is no room for that, what stays subnormal is below 2^-29 of the bound.
 FLASH_INLINE int lift_for(float bound) { return clamp(15 - exponent_of(bound), 0, 10); }
 
-FLASH_INLINE auto lift_pairs_by(int exponent) {
-  const u32 factors = f16_pair(power_of_two(exponent), power_of_two(exponent));
-  return [=](u32 pair) FLASH_LAMBDA { return multiply_f16_pairs(pair, factors); };
-}
-
 // A scale for each owned row of dS, found online like softmax's reference.
 //
 // No bound known beforehand is tight enough: dS can be any amount smaller than P * |dO| * |V|.

@@ -27,51 +27,43 @@ class InputAsOperands {
   Arch::Operand operands_[C::kRowTiles][kStrips];
 };
 
-// Usable after the next barrier. `Family` defers the lookup of read_operand, which only the
-// families that choose this form have.
-template <class C, class Family = Arch>
+// Usable after the next barrier.
+template <class C>
 class InputInLds {
-  static constexpr int kPitch = C::kHeadDim * kElementBytes + kChunkBytes;
+  static constexpr int kOperandBytes = Arch::kTileRows * kStrip * kElementBytes;
 
  public:
   static constexpr int kStrips = Input<C>::kStrips;
-  static constexpr int kBytes = C::kBlockRows * kPitch;
 
-  FLASH_INLINE InputInLds(const Input<C>& input, Lds block_rows)
-      : rows_(block_rows + thread_index() / Arch::kWaveSize * C::kWaveRows * kPitch) {
-    FLASH_FOR(row, C::kLaneRows) FLASH_FOR(strip, kStrips) {
-      const int offset = C::row_in_wave(row) * kPitch + column_of(strip * kChunk) * kElementBytes;
-      lds_store(rows_ + offset, input.chunks[strip][row]);
+  FLASH_INLINE InputInLds(const Input<C>& input, Lds block_room)
+      : room_(block_room + wave_index() * C::kRowTiles * kStrips * kOperandBytes) {
+    FLASH_FOR(tile, C::kRowTiles) FLASH_FOR(strip, kStrips) {
+      C::Family::park(room(tile, strip), &input.chunks[strip][tile * kLaneRowsPerTile]);
     }
   }
 
   FLASH_INLINE Arch::Operand operand(int row_tile, int strip) const {
-    const int offset = row_tile * Arch::kTileRows * kPitch + strip * kStrip * kElementBytes;
-    return Family::read_operand(rows_ + offset, kPitch);
+    return C::Family::parked(room(row_tile, strip));
   }
 
  private:
-  Lds rows_;
+  FLASH_INLINE Lds room(int row_tile, int strip) const {
+    return room_ + (row_tile * kStrips + strip) * kOperandBytes;
+  }
+
+  Lds room_;
 };
 
-// Q or K, which gives the scores.
 template <class C>
-FLASH_INLINE auto first_input(const Input<C>& input) {
-  if constexpr (C::kPolicy.packs_first_input) {
-    return input;
-  } else {
-    return InputAsOperands<C>(input);
-  }
+constexpr int lds_bytes_for(Home home) {
+  return home == Home::kLds ? C::kBlockRows * C::kHeadDim * kElementBytes : 0;
 }
 
-// dO or V, which gives dP.
-template <class C>
-FLASH_INLINE auto second_input(const Input<C>& input, Lds room) {
-  if constexpr (C::kPolicy.parks_second_input) {
-    return InputInLds<C>(input, room);
-  } else {
-    return InputAsOperands<C>(input);
-  }
+template <class C, Home kHome>
+FLASH_INLINE auto keep(const Input<C>& input, Lds room) {
+  if constexpr (kHome == Home::kOperands) return InputAsOperands<C>(input);
+  if constexpr (kHome == Home::kPacked) return input;
+  if constexpr (kHome == Home::kLds) return InputInLds<C>(input, room);
 }
 
 }  // namespace flash

@@ -48,7 +48,7 @@ FLASH_INLINE Work find_work(const Params& p, int length, u32 group, bool last_ti
 
   const u32 order = in_kv_head / C::kSlices / group;
   const int first = uniform((last_tile_first ? tiles - 1 - order : order) * C::kBlockRows);
-  const int wave_first = first + uniform(thread_index() / Arch::kWaveSize) * C::kWaveRows;
+  const int wave_first = first + wave_index() * C::kWaveRows;
   const u32 kv_head = uniform(batch_and_kv_head % p.kv_heads);
   return {.batch = u32(uniform(batch_and_kv_head / p.kv_heads)),
           .head = u32(uniform(kv_head * group + in_kv_head / C::kSlices % group)),

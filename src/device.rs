@@ -4,10 +4,11 @@ use std::fmt;
 use std::str::FromStr;
 use std::sync::Arc;
 
+use crate::gpu::Vendor;
 use crate::problem::MAX_HEAD_DIM;
 use crate::{DType, Error, Result, cpu, gpu};
 
-/// The name of a device. It parses from, and prints as, `cpu` or `hip:N`.
+/// The name of a device. It parses from, and prints as, `cpu`, `hip:N` or `cuda:N`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum DeviceId {
@@ -15,6 +16,17 @@ pub enum DeviceId {
     Cpu,
     /// An AMD GPU, by its index in the HIP runtime.
     Hip(u32),
+    /// An NVIDIA GPU, by its index in the CUDA driver.
+    Cuda(u32),
+}
+
+impl DeviceId {
+    pub(crate) fn of(vendor: Vendor, index: u32) -> Self {
+        match vendor {
+            Vendor::Amd => Self::Hip(index),
+            Vendor::Nvidia => Self::Cuda(index),
+        }
+    }
 }
 
 impl fmt::Display for DeviceId {
@@ -22,6 +34,7 @@ impl fmt::Display for DeviceId {
         match self {
             Self::Cpu => f.pad("cpu"),
             Self::Hip(index) => f.pad(&format!("hip:{index}")),
+            Self::Cuda(index) => f.pad(&format!("cuda:{index}")),
         }
     }
 }
@@ -31,9 +44,10 @@ impl FromStr for DeviceId {
 
     fn from_str(name: &str) -> Result<Self> {
         let hip = || name.strip_prefix("hip:")?.parse().ok().map(Self::Hip);
-        (name == "cpu").then_some(Self::Cpu).or_else(hip).ok_or_else(|| {
+        let cuda = || name.strip_prefix("cuda:")?.parse().ok().map(Self::Cuda);
+        (name == "cpu").then_some(Self::Cpu).or_else(hip).or_else(cuda).ok_or_else(|| {
             let reason = format!("{name:?} names no device of this library");
-            Error::invalid("device", reason, "use `cpu` or `hip:N`, such as `hip:0`")
+            Error::invalid("device", reason, "use `cpu`, `hip:N` or `cuda:N`, such as `hip:0`")
         })
     }
 }
@@ -46,9 +60,9 @@ pub struct DeviceInfo {
     pub id: DeviceId,
     /// The product name.
     pub name: String,
-    /// A GPU's architecture (`gfx90a`), or the instruction set that the CPU kernels use (`avx2`).
+    /// A GPU's architecture (`gfx90a`, `sm_90`), or the instruction set that the CPU kernels use (`avx2`).
     pub arch: String,
-    /// HIP's count of multiprocessors, or the threads of the current `rayon` pool.
+    /// The runtime's count of multiprocessors, or the threads of the current `rayon` pool.
     pub processors: usize,
 }
 
@@ -79,11 +93,15 @@ impl Device {
     }
 
     /// Opens a device. A GPU's kernels are loaded the first time, and never during a call.
+    ///
+    /// NVIDIA's driver compiles them then, unless its cache has them from an earlier run.
     pub fn open(id: DeviceId) -> Result<Self> {
-        match id {
-            DeviceId::Cpu => Ok(Self::cpu()),
-            DeviceId::Hip(index) => Ok(Self { gpu: Some(gpu::Context::open(index)?) }),
-        }
+        let gpu = match id {
+            DeviceId::Cpu => None,
+            DeviceId::Hip(index) => Some(gpu::Context::open(Vendor::Amd, index)?),
+            DeviceId::Cuda(index) => Some(gpu::Context::open(Vendor::Nvidia, index)?),
+        };
+        Ok(Self { gpu })
     }
 
     /// The largest GPU that this build has kernels for, or the CPU on a machine without a GPU.

@@ -23,15 +23,16 @@ impl Stream {
         Ok(Self::on(device, device.gpu().map(gpu::Stream::new).transpose()?))
     }
 
-    /// Wraps a framework's `hipStream_t`; null is the default stream.
+    /// Wraps a framework's `hipStream_t` or `cudaStream_t`; null is the default stream.
     ///
     /// [`Attention::run`](crate::Attention::run) neither allocates nor synchronises on such a
     /// stream, so a call that needs a workspace must be given one.
     ///
     /// # Safety
     ///
-    /// `handle` must be a stream of `device` in the HIP runtime that this process has loaded. It
-    /// must stay valid while the result, or any [`Tensor`] that was used on it, is alive.
+    /// `handle` must be a stream of `device` in the HIP runtime that this process has loaded, or
+    /// in its primary CUDA context. It must stay valid while the result, or any [`Tensor`] that was
+    /// used on it, is alive.
     pub unsafe fn from_raw(device: &Device, handle: *mut c_void) -> Result<Self> {
         let Some(context) = device.gpu() else {
             return Err(Error::invalid(
@@ -44,7 +45,7 @@ impl Stream {
         Ok(Self::on(device, Some(unsafe { gpu::Stream::borrow(context, handle) })))
     }
 
-    /// The `hipStream_t` of a GPU stream, to queue other work in order with this library's.
+    /// The runtime's handle of a GPU stream, to queue other work in order with this library's.
     pub fn as_raw(&self) -> Option<*mut c_void> {
         self.gpu.as_ref().map(gpu::Stream::handle)
     }

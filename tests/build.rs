@@ -25,7 +25,12 @@ impl Build {
         command
             .env("CARGO_TARGET_DIR", scratch().join("target"))
             .env("CARGO_PROFILE_DEV_OPT_LEVEL", "0");
-        for name in ["FLASH_ATTN_HIP_ARCHS", "FLASH_ATTN_HIP_CLANG", "FLASH_ATTN_HIP_RUNTIME"] {
+        for name in [
+            "FLASH_ATTN_HIP_ARCHS",
+            "FLASH_ATTN_HIP_CLANG",
+            "FLASH_ATTN_HIP_RUNTIME",
+            "FLASH_ATTN_HIP_CUDA_DRIVER",
+        ] {
             command.env_remove(name);
         }
         Self { command }
@@ -56,7 +61,9 @@ impl Build {
 
     fn on_simulated(self, arch: &str) -> Self {
         let simulator = env::var_os("FLASH_ATTN_HIP_RUNTIME").unwrap();
-        self.env("FLASH_ATTN_HIP_RUNTIME", simulator).env("FLASH_SIM_ARCHS", arch)
+        self.env("FLASH_ATTN_HIP_RUNTIME", &simulator)
+            .env("FLASH_ATTN_HIP_CUDA_DRIVER", simulator)
+            .env("FLASH_SIM_ARCHS", arch)
     }
 
     /// Whether it succeeded, and all that it printed.
@@ -111,9 +118,11 @@ fn the_ziglang_package_is_compiler_enough() {
         return common::skip("with zig: `pip install ziglang`");
     }
     if can_hide_compilers() {
-        let build = Build::example().with_only(&["python3"]).env("FLASH_ATTN_HIP_ARCHS", "gfx950");
-        // The first GPU has no kernels in this build, and must not get in the way.
-        build.on_simulated("gfx942,gfx950").expect(true, &["on hip:1", RESULT]);
+        let build =
+            || Build::example().with_only(&["python3"]).env("FLASH_ATTN_HIP_ARCHS", "gfx950,sm_90");
+        // The larger GPUs have no kernels in this build, and must not get in the way.
+        build().on_simulated("gfx942,gfx950").expect(true, &["on hip:1", RESULT]);
+        build().on_simulated("gfx942,sm_89").expect(true, &["on cuda:0", RESULT]);
     }
 }
 

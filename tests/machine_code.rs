@@ -1,4 +1,4 @@
-//! What the compiler made of the kernels.
+//! What the compiler made of the kernels for AMD.
 
 mod common;
 
@@ -15,10 +15,13 @@ struct Instruction {
 /// A kernel's instructions by address.
 type Code = BTreeMap<u64, Instruction>;
 
-fn attention_objects() -> Vec<&'static CodeObject> {
-    let objects: Vec<_> = code_objects().iter().filter(|object| object.name != "copy").collect();
+fn amd_objects() -> Vec<&'static CodeObject> {
+    let objects: Vec<_> = code_objects()
+        .iter()
+        .filter(|object| object.name != "copy" && object.arch.starts_with("gfx"))
+        .collect();
     if objects.is_empty() {
-        common::skip("on machine code: this build has no kernels");
+        common::skip("on machine code: this build has no AMD kernels");
     }
     objects
 }
@@ -103,9 +106,9 @@ fn expected(object: &CodeObject) -> [&'static str; 2] {
 
 #[test]
 fn no_kernel_spills() {
-    for object in attention_objects() {
+    for object in amd_objects() {
         for kernel in object.kernels {
-            assert_eq!(kernel.scratch_bytes, 0, "{} on {}", kernel.symbol, object.arch);
+            assert_eq!(kernel.scratch_bytes, Some(0), "{} on {}", kernel.symbol, object.arch);
         }
     }
 }
@@ -113,7 +116,7 @@ fn no_kernel_spills() {
 #[test]
 fn every_main_loop_has_its_matrix_instruction_and_wide_loads() {
     let Some(objdump) = objdump() else { return };
-    for object in attention_objects() {
+    for object in amd_objects() {
         let [product, load] = expected(object);
         for kernel in object.kernels {
             let code = disassemble(&objdump, object, kernel.symbol);

@@ -4,7 +4,9 @@ mod common;
 
 use std::ops::RangeInclusive;
 
-use flash_attn_hip::conformance::{Call, Inputs, Kind, Limits, Placement, Random, Shape};
+use flash_attn_hip::conformance::{
+    Call, ELEMENTS_FOR_BIAS, Inputs, Kind, Limits, Placement, Random, Shape,
+};
 use flash_attn_hip::{DType, Device, DeviceId, Stream, Workload};
 
 const TILE_EDGES: [usize; 5] = [16, 32, 64, 128, 256];
@@ -38,7 +40,15 @@ impl Trial {
         let factor = random.pick(&[None, None, None, Some(0.5), Some(1.5), Some(-1.0), Some(0.0)]);
         let strided = [(); 4].map(|()| random.pick(&Placement::ALL));
         Self {
-            shape: Shape { batch, queries, keys, heads, kv_heads, head_dim, causal },
+            shape: with_enough_weights(Shape {
+                batch,
+                queries,
+                keys,
+                heads,
+                kv_heads,
+                head_dim,
+                causal,
+            }),
             scale: factor.map(|factor| factor / (head_dim as f32).sqrt()),
             placements: random.pick(&[[Placement::Contiguous; 4], strided]),
         }
@@ -58,6 +68,17 @@ impl Trial {
         };
         Some(format!("{}, seed {seed}: {call}\n  {problem}", common::label(stream.device())))
     }
+}
+
+/// Lengthens the shorter side of a call whose bias is limited. A whole row of a result shares the
+/// rounding of a weight, so with few weights even rounding to nearest leaves a bias by chance.
+fn with_enough_weights(mut shape: Shape) -> Shape {
+    let Shape { batch, queries, keys, heads, kv_heads, head_dim, .. } = shape;
+    let elements = batch * (queries * heads).max(keys * kv_heads) * head_dim;
+    while elements >= ELEMENTS_FOR_BIAS && shape.weights() < ELEMENTS_FOR_BIAS {
+        *if shape.queries < shape.keys { &mut shape.queries } else { &mut shape.keys } += 16;
+    }
+    shape
 }
 
 /// At or beside the edge of a tile, tiny, or anywhere.

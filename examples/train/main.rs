@@ -26,7 +26,7 @@ use training::{largest_gap, train};
 /// Train a small transformer with flash attention and with float64 attention, and plot the losses
 #[derive(Parser)]
 struct Args {
-    /// `cpu` or `hip:N` [default: the largest usable GPU, or the CPU if there is no GPU]
+    /// `cpu`, `hip:N` or `cuda:N` [default: the largest usable GPU, or the CPU if there is no GPU]
     #[arg(long)]
     device: Option<DeviceId>,
 

@@ -1,8 +1,8 @@
-// Memory, barriers and entry points on AMD GPUs. This is the one header that the simulator
-// replaces, so include it with angle brackets.
+// Memory, barriers and entry points on AMD GPUs. The simulator replaces this header, so include it
+// with angle brackets.
 #pragma once
 
-#include "basics.h"
+#include "arch/address_spaces.h"
 
 // Declares a kernel and its Geometry. The function's body follows.
 #define FLASH_KERNEL(name, Argument, threads, waves_per_simd, ...)                           \
@@ -26,6 +26,14 @@ FLASH_INLINE u32 block_y() { return __builtin_amdgcn_workgroup_id_y(); }
 
 // Moves a value that all lanes agree on to a scalar register.
 FLASH_INLINE int uniform(int value) { return __builtin_amdgcn_readfirstlane(value); }
+
+FLASH_INLINE int wave_index() {
+#if defined(__GFX9__)
+  return uniform(thread_index() / 64);
+#else
+  return uniform(thread_index() / 32);
+#endif
+}
 
 // The compiler moves no instruction across this.
 FLASH_INLINE void scheduling_fence() { __builtin_amdgcn_sched_barrier(0); }
@@ -63,18 +71,6 @@ FLASH_INLINE u32 multiply_f16_pairs(u32 a, u32 b) {
   return bit_cast<u32>(bit_cast<f16x2>(a) * bit_cast<f16x2>(b));
 }
 
-// Global memory, one value at a time.
-
-template <class T>
-FLASH_INLINE T global_load(u64 address) {
-  return *(const __attribute__((address_space(1))) T*)address;
-}
-
-template <class T>
-FLASH_INLINE void global_store(u64 address, T value) {
-  *(__attribute__((address_space(1))) T*)address = value;
-}
-
 // Global memory through a descriptor: past `bytes`, loads give zero and stores are dropped.
 
 __attribute__((device)) u32x4 raw_buffer_load(u32x4 descriptor, u32 offset, u32 scalar_offset,
@@ -103,25 +99,11 @@ struct Buffer {
   }
 };
 
-// LDS.
-
-using Lds = __attribute__((address_space(3))) char*;
-
 // A kernel calls this once.
 template <int kBytes>
 FLASH_INLINE Lds lds_allocate() {
   __attribute__((shared, aligned(16))) static char memory[kBytes];
   return (Lds)memory;
-}
-
-template <class T>
-FLASH_INLINE T lds_load(Lds address) {
-  return *(const __attribute__((address_space(3), may_alias)) T*)address;
-}
-
-template <class T>
-FLASH_INLINE void lds_store(Lds address, T value) {
-  *(__attribute__((address_space(3), may_alias)) T*)address = value;
 }
 
 // Orders the block's LDS accesses.

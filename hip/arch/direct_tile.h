@@ -27,7 +27,7 @@ class DirectTile {
   static constexpr int kBytes = kPanels * kPanelBytes;
 
   FLASH_INLINE DirectTile(u32 row_stride, int head_dim, int slice_begin)
-      : slice_begin_(slice_begin), first_panel_(uniform(thread_index() / 64) * kWavePanels) {
+      : slice_begin_(slice_begin), first_panel_(wave_index() * kWavePanels) {
     FLASH_FOR(i, kWavePanels) {
       const int panel = first_panel_ + i;
       const int row = panel / kPanelsAcross * kPanelRows + Mfma::lane() / 4;

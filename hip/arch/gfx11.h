@@ -53,14 +53,18 @@ struct Arch : Pairs {
   }
 
   static FLASH_INLINE Fragment read_fragment(Lds origin, int pitch) {
-    const Lds row = origin + lane() % 16 * pitch;
-    const Chunk a = lds_load<Chunk>(row), b = lds_load<Chunk>(row + kChunkBytes);
-    return Fragment{a[0], a[1], a[2], a[3], b[0], b[1], b[2], b[3]};
+    return join(origin + lane() % 16 * pitch, kChunkBytes);
   }
 
-  static FLASH_INLINE Operand read_operand(Lds origin, int pitch) {
-    return read_fragment(origin, pitch);
+  static FLASH_INLINE void park(Lds room, const Chunk* rows) {
+    lds_store(room + lane() * kChunkBytes, rows[0]);
   }
+
+  static FLASH_INLINE Operand parked(Lds room) {
+    return join(room + lane() % 16 * kChunkBytes, 16 * kChunkBytes);
+  }
+
+  static FLASH_INLINE Accumulator in_chunks(Accumulator sums) { return sums; }
 
   static FLASH_INLINE Accumulator multiply_add(fp16, Operand owned, Fragment streamed,
                                                Accumulator sums) {
@@ -90,7 +94,7 @@ struct Arch : Pairs {
       return {.waves = 8,
               .tile_rows = 16,
               .buffers = 2,
-              .packs_first_input = true,
+              .first_input = Home::kPacked,
               .read_ahead = 0,
               .waves_per_simd = 4};
     }
@@ -102,10 +106,16 @@ struct Arch : Pairs {
             .tile_rows = 16,
             .buffers = head_dim == 128 && pass == Pass::kQuery ? 2 : 1,
             .slices = head_dim == 128 ? 1 : 4,
-            .packs_first_input = true,
-            .parks_second_input = true,
+            .first_input = Home::kPacked,
+            .second_input = Home::kLds,
             .read_ahead = 1,
             .waves_per_simd = 2};
+  }
+
+ private:
+  static FLASH_INLINE u32x8 join(Lds first, int bytes_to_second) {
+    const Chunk a = lds_load<Chunk>(first), b = lds_load<Chunk>(first + bytes_to_second);
+    return u32x8{a[0], a[1], a[2], a[3], b[0], b[1], b[2], b[3]};
   }
 };
 

@@ -18,6 +18,12 @@ struct Arch : Mfma {
     return lds_load<Chunk>(origin + (lane() % 32 * pitch + lane() / 32 * kChunkBytes));
   }
 
+  // Multiplies pairs of fp16 by 2^exponent. Vector arithmetic keeps subnormals.
+  static FLASH_INLINE auto pair_scaler(int exponent) {
+    const u32 factors = f16_pair(power_of_two(exponent), power_of_two(exponent));
+    return [=](u32 pair) FLASH_LAMBDA { return multiply_f16_pairs(pair, factors); };
+  }
+
   // Two instructions, each over half of every lane's chunk.
   template <class T>
   static FLASH_INLINE Accumulator multiply_add(T, Operand owned, Fragment streamed,

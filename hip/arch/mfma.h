@@ -32,6 +32,8 @@ struct Mfma : Pairs {
 
   static FLASH_INLINE Operand operand(const Chunk* rows) { return rows[0]; }
 
+  static FLASH_INLINE Accumulator in_chunks(Accumulator sums) { return sums; }
+
   template <class Combine>
   static FLASH_INLINE float across_row(float value, Combine combine) {
     const int other = __builtin_amdgcn_ds_bpermute(4 * (lane() ^ 32), bit_cast<int>(value));

@@ -11,9 +11,7 @@ FLASH_INLINE u32 seconds(u32 a, u32 b) { return __builtin_amdgcn_perm(b, a, 0x07
 
 struct Pairs {
   static FLASH_INLINE float widen(fp16, u32 pair, int index) { return f16_of_pair(pair, index); }
-  static FLASH_INLINE float widen(bf16, u32 pair, int index) {
-    return bit_cast<float>(index == 0 ? pair << 16 : pair & 0xffff0000);
-  }
+  static FLASH_INLINE float widen(bf16, u32 pair, int index) { return bf16_of_pair(pair, index); }
 
   // To nearest even. A NaN survives if its low 16 bits are clear, as they are in one that
   // arithmetic made or a 16-bit input brought.

@@ -5,6 +5,13 @@ namespace flash {
 
 enum class Pass { kForward, kQuery, kKeyValue };
 
+// Where a wave keeps an owned input through the main loop, from the fastest to the smallest.
+enum class Home {
+  kOperands,  // In registers, as the matrix instruction takes it.
+  kPacked,    // In registers, and turned into operands at each use.
+  kLds,
+};
+
 // A wave owns some rows (queries, or keys in the dK/dV phase) and keeps their results in
 // registers, while the block streams the other side's rows through LDS.
 struct Policy {
@@ -18,10 +25,9 @@ struct Policy {
   int buffers;
   // Blocks that compute the same scores, each for its slice of the results' columns.
   int slices = 1;
-  // Ways to save registers: the owned Q or K stays packed and is turned into operands at each use;
-  // the owned dO or V stays in LDS.
-  bool packs_first_input = false;
-  bool parks_second_input = false;
+  // Of Q or K, which gives the scores; and of dO or V, which gives dP.
+  Home first_input = Home::kOperands;
+  Home second_input = Home::kOperands;
   // Fragments that are read from LDS ahead of the one being multiplied.
   int read_ahead = 2;
   // The occupancy that the register allocator must leave room for.

@@ -5,20 +5,23 @@ use std::fmt;
 use super::table::{self, Family};
 use crate::{DeviceInfo, Error, Result};
 
-/// One embedded ELF file of GPU machine code.
+/// One embedded file of GPU code: ELF for AMD, and PTX for NVIDIA.
 #[non_exhaustive]
 pub struct CodeObject {
     /// The chip or generic target that it was compiled for.
     pub arch: &'static str,
     /// What it holds, such as `bf16_d128`. Unique within an architecture.
     pub name: &'static str,
+    /// A name for the file, such as `gfx90a-bf16_d128.co`.
+    pub file_name: &'static str,
     /// The file.
     pub bytes: &'static [u8],
     /// Its kernels.
     pub kernels: &'static [KernelInfo],
 }
 
-/// A kernel's resources, as the compiler recorded them.
+/// A kernel's resources, as the compiler recorded them. The optional ones are unknown for PTX,
+/// whose registers the driver assigns.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct KernelInfo {
@@ -27,13 +30,13 @@ pub struct KernelInfo {
     /// Threads per block.
     pub threads: u32,
     /// Vector registers per lane, the accumulation registers included.
-    pub vector_registers: u32,
+    pub vector_registers: Option<u32>,
     /// Scalar registers per wave.
-    pub scalar_registers: u32,
+    pub scalar_registers: Option<u32>,
     /// LDS per block.
     pub lds_bytes: u32,
     /// Scratch memory per lane. Anything but 0 is a spill.
-    pub scratch_bytes: u32,
+    pub scratch_bytes: Option<u32>,
     /// The queries or keys that one block owns.
     pub(super) rows_per_block: u32,
     /// The blocks that share those rows, each with a slice of the head dim.

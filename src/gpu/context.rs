@@ -1,21 +1,20 @@
 //! One GPU with its kernels loaded.
 
-use std::collections::BTreeMap;
 use std::ffi::CString;
 use std::ptr::null_mut;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use super::catalog::{self, CodeObject, KernelInfo};
 use super::discover;
-use super::hip::api::Handle;
-use super::hip::{Hip, call};
-use super::table::{COPY_KERNEL, Family, Unit};
-use crate::{DeviceInfo, Error, Result, Workload};
+use super::runtime::api::Handle;
+use super::runtime::{Entry, Runtime, call};
+use super::table::{COPY_KERNEL, Family, Unit, Vendor};
+use crate::{DeviceId, DeviceInfo, Error, Result, Workload};
 
 /// A GPU. There is one context for each, and it lives as long as the process.
 pub(crate) struct Context {
     pub info: DeviceInfo,
-    pub(super) hip: &'static Hip,
+    pub(super) runtime: &'static Runtime,
     index: u32,
     /// Or why this build has none for this GPU.
     kernels: Result<Kernels>,
@@ -38,30 +37,28 @@ pub(crate) struct AttentionKernels {
 
 #[derive(Clone, Copy)]
 pub(super) struct Kernel {
-    pub function: Handle,
+    pub entry: Entry,
     pub info: &'static KernelInfo,
 }
 
-// SAFETY: HIP's function handles are immutable and may be used from any thread.
-unsafe impl Send for Kernel {}
-// SAFETY: as above.
-unsafe impl Sync for Kernel {}
-
 impl Context {
-    pub fn open(index: u32) -> Result<Arc<Self>> {
-        static OPEN: Mutex<BTreeMap<u32, Arc<Context>>> = Mutex::new(BTreeMap::new());
+    pub fn open(vendor: Vendor, index: u32) -> Result<Arc<Self>> {
+        static OPEN: Mutex<Vec<Arc<Context>>> = Mutex::new(Vec::new());
         let mut open = OPEN.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(context) = open.get(&index) {
+        if let Some(context) = open.iter().find(|open| open.info.id == DeviceId::of(vendor, index))
+        {
             return Ok(context.clone());
         }
-        let hip = discover::runtime_with(index)?;
-        let info = hip.describe(index)?;
+        let runtime = discover::runtime_with(vendor, index)?;
+        let info = runtime.describe(index)?;
         let kernels = match catalog::for_gpu(&info) {
-            Ok(objects) => Ok(hip.on_device(index, || Kernels::load(hip, &info, &objects))?),
+            Ok(objects) => {
+                Ok(runtime.on_device(index, || Kernels::load(runtime, &info, &objects))?)
+            }
             Err(none_built) => Err(none_built),
         };
-        let context = Arc::new(Self { info, hip, index, kernels, queueing: Mutex::default() });
-        open.insert(index, context.clone());
+        let context = Arc::new(Self { info, runtime, index, kernels, queueing: Mutex::default() });
+        open.push(context.clone());
         Ok(context)
     }
 
@@ -83,8 +80,8 @@ impl Context {
     }
 
     /// Runs `work` with this GPU as the thread's current device.
-    pub(super) fn enter<T>(&self, work: impl FnOnce(&Hip) -> Result<T>) -> Result<T> {
-        self.hip.on_device(self.index, || work(self.hip))
+    pub(super) fn enter<T>(&self, work: impl FnOnce(&Runtime) -> Result<T>) -> Result<T> {
+        self.runtime.on_device(self.index, || work(self.runtime))
     }
 
     fn kernels(&self) -> Result<&Kernels> {
@@ -93,10 +90,16 @@ impl Context {
 }
 
 impl Kernels {
-    fn load(hip: &'static Hip, gpu: &DeviceInfo, objects: &[&'static CodeObject]) -> Result<Self> {
+    fn load(
+        runtime: &'static Runtime,
+        gpu: &DeviceInfo,
+        objects: &[&'static CodeObject],
+    ) -> Result<Self> {
         let modules = objects
             .iter()
-            .map(|object| Module::load(hip, object).map_err(|error| explain(error, gpu, object)))
+            .map(|object| {
+                Module::load(runtime, object).map_err(|error| explain(error, gpu, object))
+            })
             .collect::<Result<Vec<_>>>()?;
         let kernel = |symbol: &str| {
             let found = modules.iter().find_map(|module| module.kernel(symbol));
@@ -123,7 +126,7 @@ impl Kernels {
 /// A generic target is the one refusal to load that the user can fix.
 fn explain(error: Error, gpu: &DeviceInfo, object: &CodeObject) -> Error {
     match Family::of(object.arch) {
-        Some(family) if family.generic == Some(object.arch) => Error::unsupported(
+        Some(family) if object.arch.ends_with("-generic") => Error::unsupported(
             gpu.id,
             format!("{error}; {} code needs ROCm 6.4 or later", object.arch),
             catalog::rebuild_advice(&gpu.arch, family),
@@ -133,35 +136,35 @@ fn explain(error: Error, gpu: &DeviceInfo, object: &CodeObject) -> Error {
 }
 
 struct Module {
-    hip: &'static Hip,
+    runtime: &'static Runtime,
     handle: Handle,
     object: &'static CodeObject,
 }
 
 impl Module {
-    fn load(hip: &'static Hip, object: &'static CodeObject) -> Result<Self> {
+    fn load(runtime: &'static Runtime, object: &'static CodeObject) -> Result<Self> {
         let mut handle = null_mut();
-        // SAFETY: the bytes are a whole, static ELF file.
-        unsafe { call!(hip, hipModuleLoadData(&mut handle, object.bytes.as_ptr().cast()))? };
-        Ok(Self { hip, handle, object })
+        let is_ptx = Family::of(object.arch).is_some_and(|family| family.vendor == Vendor::Nvidia);
+        let terminated = is_ptx.then(|| [object.bytes, b"\0"].concat());
+        let image = terminated.as_deref().unwrap_or(object.bytes);
+        // SAFETY: the image is a whole, static ELF file, or a C string that the driver compiles now.
+        unsafe { call!(runtime, module_load(&mut handle, image.as_ptr()))? };
+        Ok(Self { runtime, handle, object })
     }
 
     /// `None` if the symbol belongs to another module.
     fn kernel(&self, symbol: &str) -> Option<Result<Kernel>> {
         let info = self.object.kernels.iter().find(|kernel| kernel.symbol == symbol)?;
         let name = CString::new(symbol).ok()?;
-        let mut function = null_mut();
-        // SAFETY: the module is loaded and the name is a C string.
-        let found = unsafe {
-            call!(self.hip, hipModuleGetFunction(&mut function, self.handle, name.as_ptr()))
-        };
-        Some(found.map(|()| Kernel { function, info }))
+        // SAFETY: the module is loaded, and its device is current.
+        let entry = unsafe { self.runtime.entry(self.handle, &name, info.lds_bytes) };
+        Some(entry.map(|entry| Kernel { entry, info }))
     }
 }
 
 impl Drop for Module {
     fn drop(&mut self) {
         // SAFETY: a module is dropped only when loading fails, before any of its kernels has run.
-        let _ = unsafe { call!(self.hip, hipModuleUnload(self.handle)) };
+        let _ = unsafe { call!(self.runtime, module_unload(self.handle)) };
     }
 }

@@ -4,23 +4,39 @@ use std::cmp::Reverse;
 use std::io::ErrorKind;
 use std::path::Path;
 
-use super::catalog;
-use super::hip::{Hip, RUNTIME_VARIABLE, kfd};
+use super::runtime::{Runtime, named_library};
+use super::table::Vendor;
+use super::{catalog, installed};
 use crate::{DeviceId, DeviceInfo, Error, Result};
 
-const DRIVER: &str = "/dev/kfd";
+const AMD_DRIVER: &str = "/dev/kfd";
 
-/// Every GPU. It is an error if the machine has one that the runtime cannot reach.
+/// Every GPU. It is an error if the machine has some and the runtimes reach none.
 pub(crate) fn list() -> Result<Vec<DeviceInfo>> {
-    let has_gpu = || Path::new(DRIVER).exists() && !kfd::gpu_archs().is_empty();
-    let runtime_named = std::env::var_os(RUNTIME_VARIABLE).is_some_and(|path| !path.is_empty());
-    match Hip::get() {
-        Ok(hip) if hip.device_count == 0 && has_gpu() => {
-            // With a usable driver, the user has hidden the GPUs on purpose.
-            check_driver(Path::new(DRIVER)).map(|()| Vec::new())
+    let (mut gpus, mut unreachable) = (Vec::new(), None);
+    for vendor in [Vendor::Amd, Vendor::Nvidia] {
+        match list_of(vendor) {
+            Ok(found) => gpus.extend(found),
+            Err(error) if named_library(vendor).is_some() => return Err(error),
+            // One maker's integrated GPU without a runtime must not hide the other's card.
+            Err(error) => unreachable = Some(error),
         }
-        Ok(hip) => (0..hip.device_count).map(|index| hip.describe(index)).collect(),
-        Err(error) if runtime_named || has_gpu() => Err(error),
+    }
+    unreachable.filter(|_| gpus.is_empty()).map_or(Ok(gpus), Err)
+}
+
+fn list_of(vendor: Vendor) -> Result<Vec<DeviceInfo>> {
+    let has_gpu = match vendor {
+        Vendor::Amd => Path::new(AMD_DRIVER).exists() && !installed::amd_archs().is_empty(),
+        Vendor::Nvidia => installed::has_nvidia_gpu(),
+    };
+    match Runtime::get(vendor) {
+        Ok(runtime) if runtime.device_count == 0 && has_gpu && vendor == Vendor::Amd => {
+            // With a usable driver, the user has hidden the GPUs on purpose.
+            check_driver(Path::new(AMD_DRIVER)).map(|()| Vec::new())
+        }
+        Ok(runtime) => (0..runtime.device_count).map(|index| runtime.describe(index)).collect(),
+        Err(error) if has_gpu || named_library(vendor).is_some() => Err(error),
         Err(_) => Ok(Vec::new()),
     }
 }
@@ -35,21 +51,25 @@ pub(crate) fn best() -> Result<Option<DeviceId>> {
     }
 }
 
-/// The runtime, if it has the GPU `index`.
-pub(super) fn runtime_with(index: u32) -> Result<&'static Hip> {
-    let hip = Hip::get()?;
-    match hip.device_count {
-        0 => {
-            check_driver(Path::new(DRIVER))?;
+/// The vendor's runtime, if it has the GPU `index`.
+pub(super) fn runtime_with(vendor: Vendor, index: u32) -> Result<&'static Runtime> {
+    let runtime = Runtime::get(vendor)?;
+    match (runtime.device_count, vendor) {
+        (0, Vendor::Amd) => {
+            check_driver(Path::new(AMD_DRIVER))?;
             let fix = "check HIP_VISIBLE_DEVICES, ROCR_VISIBLE_DEVICES and access to /dev/dri";
             Err(Error::unavailable("the HIP runtime sees no device", fix))
         }
-        count if index >= count => Err(Error::invalid(
+        (0, Vendor::Nvidia) => {
+            let fix = "check CUDA_VISIBLE_DEVICES and `nvidia-smi`";
+            Err(Error::unavailable("the CUDA driver sees no device", fix))
+        }
+        (count, _) if index >= count => Err(Error::invalid(
             "device",
-            format!("there is no {}", DeviceId::Hip(index)),
-            format!("the last GPU is {}", DeviceId::Hip(count - 1)),
+            format!("there is no {}", DeviceId::of(vendor, index)),
+            format!("the last GPU is {}", DeviceId::of(vendor, count - 1)),
         )),
-        _ => Ok(hip),
+        _ => Ok(runtime),
     }
 }
 
@@ -61,15 +81,15 @@ fn check_driver(driver: &Path) -> Result<()> {
 fn driver_error(kind: ErrorKind) -> Error {
     match kind {
         ErrorKind::NotFound => Error::unavailable(
-            format!("{DRIVER} is missing"),
+            format!("{AMD_DRIVER} is missing"),
             "load the amdgpu driver, or start the container with --device /dev/kfd --device /dev/dri",
         ),
         ErrorKind::PermissionDenied => Error::unavailable(
-            format!("this user may not open {DRIVER}"),
+            format!("this user may not open {AMD_DRIVER}"),
             "run `sudo usermod -aG render,video $USER` and log in again",
         ),
         other => Error::unavailable(
-            format!("{DRIVER} does not open ({other})"),
+            format!("{AMD_DRIVER} does not open ({other})"),
             "look for amdgpu errors in `dmesg`",
         ),
     }

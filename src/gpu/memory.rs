@@ -3,7 +3,7 @@
 use std::ptr::null_mut;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use super::hip::{api, call};
+use super::runtime::{api, call};
 use super::{Context, Stream};
 use crate::{Error, Result};
 
@@ -15,7 +15,7 @@ pub(crate) struct Memory {
     users: Mutex<Users>,
 }
 
-// SAFETY: the host never dereferences the pointer, and HIP is thread-safe.
+// SAFETY: the host never dereferences the pointer, and the runtime is thread-safe.
 unsafe impl Send for Memory {}
 // SAFETY: as above.
 unsafe impl Sync for Memory {}
@@ -43,9 +43,9 @@ impl Memory {
         if bytes == 0 {
             return Ok(memory);
         }
-        let data = (&raw mut memory.data).cast();
+        let data = &raw mut memory.data;
         // SAFETY: `data` points at a live pointer.
-        match context.enter(|hip| unsafe { call!(hip, hipMalloc(data, bytes)) }) {
+        match context.enter(|runtime| unsafe { call!(runtime, allocate(data, bytes)) }) {
             Err(Error::Runtime { code: api::OUT_OF_MEMORY, .. }) => {
                 Err(Error::OutOfMemory { device: context.info.id, bytes })
             }
@@ -88,11 +88,11 @@ impl Drop for Memory {
         if self.data.is_null() {
             return;
         }
-        // SAFETY: the pointer came from `hipMalloc`, and the device is idle before it is freed.
+        // SAFETY: the pointer came from the runtime, and the device is idle before it is freed.
         // If waiting fails, the memory leaks rather than vanish under a kernel.
-        let _ = self.context.enter(|hip| unsafe {
-            call!(hip, hipDeviceSynchronize())?;
-            call!(hip, hipFree(self.data.cast()))
+        let _ = self.context.enter(|runtime| unsafe {
+            call!(runtime, device_synchronize())?;
+            call!(runtime, free(self.data))
         });
     }
 }

@@ -1,12 +1,13 @@
-//! The GPU backend: safe owners of HIP's objects, and the launch of the kernels in `hip/`.
+//! The GPU backend: safe owners of a runtime's objects, and the launch of the kernels in `hip/`.
 
 mod catalog;
 mod context;
 mod discover;
-mod hip;
+mod installed;
 mod memory;
 mod params;
 mod plan;
+mod runtime;
 mod stream;
 #[allow(dead_code, reason = "build.rs and the simulator use the rest")]
 mod table;
@@ -17,3 +18,4 @@ pub(crate) use discover::{best, list};
 pub(crate) use memory::{Access, Memory, Use};
 pub(crate) use plan::{run, workspace_size};
 pub(crate) use stream::Stream;
+pub(crate) use table::Vendor;

@@ -194,14 +194,14 @@ impl<'a> Plan<'a> {
     /// A tensor in the workspace that keeps each head's rows together.
     fn take(&mut self, dtype: DType, shape: [usize; 4]) -> Result<Strided> {
         let [batch, rows, heads, dim] = shape;
-        let end = [batch.max(1), rows.max(1), heads, dim]
+        let end = [batch, rows, heads, dim]
             .into_iter()
             .try_fold(dtype.size(), usize::checked_mul)
             .and_then(|bytes| bytes.checked_add(self.used))
             .filter(|&end| end < isize::MAX as usize / 2)
             .ok_or_else(|| self.too_large(shape))?;
         let data = self.workspace.wrapping_add(std::mem::replace(&mut self.used, end));
-        let steps = [heads * rows * dim, dim, rows * dim, 1];
+        let steps = [(rows * dim).saturating_mul(heads), dim, rows * dim, 1];
         let strides = std::array::from_fn(|i| if shape[i] > 1 { steps[i] as isize } else { 0 });
         Ok(Strided { data, dtype, shape, strides })
     }

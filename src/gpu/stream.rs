@@ -1,19 +1,22 @@
-//! HIP streams and events.
+//! Streams and events.
 
-use std::ffi::{c_uint, c_void};
-use std::ptr::{null_mut, without_provenance_mut};
+use std::ffi::c_uint;
+use std::ptr::null_mut;
 use std::sync::{Arc, PoisonError};
 use std::time::Duration;
 
 use bytemuck::Pod;
 
 use super::context::Kernel;
-use super::hip::api::{self, Handle};
-use super::hip::{Hip, call};
+use super::runtime::api::{self, Handle};
+use super::runtime::{Runtime, call};
 use super::{Access, Context, Memory, Use};
 use crate::Result;
 
-/// A shared HIP stream, owned or borrowed from a framework.
+type CopyFunction =
+    api::Function<unsafe extern "C" fn(*mut u8, *const u8, usize, Handle) -> api::Status>;
+
+/// A shared stream, owned or borrowed from a framework.
 #[derive(Clone)]
 pub(crate) struct Stream(Arc<Inner>);
 
@@ -23,7 +26,7 @@ struct Inner {
     borrowed: bool,
 }
 
-// SAFETY: a HIP stream may be used from several threads at once.
+// SAFETY: a stream may be used from several threads at once.
 unsafe impl Send for Inner {}
 // SAFETY: as above.
 unsafe impl Sync for Inner {}
@@ -32,8 +35,8 @@ impl Stream {
     pub fn new(context: &Arc<Context>) -> Result<Self> {
         let mut handle = null_mut();
         // SAFETY: `handle` outlives the call that writes it.
-        context.enter(|hip| unsafe {
-            call!(hip, hipStreamCreateWithFlags(&mut handle, api::STREAM_NON_BLOCKING))
+        context.enter(|runtime| unsafe {
+            call!(runtime, stream_create(&mut handle, api::STREAM_NON_BLOCKING))
         })?;
         Ok(Self(Arc::new(Inner { context: context.clone(), handle, borrowed: false })))
     }
@@ -59,7 +62,7 @@ impl Stream {
 
     pub fn synchronize(&self) -> Result<()> {
         // SAFETY: the stream is alive.
-        self.context().enter(|hip| unsafe { call!(hip, hipStreamSynchronize(self.handle())) })
+        self.context().enter(|runtime| unsafe { call!(runtime, stream_synchronize(self.handle())) })
     }
 
     pub fn time(&self, queue: impl FnOnce() -> Result<()>) -> Result<Duration> {
@@ -68,9 +71,9 @@ impl Stream {
         let end = Event::record(self, api::EVENT_TIMED)?;
         let mut milliseconds = 0.0;
         // SAFETY: both events are alive, and `milliseconds` outlives the call that writes it.
-        self.context().enter(|hip| unsafe {
-            call!(hip, hipEventSynchronize(end.handle))?;
-            call!(hip, hipEventElapsedTime(&mut milliseconds, start.handle, end.handle))
+        self.context().enter(|runtime| unsafe {
+            call!(runtime, event_synchronize(end.handle))?;
+            call!(runtime, event_elapsed(&mut milliseconds, start.handle, end.handle))
         })?;
         Ok(Duration::try_from_secs_f32(milliseconds / 1e3).unwrap_or_default())
     }
@@ -80,8 +83,8 @@ impl Stream {
             return Ok(());
         }
         // SAFETY: this covers exactly the allocation, which is not freed while work is queued.
-        self.queue(&[(memory, Access::Write)], |hip| unsafe {
-            call!(hip, hipMemsetAsync(memory.as_ptr().cast(), 0, memory.bytes(), self.handle()))
+        self.queue(&[(memory, Access::Write)], |runtime| unsafe {
+            call!(runtime, fill(memory.as_ptr(), 0, memory.bytes(), self.handle()))
         })
     }
 
@@ -89,26 +92,39 @@ impl Stream {
     pub fn upload(&self, source: &[u8], memory: &Memory) -> Result<()> {
         let bytes = source.len().min(memory.bytes());
         // SAFETY: both sides hold `bytes`.
-        unsafe { self.copy(memory.as_ptr(), source.as_ptr(), bytes, api::HOST_TO_DEVICE) }
+        unsafe {
+            self.copy(self.context().runtime.api.upload, memory.as_ptr(), source.as_ptr(), bytes)
+        }
     }
 
     pub fn download(&self, memory: &Memory, target: &mut [u8]) -> Result<()> {
         self.queue(&[(memory, Access::Read)], |_| Ok(()))?;
         let bytes = target.len().min(memory.bytes());
         // SAFETY: both sides hold `bytes`.
-        unsafe { self.copy(target.as_mut_ptr(), memory.as_ptr(), bytes, api::DEVICE_TO_HOST) }
+        unsafe {
+            self.copy(
+                self.context().runtime.api.download,
+                target.as_mut_ptr(),
+                memory.as_ptr(),
+                bytes,
+            )
+        }
     }
 
     /// Runs `work`, which queues accesses to `uses`, after ordering this stream behind the
     /// streams that conflict with them.
-    pub(super) fn queue(&self, uses: &[Use], work: impl FnOnce(&Hip) -> Result<()>) -> Result<()> {
+    pub(super) fn queue(
+        &self,
+        uses: &[Use],
+        work: impl FnOnce(&Runtime) -> Result<()>,
+    ) -> Result<()> {
         let context = self.context();
         // Otherwise a second thread could wait for this stream before the work is on it.
         let _queueing = (!uses.is_empty())
             .then(|| context.queueing.lock().unwrap_or_else(PoisonError::into_inner));
-        context.enter(|hip| {
+        context.enter(|runtime| {
             uses.iter().try_for_each(|&(memory, access)| memory.acquire(self, access))?;
-            work(hip)
+            work(runtime)
         })
     }
 
@@ -119,7 +135,7 @@ impl Stream {
         }
         let event = Event::record(other, api::EVENT_UNTIMED)?;
         // SAFETY: the stream and the event are alive; the wait outlasts the event's destruction.
-        unsafe { call!(event.hip, hipStreamWaitEvent(self.handle(), event.handle, 0)) }
+        unsafe { call!(self.context().runtime, stream_wait(self.handle(), event.handle, 0)) }
     }
 
     /// # Safety
@@ -129,39 +145,31 @@ impl Stream {
     pub(super) unsafe fn launch<P: Pod>(
         &self,
         kernel: Kernel,
-        [x, y]: [u32; 2],
+        grid: [u32; 2],
         mut params: P,
     ) -> Result<()> {
-        let mut size = size_of::<P>();
-        let mut extra: [*mut c_void; 5] = [
-            without_provenance_mut(api::LAUNCH_BUFFER_POINTER),
-            (&raw mut params).cast(),
-            without_provenance_mut(api::LAUNCH_BUFFER_SIZE),
-            (&raw mut size).cast(),
-            without_provenance_mut(api::LAUNCH_END),
-        ];
-        let (function, threads, stream) = (kernel.function, kernel.info.threads, self.handle());
-        let (unused, extra) = (null_mut(), extra.as_mut_ptr());
-        // SAFETY: the runtime copies the argument during the call; the caller vouches for the rest.
-        unsafe {
-            call!(
-                self.context().hip,
-                hipModuleLaunchKernel(function, x, y, 1, threads, 1, 1, 0, stream, unused, extra)
-            )
-        }
+        let (runtime, argument) = (self.context().runtime, bytemuck::bytes_of_mut(&mut params));
+        // SAFETY: `queue` has made the device current, and the caller vouches for the rest.
+        unsafe { runtime.launch(self.handle(), kernel.entry, grid, kernel.info.threads, argument) }
     }
 
     /// # Safety
     ///
-    /// Both pointers must be valid for `bytes`, on the sides that `kind` names.
-    unsafe fn copy(&self, to: *mut u8, from: *const u8, bytes: usize, kind: c_uint) -> Result<()> {
+    /// Both pointers must be valid for `bytes`, on the sides that `function` expects.
+    unsafe fn copy(
+        &self,
+        function: CopyFunction,
+        to: *mut u8,
+        from: *const u8,
+        bytes: usize,
+    ) -> Result<()> {
         if bytes == 0 {
             return Ok(());
         }
         // SAFETY: the caller vouches for the pointers, and the copy is over before this returns.
-        self.context().enter(|hip| unsafe {
-            call!(hip, hipMemcpyAsync(to.cast(), from.cast(), bytes, kind, self.handle()))?;
-            call!(hip, hipStreamSynchronize(self.handle()))
+        self.context().enter(|runtime| unsafe {
+            call!(runtime, function, to, from, bytes, self.handle())?;
+            call!(runtime, stream_synchronize(self.handle()))
         })
     }
 }
@@ -175,33 +183,35 @@ impl PartialEq for Stream {
 impl Drop for Inner {
     fn drop(&mut self) {
         if !self.borrowed {
-            // SAFETY: the stream is ours, and HIP finishes its queued work.
-            let _ = self.context.enter(|hip| unsafe { call!(hip, hipStreamDestroy(self.handle)) });
+            // SAFETY: the stream is ours, and the runtime finishes its queued work.
+            let _ = self
+                .context
+                .enter(|runtime| unsafe { call!(runtime, stream_destroy(self.handle)) });
         }
     }
 }
 
-struct Event {
-    hip: &'static Hip,
+struct Event<'a> {
+    context: &'a Context,
     handle: Handle,
 }
 
-impl Event {
+impl<'a> Event<'a> {
     /// An event at the present end of `stream`.
-    fn record(stream: &Stream, flags: c_uint) -> Result<Self> {
+    fn record(stream: &'a Stream, flags: c_uint) -> Result<Self> {
         // SAFETY: the stream is alive, and the event is created before it is recorded.
-        stream.context().enter(|hip| unsafe {
+        stream.context().enter(|runtime| unsafe {
             let mut handle = null_mut();
-            call!(hip, hipEventCreateWithFlags(&mut handle, flags))?;
-            let event = Self { hip: stream.context().hip, handle };
-            call!(hip, hipEventRecord(handle, stream.handle())).map(|()| event)
+            call!(runtime, event_create(&mut handle, flags))?;
+            let event = Self { context: stream.context(), handle };
+            call!(runtime, event_record(handle, stream.handle())).map(|()| event)
         })
     }
 }
 
-impl Drop for Event {
+impl Drop for Event<'_> {
     fn drop(&mut self) {
-        // SAFETY: the event is ours, and HIP keeps what pending waits need.
-        let _ = unsafe { call!(self.hip, hipEventDestroy(self.handle)) };
+        // SAFETY: the event is ours, and the runtime keeps what pending waits need.
+        let _ = self.context.enter(|runtime| unsafe { call!(runtime, event_destroy(self.handle)) });
     }
 }

@@ -20,9 +20,9 @@ fn it_lists_and_dumps_every_kernel() {
         for kernel in object.kernels {
             let entry = listed.next().unwrap();
             assert_eq!(entry["symbol"], kernel.symbol);
-            assert_eq!(entry["vector_registers"], kernel.vector_registers);
+            assert_eq!(entry["vector_registers"].as_u64(), kernel.vector_registers.map(u64::from));
             assert_eq!(entry["lds_bytes"], kernel.lds_bytes);
-            assert_eq!(entry["scratch_bytes"], kernel.scratch_bytes);
+            assert_eq!(entry["scratch_bytes"].as_u64(), kernel.scratch_bytes.map(u64::from));
 
             let file = entry["file"].as_str().unwrap();
             assert!(file.starts_with(object.arch), "{file}");

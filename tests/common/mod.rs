@@ -28,7 +28,7 @@ pub fn gpus() -> Vec<Device> {
     let ids = listed.into_iter().map(|info| info.id).filter(|&id| id != DeviceId::Cpu);
     let gpus: Vec<_> = ids.filter_map(open).collect();
     if gpus.is_empty() {
-        skip("on GPUs: none is usable; `scripts/test` simulates three");
+        skip("on GPUs: none is usable; `scripts/test` simulates four");
     }
     gpus
 }

@@ -114,7 +114,7 @@ fn print_legend(console: &Console) -> Result<()> {
 Errors:  the worst head's, in floors, where 1 is the exact answer rounded once; relative in fp32.
       *  a small or cancelling result: its worst element, in epsilons of its absolute terms.
 Bias:    the largest <got, exact> / <exact, exact> - 1. It must be within {BIAS_LIMIT} for random
-         inputs with {ELEMENTS_FOR_BIAS} elements and weights or more.
+         inputs with {ELEMENTS_FOR_BIAS} elements or more.
 Each case also checks the LSE, and that a second run gives the same bits."
     ))?;
     console.text("")

@@ -22,7 +22,7 @@ const NO_KERNELS: &str = "this build has no GPU kernels; install ROCm's clang, c
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Args {
-    /// Also write each code object to DIR/ARCH-NAME.co
+    /// Also write each code object to DIR/ARCH-NAME.co, or .ptx for NVIDIA
     #[arg(long, value_name = "DIR")]
     dump: Option<PathBuf>,
 }
@@ -46,14 +46,10 @@ fn kernels(objects: &[CodeObject]) -> impl Iterator<Item = (&CodeObject, &Kernel
     objects.iter().flat_map(|object| object.kernels.iter().map(move |kernel| (object, kernel)))
 }
 
-fn file_name(object: &CodeObject) -> String {
-    format!("{}-{}.co", object.arch, object.name)
-}
-
 fn dump(objects: &[CodeObject], folder: &Path) -> Result<()> {
     fs::create_dir_all(folder).map_err(|error| Failure::cannot_write(folder, error))?;
     objects.iter().try_for_each(|object| {
-        let path = folder.join(file_name(object));
+        let path = folder.join(object.file_name);
         fs::write(&path, object.bytes).map_err(|error| Failure::cannot_write(&path, error))
     })
 }
@@ -72,13 +68,17 @@ fn print_table(objects: &[CodeObject], console: &Console) -> Result<()> {
     )?;
     kernels(objects).try_for_each(|(object, kernel)| {
         let numbers = [
-            kernel.threads,
+            Some(kernel.threads),
             kernel.vector_registers,
             kernel.scalar_registers,
-            kernel.lds_bytes,
+            Some(kernel.lds_bytes),
             kernel.scratch_bytes,
         ];
-        row(object.arch, kernel.symbol, numbers.map(|number| number.to_string()))
+        row(
+            object.arch,
+            kernel.symbol,
+            numbers.map(|number| number.map_or("-".into(), |number| number.to_string())),
+        )
     })
 }
 
@@ -86,7 +86,7 @@ fn to_json((object, kernel): (&CodeObject, &KernelInfo)) -> Value {
     json!({
         "arch": object.arch,
         "symbol": kernel.symbol,
-        "file": file_name(object),
+        "file": object.file_name,
         "threads": kernel.threads,
         "vector_registers": kernel.vector_registers,
         "scalar_registers": kernel.scalar_registers,

@@ -28,7 +28,7 @@ Exit codes:
   3    the device cannot do it, or a result cannot be written
   141  the reader of standard output went away";
 
-/// Exact flash attention, forward and backward, on AMD GPUs and CPUs.
+/// Exact flash attention, forward and backward, on AMD and NVIDIA GPUs and on CPUs.
 #[derive(Parser)]
 #[command(version, after_help = AFTER_HELP)]
 struct Cli {

@@ -9,8 +9,7 @@ use crate::{DType, Result};
 
 /// How far `<got, exact> / <exact, exact>` may be from 1, for random inputs.
 pub const BIAS_LIMIT: f64 = 5e-4;
-/// A bias is the mean rounding error of a tensor's elements and of the softmax weights behind them.
-/// With fewer of either, rounding to nearest would exceed the limit by chance.
+/// The bias of a smaller tensor is too noisy to limit.
 pub const ELEMENTS_FOR_BIAS: usize = 65_536;
 /// A floor is an average, which a smaller head can miss by chance.
 const ELEMENTS_FOR_FLOORS: usize = 4096;
@@ -83,7 +82,7 @@ impl Limits {
         });
 
         let faults = measurements.iter().flat_map(|measurement| {
-            let elements = measurement.quantity.of(got).len().min(call.shape.weights());
+            let elements = measurement.quantity.of(got).len();
             let bias_is_limited = self.kind == Kind::Random && elements >= ELEMENTS_FOR_BIAS;
             [error_fault(measurement, got), bias_fault(measurement).filter(|_| bias_is_limited)]
         });

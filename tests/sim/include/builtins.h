@@ -1,36 +1,9 @@
 // Clang's AMDGPU builtins for the host, so that the headers in hip/arch run as they are.
 #pragma once
 
-#include <cmath>
-#include <cstring>
-
-#include "basics.h"
-#include "hooks.h"
+#include "common.h"
 
 namespace sim {
-
-using flash::u32;
-
-// Waits for the rest of the wave, which executes the instruction together.
-template <class Result, class A, class B = u32, class C = u32>
-Result execute(Instruction instruction, A a, B b = {}, C c = {}) {
-  Registers registers;
-  static_assert(sizeof a <= sizeof registers.a && sizeof b <= sizeof registers.b);
-  static_assert(sizeof c <= sizeof registers.c && sizeof(Result) <= sizeof registers.c);
-  std::memcpy(registers.a, &a, sizeof a);
-  std::memcpy(registers.b, &b, sizeof b);
-  std::memcpy(registers.c, &c, sizeof c);
-  hooks.execute(instruction, &registers);
-  Result result;
-  std::memcpy(&result, registers.c, sizeof result);
-  return result;
-}
-
-inline float flushed(float x) { return std::fabs(x) < __FLT_MIN__ ? std::copysign(0.0f, x) : x; }
-
-inline float from_f16(u32 bits) { return flash::bit_cast<_Float16>(flash::u16(bits)); }
-inline u32 to_f16(float x) { return flash::bit_cast<flash::u16>(_Float16(x)); }
-inline float from_bf16(u32 bits) { return flash::bit_cast<float>(bits << 16); }
 
 // v_perm_b32, for selectors that pick plain bytes.
 inline u32 permute_bytes(u32 high, u32 low, u32 selectors) {
@@ -53,8 +26,6 @@ inline float dot2_bf16(u32 a, u32 b, float sum) {
 }
 
 }  // namespace sim
-
-#define SIM_EXECUTE(Result, name, ...) sim::execute<Result>(sim::Instruction::name, __VA_ARGS__)
 
 #define __builtin_amdgcn_perm sim::permute_bytes
 #define __builtin_amdgcn_fdot2(a, b, sum, clamp) sim::dot2_f16(a, b, sum)

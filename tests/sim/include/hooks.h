@@ -17,6 +17,10 @@ enum class Instruction : uint32_t {
   kMfma32x32x16Bf16,
   kWmma16x16x16F16,
   kWmma16x16x16Bf16,
+  kShuffleXor,
+  kTransposeMatrices,
+  kMma16x8x16F16,
+  kMma16x8x16Bf16,
 };
 
 // One lane's operands. The result replaces `c`.

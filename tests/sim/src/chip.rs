@@ -1,10 +1,16 @@
 //! The facts about a chip that the simulator models.
 
+use crate::table::Vendor;
+
 /// A simulated GPU model.
 #[derive(Clone, Debug)]
 pub struct Chip {
     pub(crate) arch: String,
+    pub(crate) vendor: Vendor,
+    /// The number in `sm_90`; 0 on AMD.
+    pub(crate) capability: i32,
     pub(crate) wave_size: usize,
+    /// The most that one block can have.
     pub(crate) lds_bytes: u32,
     pub(crate) processors: i32,
     /// Whether matrix and dot instructions take subnormals for zero.
@@ -12,27 +18,44 @@ pub struct Chip {
 }
 
 impl Chip {
-    /// Any `gfx` name will do, so that chips without kernels can be tested too.
+    /// Any `gfx` or `sm_` name will do, so that chips without kernels can be tested too.
     pub fn new(arch: &str) -> Option<Self> {
-        let number = arch.strip_prefix("gfx").filter(|number| matches!(number.len(), 3 | 4))?;
-        u32::from_str_radix(number, 16).ok()?;
-        let is_rdna = number.len() == 4;
-        Some(Self {
-            arch: arch.into(),
-            wave_size: if is_rdna { 32 } else { 64 },
-            lds_bytes: if arch == "gfx950" { 160 << 10 } else { 64 << 10 },
-            processors: match arch {
-                "gfx90a" => 110,
-                "gfx942" => 304,
-                "gfx950" => 256,
-                "gfx1036" => 1,
-                _ => 27,
+        let (vendor, capability, wave_size) = match arch.strip_prefix("sm_") {
+            Some(number) => (Vendor::Nvidia, number.parse().ok()?, 32),
+            None => match arch.strip_prefix("gfx")?.len() {
+                3 => (Vendor::Amd, 0, 64),
+                4 => (Vendor::Amd, 0, 32),
+                _ => return None,
             },
-            flushes_subnormals: arch == "gfx90a",
+        };
+        let (lds_kb, processors) = match arch {
+            "gfx90a" => (64, 110),
+            "gfx942" => (64, 304),
+            "gfx950" => (160, 256),
+            "gfx1036" => (64, 1),
+            "sm_80" => (163, 108),
+            "sm_90" => (227, 132),
+            _ if capability > 80 => (99, 84),
+            _ => (64, 27),
+        };
+        let (lds_bytes, flushes_subnormals) = (lds_kb << 10, arch == "gfx90a");
+        let arch = arch.into();
+        Some(Self {
+            arch,
+            vendor,
+            capability,
+            wave_size,
+            lds_bytes,
+            processors,
+            flushes_subnormals,
         })
     }
 
-    /// The name as the runtime reports it.
+    pub(crate) fn product_name(&self) -> String {
+        format!("simulated {}", self.arch)
+    }
+
+    /// The name as HIP reports it.
     pub(crate) fn arch_with_features(&self) -> String {
         let features = if self.wave_size == 64 { ":sramecc+:xnack-" } else { "" };
         format!("{}{features}", self.arch)
@@ -40,6 +63,9 @@ impl Chip {
 
     /// Whether code for `target` runs here. `gfx10-3-generic` covers the chips named `gfx103…`.
     pub(crate) fn runs(&self, target: &str) -> bool {
+        if let Some(number) = target.strip_prefix("sm_") {
+            return number.parse().is_ok_and(|oldest: i32| self.capability >= oldest);
+        }
         match target.strip_suffix("-generic") {
             Some(family) => self.arch.starts_with(&family.replace('-', "")),
             None => self.arch == target,

@@ -53,7 +53,7 @@ impl Fault {
         Self { message: format!("{place}: {}", self.message), ..self }
     }
 
-    /// The `hipError_t` that the real runtime would give, or the nearest.
+    /// The code that both real runtimes would give, or the nearest.
     pub(crate) fn status(&self) -> i32 {
         match self.kind {
             Kind::BadLaunch => 9,

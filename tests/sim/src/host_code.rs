@@ -32,7 +32,7 @@ impl HostCode {
     ///
     /// # Safety
     ///
-    /// The source must touch memory only through `include/arch/amdgcn.h`.
+    /// The source must touch memory only through the headers in `include/arch`.
     pub unsafe fn build(source: &Path, defines: &[String], chip: &Chip) -> Result<Self> {
         let loaded = compile_cached(source, defines, chip).and_then(|path| {
             // SAFETY: the library has no initialisers, and `hooks.h` gives this signature.
@@ -70,7 +70,7 @@ impl HostCode {
 type AnyResult<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 
 fn compile_cached(source: &Path, defines: &[String], chip: &Chip) -> AnyResult<PathBuf> {
-    // The stand-in for `arch/amdgcn.h` comes first.
+    // The stand-ins come first.
     let includes =
         [Path::new(env!("CARGO_MANIFEST_DIR")).join("include"), HostCode::source_folder()];
     let mut command = compiler(chip)?;
@@ -110,6 +110,7 @@ fn compiler(chip: &Chip) -> AnyResult<Command> {
         build.target(env!("TARGET")).host(env!("TARGET")).try_get_compiler()?.to_command();
     command.args(["-shared", "-ffp-contract=off", "-fvisibility=hidden", "-Wno-psabi"]);
     command.arg(format!("-DSIM_FLUSHES_SUBNORMALS={}", chip.flushes_subnormals));
+    command.arg(format!("-DSIM_WAVE_SIZE={}", chip.wave_size));
     #[cfg(target_arch = "x86_64")]
     if is_x86_feature_detected!("f16c") && is_x86_feature_detected!("fma") {
         command.args(["-mf16c", "-mfma"]);

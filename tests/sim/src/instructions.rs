@@ -1,8 +1,8 @@
-//! The instructions that a whole wave executes together, as AMD's ISA manuals define them.
+//! The instructions that a whole wave executes together, as the makers' manuals define them.
 
-use crate::Chip;
 use crate::fault::{Result, fault};
 use crate::matrix::{self, Bf16, F16, Mfma32x32x8, Mfma32x32x16, Wmma16x16x16};
+use crate::{Chip, mma};
 
 /// Mirrors `include/hooks.h`.
 #[repr(u32)]
@@ -20,6 +20,10 @@ pub(crate) enum Instruction {
     Mfma32x32x16Bf16,
     Wmma16x16x16F16,
     Wmma16x16x16Bf16,
+    ShuffleXor,
+    TransposeMatrices,
+    Mma16x8x16F16,
+    Mma16x8x16Bf16,
 }
 
 /// One lane's operands. The result replaces `c`.
@@ -45,6 +49,10 @@ pub(crate) fn execute(instruction: Instruction, chip: &Chip, wave: Wave) -> Resu
         Instruction::Mfma32x32x16Bf16 => matrix::multiply::<Mfma32x32x16, Bf16>(chip, wave)?,
         Instruction::Wmma16x16x16F16 => matrix::multiply::<Wmma16x16x16, F16>(chip, wave)?,
         Instruction::Wmma16x16x16Bf16 => matrix::multiply::<Wmma16x16x16, Bf16>(chip, wave)?,
+        Instruction::ShuffleXor => shuffle_xor(wave),
+        Instruction::TransposeMatrices => mma::transpose_matrices(wave),
+        Instruction::Mma16x8x16F16 => mma::multiply::<F16>(wave),
+        Instruction::Mma16x8x16Bf16 => mma::multiply::<Bf16>(wave),
     }
     Ok(())
 }
@@ -69,6 +77,13 @@ fn ballot(wave: Wave) {
 fn backward_permute(wave: Wave) {
     for lane in 0..wave.len() {
         wave[lane].c[0] = wave[wave[lane].b[0] as usize / 4 % wave.len()].a[0];
+    }
+}
+
+/// `shfl.sync.bfly`: `b` is the mask.
+fn shuffle_xor(wave: Wave) {
+    for lane in 0..wave.len() {
+        wave[lane].c[0] = wave[(lane ^ wave[lane].b[0] as usize) % wave.len()].a[0];
     }
 }
 

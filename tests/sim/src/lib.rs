@@ -1,11 +1,11 @@
-//! A stand-in HIP runtime that runs the kernels' source on the host, one fiber per lane.
+//! A stand-in HIP runtime and CUDA driver that runs the kernels' source on the host, one fiber per lane.
 //!
-//! `scripts/sim` has the library load it in place of the real one. `docs/simulator.md` says what
+//! `scripts/sim` has the library load it in place of the real ones. `docs/simulator.md` says what
 //! it checks and what it cannot see.
 
 mod block;
 mod chip;
-#[path = "../../../build/code_object.rs"]
+#[path = "../../../build/code_object/mod.rs"]
 #[allow(dead_code, reason = "the build script uses the rest")]
 mod code_object;
 mod exports;
@@ -17,6 +17,7 @@ mod launch;
 mod lds;
 mod matrix;
 mod memory;
+mod mma;
 mod module;
 mod runtime;
 #[path = "../../../build/sources.rs"]

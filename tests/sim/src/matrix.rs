@@ -1,4 +1,4 @@
-//! The matrix instructions, D = A·B + C, with the layouts of AMD's matrix instruction calculator.
+//! AMD's matrix instructions, D = A·B + C, with the layouts of its matrix instruction calculator.
 //!
 //! In all of them, a lane's row of A and its column of B, C and D is its number modulo the size.
 

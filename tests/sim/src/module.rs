@@ -4,7 +4,7 @@ use std::sync::{Arc, OnceLock};
 
 use crate::code_object::{self, Kernel};
 use crate::fault::{Result, fault};
-use crate::table::{Family, Unit};
+use crate::table::{Family, Unit, Vendor};
 use crate::{Chip, HostCode, Launch};
 
 /// A code object that is loaded on a chip.
@@ -19,6 +19,7 @@ pub struct Module {
 pub struct Function {
     module: Arc<Module>,
     kernel: Kernel,
+    dynamic_lds_limit: u32,
 }
 
 impl Module {
@@ -48,7 +49,7 @@ impl Module {
     pub fn function(self: &Arc<Self>, symbol: &str) -> Result<Function> {
         let kernel = self.kernels.iter().find(|kernel| kernel.symbol == symbol);
         let kernel = kernel.ok_or_else(|| fault!(MissingSymbol, "the module has no {symbol}"))?;
-        Ok(Function { module: self.clone(), kernel: kernel.clone() })
+        Ok(Function { module: self.clone(), kernel: kernel.clone(), dynamic_lds_limit: 48 << 10 })
     }
 
     fn build(&self, symbol: &str) -> Result<HostCode> {
@@ -57,14 +58,29 @@ impl Module {
             return Err(fault!(HostBuild, "the kernel table has no source for {symbol}"));
         };
         let source = HostCode::source_folder().join(unit.source());
-        // SAFETY: the project's kernels touch memory only through `arch/amdgcn.h`.
+        // SAFETY: the project's kernels touch memory only through the headers that are replaced.
         unsafe { HostCode::build(&source, &unit.defines(family), &self.chip) }
     }
 }
 
 impl Function {
-    /// Checks a launch against the code object and HIP's limits.
-    pub fn launch(&self, grid: [u32; 3], block: [u32; 3], argument: &[u8]) -> Result<Launch> {
+    /// Raises the limit on the LDS that a launch may ask for.
+    pub fn allow_dynamic_lds(&mut self, bytes: u32) -> Result<()> {
+        if bytes > self.module.chip.lds_bytes {
+            return Err(fault!(BadLaunch, "{} has no {bytes} bytes of LDS", self.module.chip.arch));
+        }
+        self.dynamic_lds_limit = bytes;
+        Ok(())
+    }
+
+    /// Checks a launch against the code object and the runtime's limits.
+    pub fn launch(
+        &self,
+        grid: [u32; 3],
+        block: [u32; 3],
+        dynamic_lds_bytes: u32,
+        argument: &[u8],
+    ) -> Result<Launch> {
         let Kernel { symbol, threads, argument_bytes, lds_bytes, .. } = &self.kernel;
         if block != [*threads, 1, 1] {
             return Err(fault!(BadLaunch, "{symbol} takes blocks of {threads}, not {block:?}"));
@@ -77,10 +93,18 @@ impl Function {
             || grid[0].checked_mul(*threads).is_none()
             || grid[1].max(grid[2]) > 65_535
         {
-            return Err(fault!(BadLaunch, "a grid of {grid:?} is outside HIP's limits"));
+            return Err(fault!(BadLaunch, "a grid of {grid:?} is outside the limits"));
         }
+        if dynamic_lds_bytes > self.dynamic_lds_limit {
+            return Err(fault!(
+                BadLaunch,
+                "{symbol} was not allowed {dynamic_lds_bytes} bytes of LDS"
+            ));
+        }
+        let is_static = self.module.chip.vendor == Vendor::Amd;
+        let lds_bytes = dynamic_lds_bytes + if is_static { *lds_bytes } else { 0 };
         let code = self.module.host_code.get_or_init(|| self.module.build(symbol)).clone()?;
         // SAFETY: both builds of the source assert the argument's size.
-        unsafe { code.launch(symbol, grid, *threads, *lds_bytes, argument) }
+        unsafe { code.launch(symbol, grid, *threads, lds_bytes, argument) }
     }
 }

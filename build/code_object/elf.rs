@@ -1,33 +1,13 @@
-//! Reads the kernels' records out of an AMD code object. The simulator includes this file too.
+//! Reads the kernels' records out of an AMD code object.
 
 use object::read::elf::{ElfFile64, ProgramHeader};
 use object::{LittleEndian, Object, ObjectSection, ObjectSymbol};
 use rmpv::Value;
 
-type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
+use super::{CodeObject, Kernel, Registers, Result};
 
 /// The note type `NT_AMDGPU_METADATA`, whose body is MessagePack.
 const METADATA_NOTE: u32 = 32;
-
-pub struct CodeObject {
-    /// Such as `gfx90a` or `gfx11-generic`.
-    pub arch: String,
-    pub kernels: Vec<Kernel>,
-}
-
-#[derive(Clone, Debug)]
-pub struct Kernel {
-    pub symbol: String,
-    pub threads: u32,
-    pub wave_size: u32,
-    pub argument_bytes: u32,
-    pub vector_registers: u32,
-    pub scalar_registers: u32,
-    pub lds_bytes: u32,
-    pub scratch_bytes: u32,
-    /// The kernel's `Geometry` (see `hip/params.h`): rows per block, and slices.
-    pub geometry: [u32; 2],
-}
 
 pub fn parse(bytes: &[u8]) -> Result<CodeObject> {
     let elf = ElfFile64::<LittleEndian>::parse(bytes)?;
@@ -58,17 +38,22 @@ fn kernel(elf: &ElfFile64<LittleEndian>, record: &Value) -> Result<Kernel> {
     };
     let explicit = |argument: &&Value| argument[".value_kind"].as_str() == Some("by_value");
     let arguments = record[".args"].as_array().into_iter().flatten().filter(explicit);
+    let [rows_per_block, slices] =
+        geometry(elf, symbol).ok_or_else(|| format!("{symbol} has no geometry"))?;
     Ok(Kernel {
         symbol: symbol.into(),
         threads: number(".max_flat_workgroup_size")?,
         wave_size: number(".wavefront_size")?,
         argument_bytes: arguments.filter_map(|argument| argument[".size"].as_u64()).sum::<u64>()
             as u32,
-        vector_registers: number(".vgpr_count")?,
-        scalar_registers: number(".sgpr_count")?,
+        registers: Some(Registers {
+            vector: number(".vgpr_count")?,
+            scalar: number(".sgpr_count")?,
+            scratch_bytes: number(".private_segment_fixed_size")?,
+        }),
         lds_bytes: number(".group_segment_fixed_size")?,
-        scratch_bytes: number(".private_segment_fixed_size")?,
-        geometry: geometry(elf, symbol).ok_or_else(|| format!("{symbol} has no geometry"))?,
+        rows_per_block,
+        slices,
     })
 }
 
@@ -76,7 +61,7 @@ fn geometry(elf: &ElfFile64<LittleEndian>, kernel: &str) -> Option<[u32; 2]> {
     let symbol = elf.symbol_by_name(&format!("{kernel}_geometry"))?;
     let section = elf.section_by_index(symbol.section_index()?).ok()?;
     match section.data_range(symbol.address(), symbol.size()).ok()??.as_chunks() {
-        ([rows, slices], []) => Some([*rows, *slices].map(u32::from_le_bytes)),
+        ([rows, slices, _lds_bytes], []) => Some([*rows, *slices].map(u32::from_le_bytes)),
         _ => None,
     }
 }

@@ -1,64 +1,34 @@
 //! Finding the HIP runtime's shared library.
 
 use std::env;
-use std::mem::ManuallyDrop;
 use std::path::{Path, PathBuf};
 
-use libloading::Library;
-
-use super::RUNTIME_VARIABLE;
+use super::library::Library;
+use super::{library_variable, named_library};
+use crate::gpu::table::Vendor;
 use crate::{Error, Result};
 
 const LIBRARY: &str = "libamdhip64.so";
+const OLDEST: &str = "ROCm 5.7";
 
-/// The loaded library. It is never unloaded: HIP keeps threads running.
-pub struct Runtime {
-    library: ManuallyDrop<Library>,
-    path: PathBuf,
-}
-
-impl Runtime {
-    pub fn load() -> Result<Self> {
-        if let Some(path) = env::var_os(RUNTIME_VARIABLE).filter(|path| !path.is_empty()) {
-            let fix = format!("set {RUNTIME_VARIABLE} to the path of {LIBRARY}, or unset it");
-            return Self::open(path.into()).map_err(|reason| Error::unavailable(reason, fix));
-        }
-        let mut reason = format!("the HIP runtime ({LIBRARY}) was not found");
-        // A second copy of the runtime would not know the first one's streams.
-        for path in already_loaded().into_iter().chain(installed()) {
-            let exists = path.is_file();
-            match Self::open(path) {
-                Ok(runtime) => return Ok(runtime),
-                Err(failure) if exists => reason = failure,
-                Err(_) => {}
-            }
-        }
-        let fix = format!("install ROCm 5.7 or later, or set ROCM_PATH or {RUNTIME_VARIABLE}");
-        Err(Error::unavailable(reason, fix))
+pub fn load() -> Result<Library> {
+    let variable = library_variable(Vendor::Amd);
+    if let Some(path) = named_library(Vendor::Amd) {
+        let fix = format!("set {variable} to the path of {LIBRARY}, or unset it");
+        return Library::open(path, OLDEST).map_err(|reason| Error::unavailable(reason, fix));
     }
-
-    /// # Safety
-    ///
-    /// `F` must be the function pointer type of the C function `name`.
-    pub unsafe fn function<F: Copy>(&self, name: &str) -> Result<F> {
-        // SAFETY: the caller vouches for the type, and the library stays loaded for ever.
-        unsafe { self.library.get::<F>(name) }.map(|symbol| *symbol).map_err(|_| {
-            let reason = format!("{} has no function {name}", self.path.display());
-            Error::unavailable(reason, "use the HIP runtime of ROCm 5.7 or later")
-        })
-    }
-
-    fn open(path: PathBuf) -> Result<Self, String> {
-        // SAFETY: loading runs the library's initialisers, and it is HIP by its name or by the
-        // user's word.
-        match unsafe { Library::new(&path) } {
-            Ok(library) => Ok(Self { library: ManuallyDrop::new(library), path }),
-            Err(error) => {
-                let cause = std::error::Error::source(&error).unwrap_or(&error);
-                Err(format!("the HIP runtime {} does not load ({cause})", path.display()))
-            }
+    let mut reason = format!("the HIP runtime ({LIBRARY}) was not found");
+    // A second copy of the runtime would not know the first one's streams.
+    for path in already_loaded().into_iter().chain(installed()) {
+        let exists = path.is_file();
+        match Library::open(path, OLDEST) {
+            Ok(library) => return Ok(library),
+            Err(failure) if exists => reason = failure,
+            Err(_) => {}
         }
     }
+    let fix = format!("install {OLDEST} or later, or set ROCM_PATH or {variable}");
+    Err(Error::unavailable(reason, fix))
 }
 
 /// Candidates, best first: PyTorch's copy, `ROCM_PATH`, the loader's search, the usual folders.

@@ -1,4 +1,4 @@
-//! The GPUs that Linux's compute driver lists, with or without a HIP runtime.
+//! The GPUs that Linux's drivers list, with or without a runtime.
 //!
 //! `build.rs` includes this file too, so it depends on nothing.
 
@@ -6,8 +6,13 @@ use std::fs;
 
 const TOPOLOGY: &str = "/sys/class/kfd/kfd/topology/nodes";
 
-/// The architecture of each GPU, as the HIP runtime would report it.
-pub fn gpu_archs() -> Vec<String> {
+/// Whether the driver has a GPU and this process, perhaps in a container, has been given it.
+pub fn has_nvidia_gpu() -> bool {
+    std::path::Path::new("/dev/nvidiactl").exists()
+}
+
+/// The architecture of each AMD GPU, as the HIP runtime would report it.
+pub fn amd_archs() -> Vec<String> {
     let nodes = fs::read_dir(TOPOLOGY).into_iter().flatten().flatten();
     let posed = std::env::var("HSA_OVERRIDE_GFX_VERSION").ok().and_then(|text| overridden(&text));
     nodes

@@ -1,0 +1,176 @@
+//! A vendor's runtime: loaded once, with status codes turned into [`Error`]s.
+
+pub mod api;
+mod cuda;
+mod hip;
+mod library;
+#[cfg(not(feature = "link-hip"))]
+mod locate_hip;
+
+use std::ffi::{CStr, c_int, c_void};
+use std::path::PathBuf;
+use std::ptr::{null_mut, without_provenance_mut};
+use std::sync::OnceLock;
+
+use super::table::Vendor;
+use crate::{DeviceInfo, Error, Result};
+use api::{Api, Handle, Status};
+use cuda::Cuda;
+use hip::Hip;
+
+/// Calls a function of the common table, or any other, and checks its status. It needs an `unsafe`
+/// block around it.
+macro_rules! call {
+    ($runtime:expr, $field:ident($($argument:expr),* $(,)?)) => {
+        call!($runtime, $runtime.api.$field $(, $argument)*)
+    };
+    ($runtime:expr, $function:expr $(, $argument:expr)*) => {
+        $runtime.check($function.name, ($function.call)($($argument),*))
+    };
+}
+pub(super) use call;
+
+/// The environment variable that names a vendor's library.
+pub fn library_variable(vendor: Vendor) -> &'static str {
+    match vendor {
+        Vendor::Amd => "FLASH_ATTN_HIP_RUNTIME",
+        Vendor::Nvidia => "FLASH_ATTN_HIP_CUDA_DRIVER",
+    }
+}
+
+pub fn named_library(vendor: Vendor) -> Option<PathBuf> {
+    std::env::var_os(library_variable(vendor)).filter(|path| !path.is_empty()).map(PathBuf::from)
+}
+
+/// An initialised runtime.
+pub struct Runtime {
+    pub api: Api,
+    pub device_count: u32,
+    own: Own,
+}
+
+/// The functions in which the vendors differ.
+enum Own {
+    Hip(Hip),
+    Cuda(Cuda),
+}
+
+/// A kernel that is ready to launch.
+#[derive(Clone, Copy)]
+pub struct Entry {
+    function: Handle,
+    dynamic_lds_bytes: u32,
+}
+
+// SAFETY: function handles are immutable and may be used from any thread.
+unsafe impl Send for Entry {}
+// SAFETY: as above.
+unsafe impl Sync for Entry {}
+
+impl Runtime {
+    /// The process's runtime. A failure is not remembered: a framework may load one later.
+    pub fn get(vendor: Vendor) -> Result<&'static Self> {
+        static LOADED: [OnceLock<Runtime>; 2] = [const { OnceLock::new() }; 2];
+        let slot = &LOADED[vendor as usize];
+        if let Some(runtime) = slot.get() {
+            return Ok(runtime);
+        }
+        let (api, own) = match vendor {
+            Vendor::Amd => Hip::load().map(|(api, hip)| (api, Own::Hip(hip)))?,
+            Vendor::Nvidia => Cuda::load().map(|(api, cuda)| (api, Own::Cuda(cuda)))?,
+        };
+        let mut runtime = Self { api, device_count: 0, own };
+        let mut count = 0;
+        // SAFETY: `count` outlives the call that writes it.
+        let counted = unsafe {
+            call!(runtime, init(0)).and_then(|()| call!(runtime, device_count(&mut count)))
+        };
+        match counted {
+            Err(Error::Runtime { code, .. }) if api::NO_DEVICE.contains(&code) => {}
+            other => other?,
+        }
+        runtime.device_count = count.max(0) as u32;
+        Ok(slot.get_or_init(|| runtime))
+    }
+
+    pub fn check(&self, call: &'static str, code: Status) -> Result<()> {
+        if code == api::SUCCESS {
+            return Ok(());
+        }
+        let text = match &self.own {
+            Own::Hip(hip) => hip.explain(code),
+            Own::Cuda(cuda) => cuda.explain(code),
+        };
+        // SAFETY: what is not null is a static C string.
+        let text = if text.is_null() { c"unknown error" } else { unsafe { CStr::from_ptr(text) } };
+        Err(Error::Runtime { call, code, description: text.to_string_lossy().into() })
+    }
+
+    /// Describes the GPU `index`, which is below [`device_count`](Self::device_count).
+    pub fn describe(&self, index: u32) -> Result<DeviceInfo> {
+        match &self.own {
+            Own::Hip(hip) => hip.describe(self, index),
+            Own::Cuda(cuda) => cuda.describe(self, index),
+        }
+    }
+
+    /// Runs `work` with `index` as the thread's current device, then restores the caller's.
+    pub fn on_device<T>(&self, index: u32, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        match &self.own {
+            Own::Hip(hip) => hip.on_device(self, index, work),
+            Own::Cuda(cuda) => cuda.on_device(self, index, work),
+        }
+    }
+
+    /// # Safety
+    ///
+    /// `module` must be loaded on the current device.
+    pub unsafe fn entry(&self, module: Handle, symbol: &CStr, lds_bytes: u32) -> Result<Entry> {
+        let mut function = null_mut();
+        // SAFETY: the caller vouches for the module, which gives the function.
+        unsafe {
+            call!(self, module_function(&mut function, module, symbol.as_ptr()))?;
+            // An AMD code object holds the size of its LDS, and PTX leaves it to the launch.
+            let Own::Cuda(cuda) = &self.own else {
+                return Ok(Entry { function, dynamic_lds_bytes: 0 });
+            };
+            cuda.allow_lds(self, function, lds_bytes)?;
+        }
+        Ok(Entry { function, dynamic_lds_bytes: lds_bytes })
+    }
+
+    /// # Safety
+    ///
+    /// The stream and the kernel must be of the current device. `argument` must be the kernel's,
+    /// and all that the kernel touches under this grid must be valid until it has run.
+    pub unsafe fn launch(
+        &self,
+        stream: Handle,
+        entry: Entry,
+        [x, y]: [u32; 2],
+        threads: u32,
+        argument: &mut [u8],
+    ) -> Result<()> {
+        let mut size = argument.len();
+        let end = if matches!(self.own, Own::Hip(_)) { 3 } else { 0 };
+        let mut extra: [*mut c_void; 5] = [
+            without_provenance_mut(api::LAUNCH_BUFFER_POINTER),
+            argument.as_mut_ptr().cast(),
+            without_provenance_mut(api::LAUNCH_BUFFER_SIZE),
+            (&raw mut size).cast(),
+            without_provenance_mut(end),
+        ];
+        let (Entry { function, dynamic_lds_bytes: lds }, extra) = (entry, extra.as_mut_ptr());
+        // SAFETY: the runtime copies the argument during the call; the caller vouches for the rest.
+        unsafe {
+            call!(self, launch(function, x, y, 1, threads, 1, 1, lds, stream, null_mut(), extra))
+        }
+    }
+
+    fn attribute(&self, attribute: c_int, device: c_int) -> Result<usize> {
+        let mut value = 0;
+        // SAFETY: `value` outlives the call that writes it.
+        unsafe { call!(self, device_attribute(&mut value, attribute, device))? };
+        Ok(value.max(0) as usize)
+    }
+}

@@ -1,0 +1,57 @@
+//! Rehearsals of `scripts/gpu-check`, so that a first run on a real GPU is not lost to a typo.
+
+mod common;
+mod simulated;
+
+use std::os::unix::fs::PermissionsExt;
+use std::process::Command;
+use std::{env, fs};
+
+/// Stands in for NVIDIA's tool: it runs the program, but its racecheck finds a hazard.
+const SANITIZER: &str = r#"#!/bin/sh
+[ "$1 $3 $5" = "--tool --error-exitcode --print-limit" ] || exit 64
+[ "$2" = racecheck ] && echo "RACECHECK SUMMARY: 1 hazard displayed" && exit "$4"
+shift 6
+exec "$@"
+"#;
+
+/// The exit code and the report, if one was written.
+fn gpu_check(device: &str) -> (Option<i32>, Option<String>) {
+    let folder = tempfile::tempdir().unwrap();
+    let sanitizer = folder.path().join("compute-sanitizer");
+    fs::write(&sanitizer, SANITIZER).unwrap();
+    fs::set_permissions(&sanitizer, fs::Permissions::from_mode(0o755)).unwrap();
+    let output = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/gpu-check"))
+        .args(["--binary", env!("CARGO_BIN_EXE_flash-attn-hip"), "--device", device])
+        .env("PATH", format!("{}:{}", folder.path().display(), env::var("PATH").unwrap()))
+        .current_dir(&folder)
+        .output()
+        .unwrap();
+    let errors = String::from_utf8_lossy(&output.stderr);
+    assert!(!errors.contains("Traceback"), "{errors}");
+    (output.status.code(), fs::read_to_string(folder.path().join("gpu-check.md")).ok())
+}
+
+fn assert_reports(arch: &str, expected_code: i32, texts: &[&str]) {
+    let Some(gpu) = simulated::gpu(arch) else { return };
+    let (code, report) = gpu_check(&gpu.id().to_string());
+    let report = report.unwrap();
+    let always = ["rehearsal", "ok   key-offset", "| 2 x 1 x 64 x 128 | causal | backward | ran |"];
+    assert!(always.iter().chain(texts).all(|text| report.contains(text)), "{report}");
+    assert_eq!(code, Some(expected_code), "{report}");
+}
+
+#[test]
+fn a_sound_gpu_passes() {
+    assert_reports("gfx950", 0, &["Skipped: ROCm has no sanitizer", "All that ran passed"]);
+}
+
+#[test]
+fn a_sanitizers_finding_fails_and_is_quoted() {
+    assert_reports("sm_80", 1, &["memcheck: clean", "1 hazard displayed", "FAILED: racecheck"]);
+}
+
+#[test]
+fn the_cpu_never_stands_in() {
+    assert_eq!(gpu_check("cpu"), (Some(2), None));
+}

@@ -1,0 +1,66 @@
+//! What NVIDIA's assembler makes of the PTX.
+
+mod common;
+
+use std::process::Command;
+
+use flash_attn_hip::{CodeObject, code_objects};
+
+fn ptx_objects() -> Vec<&'static CodeObject> {
+    let objects: Vec<_> = code_objects().iter().filter(|object| object.arch == "sm_80").collect();
+    if objects.is_empty() {
+        common::skip("on PTX: this build has none");
+    }
+    objects
+}
+
+/// The bytes of stack of each kernel, which hold its spills.
+fn assemble(object: &CodeObject, chip: &str) -> Vec<u32> {
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::write(folder.path().join(object.file_name), object.bytes).unwrap();
+    let mut ptxas = Command::new("ptxas");
+    ptxas.args(["-v", "--warning-as-error", "--gpu-name", chip, object.file_name]);
+    let output = ptxas.current_dir(&folder).output().unwrap();
+    let log = String::from_utf8(output.stderr).unwrap();
+    assert!(output.status.success(), "{log}");
+    let frames = log.lines().filter_map(|line| line.split_once(" bytes stack frame"));
+    frames.map(|(bytes, _)| bytes.trim().parse().unwrap()).collect()
+}
+
+fn assert_no_spills(chip: &str) {
+    if Command::new("ptxas").arg("--version").output().is_err() {
+        return common::skip("without ptxas, which `scripts/test` installs");
+    }
+    for object in ptx_objects() {
+        let frames = assemble(object, chip);
+        assert_eq!(frames.len(), object.kernels.len());
+        let may_spill = object.name.ends_with("d256");
+        assert!(may_spill || frames.iter().all(|&bytes| bytes == 0), "{}: {frames:?}", object.name);
+    }
+}
+
+#[test]
+fn nothing_spills_up_to_head_dim_128_on_sm_80() {
+    assert_no_spills("sm_80");
+}
+
+#[test]
+fn nothing_spills_up_to_head_dim_128_on_sm_90() {
+    assert_no_spills("sm_90");
+}
+
+#[test]
+fn every_kernel_uses_tensor_cores_and_asynchronous_loads() {
+    for object in ptx_objects().into_iter().filter(|object| object.name != "copy") {
+        let kernels: Vec<_> =
+            str::from_utf8(object.bytes).unwrap().split(".entry ").skip(1).collect();
+        assert_eq!(kernels.len(), object.kernels.len());
+        for kernel in kernels {
+            for instruction in ["mma.sync.aligned.m16n8k16", "ldmatrix", "cp.async.cg"] {
+                assert!(kernel.contains(instruction), "no {instruction} in {}", object.name);
+            }
+            // Without a rounding mode, ptxas may fuse a product into a sum.
+            assert!(!kernel.contains("mul.f32") && !kernel.contains("sub.f32"));
+        }
+    }
+}

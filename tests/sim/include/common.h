@@ -1,0 +1,145 @@
+// What the stand-ins in arch/ have in common: the real headers' interface, with every access
+// checked.
+#pragma once
+
+#include <cmath>
+#include <cstring>
+
+#include "basics.h"
+#include "hooks.h"
+
+namespace sim {
+
+using flash::u32;
+
+// Waits for the rest of the wave, which executes the instruction together.
+template <class Result, class A, class B = u32, class C = u32>
+Result execute(Instruction instruction, A a, B b = {}, C c = {}) {
+  Registers registers;
+  static_assert(sizeof a <= sizeof registers.a && sizeof b <= sizeof registers.b);
+  static_assert(sizeof c <= sizeof registers.c && sizeof(Result) <= sizeof registers.c);
+  std::memcpy(registers.a, &a, sizeof a);
+  std::memcpy(registers.b, &b, sizeof b);
+  std::memcpy(registers.c, &c, sizeof c);
+  hooks.execute(instruction, &registers);
+  Result result;
+  std::memcpy(&result, registers.c, sizeof result);
+  return result;
+}
+
+inline float flushed(float x) { return std::fabs(x) < __FLT_MIN__ ? std::copysign(0.0f, x) : x; }
+
+inline float from_f16(u32 bits) { return flash::bit_cast<_Float16>(flash::u16(bits)); }
+inline u32 to_f16(float x) { return flash::bit_cast<flash::u16>(_Float16(x)); }
+inline float from_bf16(u32 bits) { return flash::bit_cast<float>(bits << 16); }
+
+}  // namespace sim
+
+#define SIM_EXECUTE(Result, name, ...) sim::execute<Result>(sim::Instruction::name, __VA_ARGS__)
+
+#define FLASH_KERNEL(name, Argument, threads, waves_per_simd, ...)                    \
+  static void name##_body(const Argument& p);                                         \
+  extern "C" __attribute__((visibility("default"))) void name(const void* argument) { \
+    Argument p;                                                                       \
+    std::memcpy(&p, argument, sizeof p);                                              \
+    name##_body(p);                                                                   \
+  }                                                                                   \
+  static void name##_body(const Argument& p)
+
+namespace flash {
+
+// Constant within a fiber, which lets the compiler drop most calls.
+__attribute__((const, noinline)) inline int thread_index() { return sim::hooks.thread_index(); }
+inline u32 block_x() { return sim::hooks.block_index(0); }
+inline u32 block_y() { return sim::hooks.block_index(1); }
+
+inline int uniform(int value) { return SIM_EXECUTE(int, kUniform, (u32x4{u32(value)})); }
+
+inline int wave_index() { return uniform(thread_index() / SIM_WAVE_SIZE); }
+
+inline void scheduling_fence() {}
+
+inline float exp2(float x) { return sim::flushed(std::exp2(x)); }
+inline float log2(float x) { return std::log2(sim::flushed(x)); }
+
+inline u32 f16_pair(float first, float second) {
+  return sim::to_f16(first) | sim::to_f16(second) << 16;
+}
+
+inline float f16_of_pair(u32 pair, int index) { return sim::from_f16(pair >> 16 * index); }
+
+inline u32 bf16_pair(float first, float second) {
+  const auto nearest_even = [](float x) -> u32 {
+    const u32 kept = bit_cast<u32>(x) >> 16, dropped = bit_cast<u32>(x) & 0xffff;
+    return x != x ? kept | 0x40 : kept + (dropped > 0x8000 || (dropped == 0x8000 && kept % 2));
+  };
+  return nearest_even(first) | nearest_even(second) << 16;
+}
+
+template <class T>
+T global_load(u64 address) {
+  sim::hooks.check_global(address, sizeof(T), sizeof(T));
+  T value;
+  std::memcpy(&value, (const void*)address, sizeof value);
+  return value;
+}
+
+template <class T>
+void global_store(u64 address, T value) {
+  sim::hooks.check_global(address, sizeof(T), sizeof(T));
+  std::memcpy((void*)address, &value, sizeof value);
+}
+
+class Buffer {
+ public:
+  u64 address;
+  u32 bytes;
+
+  Buffer(u64 address, u32 bytes) : address(address), bytes(bytes) {
+    SIM_EXECUTE(int, kUniform, (u32x4{u32(address), u32(address >> 32), bytes}));
+  }
+
+  Chunk load(u32 offset) const {
+    Chunk value = {};
+    if (const u32 count = reach(offset)) std::memcpy(&value, (void*)(address + offset), count);
+    return value;
+  }
+
+  void store(u32 offset, Chunk value) const {
+    if (const u32 count = reach(offset)) std::memcpy((void*)(address + offset), &value, count);
+  }
+
+ private:
+  // The hardware checks each dword against the descriptor, and nothing against the allocation.
+  u32 reach(u32 offset) const {
+    const u32 count = offset < bytes ? min<u32>((bytes - offset) / 4 * 4, kChunkBytes) : 0;
+    if (count) sim::hooks.check_global(address + offset, count, kChunkBytes);
+    return count;
+  }
+};
+
+using Lds = u32;
+
+template <int kBytes>
+Lds lds_allocate() {
+  sim::hooks.lds_allocate(kBytes);
+  return 0;
+}
+
+template <class T>
+T lds_load(Lds address) {
+  T value;
+  sim::hooks.lds_read(address, sizeof value, &value);
+  return value;
+}
+
+template <class T>
+void lds_store(Lds address, T value) {
+  sim::hooks.lds_write(address, sizeof value, &value);
+}
+
+inline void barrier(u32 line = __builtin_LINE()) { sim::hooks.barrier(line); }
+
+inline void wait_for_async_copies() { sim::hooks.wait_for_async_writes(); }
+
+}  // namespace flash

@@ -1,0 +1,241 @@
+//! The functions that HIP and the CUDA driver have in common.
+
+use std::ffi::{CStr, c_char, c_int, c_uint};
+use std::ptr::with_exposed_provenance_mut;
+use std::slice;
+
+use super::{Call, Failure, INVALID_VALUE, OUT_OF_MEMORY, Outcome, Status, call};
+use crate::Module;
+use crate::fault::fault;
+use crate::runtime::{Handle, Work};
+use crate::table::Vendor::{Amd, Nvidia};
+
+/// Exports each body under both its names. The first argument is the [`Call`].
+macro_rules! export {
+    ($(fn $hip:ident | $cuda:ident($call:ident $(, $argument:ident: $type:ty)* $(,)?) $body:block)*) => {$(
+        #[unsafe(no_mangle)]
+        unsafe extern "C" fn $hip($($argument: $type),*) -> Status {
+            call(Amd, |$call| $body)
+        }
+
+        #[unsafe(no_mangle)]
+        unsafe extern "C" fn $cuda($($argument: $type),*) -> Status {
+            call(Nvidia, |$call| $body)
+        }
+    )*};
+}
+
+pub(super) fn dead(what: &str, handle: Handle) -> Failure {
+    fault!(BadHandle, "the current device has no {what} {handle:#x}").into()
+}
+
+export! {
+    fn hipInit | cuInit(_call, _flags: c_uint) {
+        Ok(())
+    }
+
+    fn hipGetDeviceCount | cuDeviceGetCount(call, count: &mut c_int) {
+        *count = call.runtime.devices.len() as c_int;
+        Ok(())
+    }
+
+    fn hipDeviceGetAttribute | cuDeviceGetAttribute(
+        call, value: &mut c_int, attribute: c_int, device: c_int,
+    ) {
+        let chip = call.chip(device)?;
+        *value = match (call.vendor, attribute) {
+            (Amd, 63) | (Nvidia, 16) => chip.processors,
+            (Nvidia, 75) => chip.capability / 10,
+            (Nvidia, 76) => chip.capability % 10,
+            _ => return Err(Failure::Status(INVALID_VALUE)),
+        };
+        Ok(())
+    }
+
+    fn hipDeviceSynchronize | cuCtxSynchronize(call) {
+        Ok(call.runtime.drain_device(call.blocking()?)?)
+    }
+
+    fn hipMalloc | cuMemAlloc_v2(call, address: &mut usize, bytes: usize) {
+        let device = call.blocking()?;
+        let allocation = call.runtime.devices[device].memory.allocate(bytes);
+        *address = allocation.ok_or(Failure::Status(OUT_OF_MEMORY))?;
+        Ok(())
+    }
+
+    // Unlike the real ones, this does not wait for the device: nothing may lean on that.
+    fn hipFree | cuMemFree_v2(call, address: usize) {
+        let device = call.blocking()?;
+        let freed = call.runtime.devices[device].memory.free(address);
+        if freed { Ok(()) } else { Err(dead("allocation", address)) }
+    }
+
+    fn hipMemcpyHtoDAsync | cuMemcpyHtoDAsync_v2(
+        call, to: usize, from: usize, bytes: usize, stream: Handle,
+    ) {
+        // SAFETY: the caller vouches for the host's side.
+        unsafe { copy(call, [to, from], to, bytes, stream) }
+    }
+
+    fn hipMemcpyDtoHAsync | cuMemcpyDtoHAsync_v2(
+        call, to: usize, from: usize, bytes: usize, stream: Handle,
+    ) {
+        // SAFETY: the caller vouches for the host's side.
+        unsafe { copy(call, [to, from], from, bytes, stream) }
+    }
+
+    fn hipMemsetD8Async | cuMemsetD8Async(
+        call, address: usize, value: u8, bytes: usize, stream: Handle,
+    ) {
+        call.runtime.push(call.stream(stream)?, Work::Fill { address, bytes, value });
+        Ok(())
+    }
+
+    fn hipStreamCreateWithFlags | cuStreamCreate(call, stream: &mut Handle, _flags: c_uint) {
+        *stream = call.runtime.create_stream(call.blocking()?);
+        Ok(())
+    }
+
+    fn hipStreamDestroy | cuStreamDestroy_v2(call, stream: Handle) {
+        call.blocking()?;
+        call.runtime.destroy_stream(call.stream(stream)?);
+        Ok(())
+    }
+
+    fn hipStreamSynchronize | cuStreamSynchronize(call, stream: Handle) {
+        call.blocking()?;
+        Ok(call.runtime.drain(call.stream(stream)?)?)
+    }
+
+    fn hipStreamWaitEvent | cuStreamWaitEvent(call, stream: Handle, event: Handle, _flags: c_uint) {
+        call.runtime.push(call.stream(stream)?, Work::WaitFor(call.runtime.event(event)?));
+        Ok(())
+    }
+
+    fn hipEventCreateWithFlags | cuEventCreate(call, event: &mut Handle, _flags: c_uint) {
+        call.device()?;
+        *event = call.runtime.new_handle();
+        call.runtime.events.insert(*event, None);
+        Ok(())
+    }
+
+    fn hipEventDestroy | cuEventDestroy_v2(call, event: Handle) {
+        call.runtime.events.remove(&event).map(drop).ok_or_else(|| dead("event", event))
+    }
+
+    fn hipEventRecord | cuEventRecord(call, event: Handle, stream: Handle) {
+        let mark = call.runtime.mark(call.stream(stream)?);
+        *call.runtime.events.get_mut(&event).ok_or_else(|| dead("event", event))? = Some(mark);
+        Ok(())
+    }
+
+    fn hipEventSynchronize | cuEventSynchronize(call, event: Handle) {
+        call.blocking()?;
+        Ok(call.runtime.reach(&call.runtime.event(event)?).map(drop)?)
+    }
+
+    fn hipEventElapsedTime | cuEventElapsedTime(
+        call, milliseconds: &mut f32, start: Handle, end: Handle,
+    ) {
+        call.blocking()?;
+        let (start, end) = (call.runtime.event(start)?, call.runtime.event(end)?);
+        let (start, end) = (call.runtime.reach(&start)?, call.runtime.reach(&end)?);
+        *milliseconds = end.saturating_duration_since(start).as_secs_f32() * 1e3;
+        Ok(())
+    }
+
+    fn hipModuleLoadData | cuModuleLoadData(call, module: &mut Handle, image: *const u8) {
+        let device = call.blocking()?;
+        // SAFETY: the caller passes a whole ELF file, or PTX as a C string.
+        let loaded = Module::load(unsafe { whole_image(image) }, &call.runtime.devices[device].chip)?;
+        *module = call.runtime.new_handle();
+        call.runtime.modules.insert(*module, (device, loaded));
+        Ok(())
+    }
+
+    fn hipModuleUnload | cuModuleUnload(call, module: Handle) {
+        call.blocking()?;
+        call.runtime.modules.remove(&module).map(drop).ok_or_else(|| dead("module", module))
+    }
+
+    fn hipModuleGetFunction | cuModuleGetFunction(
+        call, function: &mut Handle, module: Handle, name: *const c_char,
+    ) {
+        // SAFETY: the caller passes a C string.
+        let name = unsafe { CStr::from_ptr(name) }.to_string_lossy();
+        let found = call.runtime.modules.get(&module);
+        let (device, loaded) = found.ok_or_else(|| dead("module", module))?;
+        let found = (*device, loaded.function(&name)?);
+        *function = call.runtime.new_handle();
+        call.runtime.functions.insert(*function, found);
+        Ok(())
+    }
+
+    fn hipModuleLaunchKernel | cuLaunchKernel(
+        call, function: Handle, grid_x: c_uint, grid_y: c_uint, grid_z: c_uint,
+        block_x: c_uint, block_y: c_uint, block_z: c_uint, lds_bytes: c_uint,
+        stream: Handle, parameters: usize, extra: Option<&[usize; 5]>,
+    ) {
+        // Only this form tells the size of the argument.
+        let end = if call.vendor == Amd { 3 } else { 0 };
+        let (0, Some(&[1, data, 2, size, _])) = (parameters, extra.filter(|list| list[4] == end)) else {
+            return Err(fault!(BadLaunch, "pass one buffer and its size in `extra`").into());
+        };
+        // SAFETY: the caller vouches for the buffer and its size.
+        let argument = unsafe {
+            let size = *with_exposed_provenance_mut::<usize>(size);
+            slice::from_raw_parts(with_exposed_provenance_mut::<u8>(data), size)
+        };
+        let device = call.device()?;
+        let found = call.runtime.functions.get(&function).filter(|(owner, _)| *owner == device);
+        let (_, function) = found.ok_or_else(|| dead("function", function))?;
+        let (grid, block) = ([grid_x, grid_y, grid_z], [block_x, block_y, block_z]);
+        let launch = function.launch(grid, block, lds_bytes, argument)?;
+        call.runtime.push(call.stream(stream)?, Work::Launch(launch));
+        Ok(())
+    }
+}
+
+impl Call<'_> {
+    fn stream(&self, handle: Handle) -> Outcome<Handle> {
+        Ok(self.runtime.stream(handle, self.device()?)?)
+    }
+}
+
+/// Pageable host memory makes the real ones wait too.
+///
+/// # Safety
+///
+/// The one of `ends` that is not `on_device` must be valid for `bytes`.
+unsafe fn copy(
+    call: Call,
+    ends: [usize; 2],
+    on_device: usize,
+    bytes: usize,
+    stream: Handle,
+) -> Outcome {
+    let device = call.blocking()?;
+    call.runtime.drain(call.stream(stream)?)?;
+    call.runtime.devices[device].memory.check(on_device, bytes)?;
+    let [to, from] = ends.map(with_exposed_provenance_mut::<u8>);
+    // SAFETY: the device's side was checked, and the caller vouches for the other.
+    unsafe { to.copy_from(from, bytes) };
+    Ok(())
+}
+
+/// # Safety
+///
+/// `image` must be a whole ELF file or a C string, and outlive the result.
+unsafe fn whole_image<'a>(image: *const u8) -> &'a [u8] {
+    // SAFETY: an ELF file has a zero among its first bytes, so both kinds are C strings.
+    let text = unsafe { CStr::from_ptr(image.cast()) }.to_bytes();
+    if !text.starts_with(b"\x7fELF") {
+        return text;
+    }
+    // SAFETY: these fields are in the header. Like HIP, take the section table to come last.
+    unsafe {
+        let table = image.add(0x28).cast::<u64>().read_unaligned() as usize;
+        let [entry, entries] = image.add(0x3a).cast::<[u16; 2]>().read_unaligned().map(usize::from);
+        slice::from_raw_parts(image, table + entry * entries)
+    }
+}
