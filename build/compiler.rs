@@ -57,12 +57,11 @@ impl Compiler {
         Ok(clangs.chain(zigs.iter().find_map(|zig| Self::identify(zig, true))).collect())
     }
 
-    /// Tries it, since a clang may lack the backend, the chip or lld.
+    /// Tries the smallest unit, since a clang may lack the backend, the chip, lld, or something
+    /// that the family's header uses.
     pub fn can_build(&self, target: &Target, scratch: &Path) -> bool {
-        let (source, object) = (scratch.join("probe.hip"), scratch.join("probe.co"));
         self.major >= target.oldest_clang()
-            && fs::write(&source, "__attribute__((global)) void probe() {}").is_ok()
-            && self.compile(target, &source, &[], &object).is_ok()
+            && self.compile(target, Unit::Copy, &scratch.join("probe.co")).is_ok()
     }
 
     /// The code object of `unit`, compiled unless `cache` has it for these sources and flags.
@@ -74,9 +73,9 @@ impl Compiler {
         cache: &Path,
         scratch: &Path,
     ) -> Result<Vec<u8>> {
-        let defines = unit.defines(target.family);
         // This file holds the flags.
-        let recipe = (sources, &self.version, &defines, include_str!("compiler.rs"));
+        let recipe =
+            (sources, &self.version, unit.defines(target.family), include_str!("compiler.rs"));
         let key = BuildHasherDefault::<DefaultHasher>::default().hash_one(recipe);
         let name = format!("{}-{}", target.arch, unit.name());
         let cached = cache.join(format!("{name}-{key:016x}.co"));
@@ -84,7 +83,7 @@ impl Compiler {
             return Ok(bytes);
         }
         let object = scratch.join(format!("{name}.co"));
-        self.compile(target, &Path::new("hip").join(unit.source()), &defines, &object)?;
+        self.compile(target, unit, &object)?;
         // Renamed into place, because other builds may share the cache.
         let partial = cached.with_extension(std::process::id().to_string());
         fs::copy(&object, &partial).and_then(|_| fs::rename(&partial, &cached)).map_err(
@@ -101,14 +100,9 @@ impl Compiler {
         Some(Self { version, major, ..compiler })
     }
 
-    fn compile(
-        &self,
-        target: &Target,
-        source: &Path,
-        defines: &[String],
-        output: &Path,
-    ) -> Result<()> {
-        let arch = &target.arch;
+    fn compile(&self, target: &Target, unit: Unit, output: &Path) -> Result<()> {
+        let (arch, defines) = (&target.arch, unit.defines(target.family));
+        let source = Path::new("hip").join(unit.source());
         let mut clang = self.tool("clang");
         clang.args(FLAGS).args(defines).arg(format!("--offload-arch={arch}"));
         if target.family.vendor == Vendor::Nvidia {

@@ -9,8 +9,8 @@ namespace flash {
 // product sums over one strip.
 constexpr int kStrip = Arch::kLanesPerRow * kChunk;
 
-// The owned rows of one matrix tile that a lane has a share in.
-constexpr int kLaneRowsPerTile = Arch::kTileRows * Arch::kLanesPerRow / Arch::kWaveSize;
+// The owned rows of one matrix that a lane has a share in.
+constexpr int kLaneRowsPerMatrix = Arch::kMatrixRows * Arch::kLanesPerRow / Arch::kWaveSize;
 
 template <class T, int kDim, Pass kPass>
 struct Config {
@@ -22,23 +22,23 @@ struct Config {
 
   static constexpr Policy kPolicy = Arch::policy(kPass, kDim);
   static constexpr int kWaves = kPolicy.waves;
-  static constexpr int kRowTiles = kPolicy.row_tiles;
+  static constexpr int kStacked = kPolicy.stacked;
   static constexpr int kTileRows = kPolicy.tile_rows;
   static constexpr int kStepRows = kPolicy.step_rows;
   static constexpr int kBuffers = kPolicy.buffers;
   static constexpr int kSlices = kPolicy.slices;
 
   static constexpr int kThreads = kWaves * Arch::kWaveSize;
-  static constexpr int kLaneRows = kRowTiles * kLaneRowsPerTile;
-  static constexpr int kWaveRows = kRowTiles * Arch::kTileRows;
+  static constexpr int kLaneRows = kStacked * kLaneRowsPerMatrix;
+  static constexpr int kWaveRows = kStacked * Arch::kMatrixRows;
   static constexpr int kBlockRows = kWaves * kWaveRows;
   static constexpr int kSliceDim = kDim / kSlices;
 
-  static_assert(kTileRows % kStepRows == 0 && kStepRows % Arch::kTileColumns == 0);
-  static_assert(kSliceDim % Arch::kTileColumns == 0);
+  static_assert(kTileRows % kStepRows == 0 && kStepRows % Arch::kMatrixColumns == 0);
+  static_assert(kSliceDim % Arch::kMatrixColumns == 0);
 
   // The rows from a lane's first owned row to its row number `row`. They are evenly spaced.
-  static constexpr int row_step(int row) { return row * (Arch::kTileRows / kLaneRowsPerTile); }
+  static constexpr int row_step(int row) { return row * (Arch::kMatrixRows / kLaneRowsPerMatrix); }
 
   static FLASH_INLINE int row_in_wave(int row) { return Arch::first_row() + row_step(row); }
 };

@@ -57,7 +57,7 @@ class OwnedRows {
 
   // Writes the block's slice of the columns, from a product by columns.
   FLASH_INLINE void store(Tile<C, C::kSliceDim> tile) const {
-    FLASH_FOR(i, C::kRowTiles) FLASH_FOR(part, tile.kParts) {
+    FLASH_FOR(i, C::kStacked) FLASH_FOR(part, tile.kParts) {
       tile.parts[i][part] = Arch::in_chunks(tile.parts[i][part]);
     }
     if (is_f32_) {

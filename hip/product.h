@@ -18,20 +18,20 @@ class Product {
   // Gets ready for the n-th fragment. Fragments come strip by strip.
   FLASH_INLINE void prepare(int n) {
     if (n % kParts != 0) return;
-    FLASH_FOR(tile, C::kRowTiles) operands_[tile] = left_.operand(tile, n / kParts);
+    FLASH_FOR(matrix, C::kStacked) operands_[matrix] = left_.operand(matrix, n / kParts);
   }
 
   FLASH_INLINE void add(int n, Arch::Fragment right) {
-    FLASH_FOR(tile, C::kRowTiles) {
-      Arch::Accumulator& sums = sums_.parts[tile][n % kParts];
-      sums = Arch::multiply_add(typename C::Element{}, operands_[tile], right, sums);
+    FLASH_FOR(matrix, C::kStacked) {
+      Arch::Accumulator& sums = sums_.parts[matrix][n % kParts];
+      sums = Arch::multiply_add(typename C::Element{}, operands_[matrix], right, sums);
     }
   }
 
  private:
   Tile<C, kColumns>& sums_;
   const Left& left_;
-  Arch::Operand operands_[C::kRowTiles];
+  Arch::Operand operands_[C::kStacked];
 };
 
 // Runs products of one shape that share their right side, reading each of its fragments once.
@@ -41,7 +41,7 @@ FLASH_INLINE void multiply_by(Right right, First first, Rest... rest) {
   constexpr int kFragments = First::kStrips * First::kParts;
   constexpr int kAhead = min(First::kReadAhead, kFragments);
   const auto read = [&](int n) FLASH_LAMBDA {
-    return right(n / First::kParts * kStrip, n % First::kParts * Arch::kTileColumns);
+    return right(n / First::kParts * kStrip, n % First::kParts * Arch::kMatrixColumns);
   };
   // Left alone, the compiler saves registers by reading each fragment just before its use, and
   // every product waits for LDS.

@@ -14,41 +14,41 @@ class InputAsOperands {
   static constexpr int kStrips = Input<C>::kStrips;
 
   FLASH_INLINE explicit InputAsOperands(const Input<C>& input) {
-    FLASH_FOR(tile, C::kRowTiles) FLASH_FOR(strip, kStrips) {
-      operands_[tile][strip] = input.operand(tile, strip);
+    FLASH_FOR(matrix, C::kStacked) FLASH_FOR(strip, kStrips) {
+      operands_[matrix][strip] = input.operand(matrix, strip);
     }
   }
 
-  FLASH_INLINE Arch::Operand operand(int row_tile, int strip) const {
-    return operands_[row_tile][strip];
+  FLASH_INLINE Arch::Operand operand(int matrix, int strip) const {
+    return operands_[matrix][strip];
   }
 
  private:
-  Arch::Operand operands_[C::kRowTiles][kStrips];
+  Arch::Operand operands_[C::kStacked][kStrips];
 };
 
 // Usable after the next barrier.
 template <class C>
 class InputInLds {
-  static constexpr int kOperandBytes = Arch::kTileRows * kStrip * kElementBytes;
+  static constexpr int kOperandBytes = Arch::kMatrixRows * kStrip * kElementBytes;
 
  public:
   static constexpr int kStrips = Input<C>::kStrips;
 
   FLASH_INLINE InputInLds(const Input<C>& input, Lds block_room)
-      : room_(block_room + wave_index() * C::kRowTiles * kStrips * kOperandBytes) {
-    FLASH_FOR(tile, C::kRowTiles) FLASH_FOR(strip, kStrips) {
-      C::Family::park(room(tile, strip), &input.chunks[strip][tile * kLaneRowsPerTile]);
+      : room_(block_room + wave_index() * C::kStacked * kStrips * kOperandBytes) {
+    FLASH_FOR(matrix, C::kStacked) FLASH_FOR(strip, kStrips) {
+      C::Family::park(room(matrix, strip), &input.chunks[strip][matrix * kLaneRowsPerMatrix]);
     }
   }
 
-  FLASH_INLINE Arch::Operand operand(int row_tile, int strip) const {
-    return C::Family::parked(room(row_tile, strip));
+  FLASH_INLINE Arch::Operand operand(int matrix, int strip) const {
+    return C::Family::parked(room(matrix, strip));
   }
 
  private:
-  FLASH_INLINE Lds room(int row_tile, int strip) const {
-    return room_ + (row_tile * kStrips + strip) * kOperandBytes;
+  FLASH_INLINE Lds room(int matrix, int strip) const {
+    return room_ + (matrix * kStrips + strip) * kOperandBytes;
   }
 
   Lds room_;

@@ -11,9 +11,13 @@ namespace flash {
 // Puts the scale's sign into one factor of the scores, which leaves a positive scale for later.
 template <class C>
 FLASH_INLINE Input<C> times_sign(Input<C> tile, float sign) {
-  const u32 flip = sign < 0 ? 0x80008000 : 0, keep = sign == 0 ? 0 : ~0u;
-  FLASH_FOR(row, C::kLaneRows) {
-    tile.change_pairs(row, [&](u32 pair) FLASH_LAMBDA { return (pair ^ flip) & keep; });
+  if (FLASH_RARELY(sign != 1)) {
+    constexpr typename C::Element type;
+    FLASH_FOR(row, C::kLaneRows)
+    tile.change_pairs(row, [&](u32 pair) FLASH_LAMBDA {
+      return Arch::round(type, sign * Arch::widen(type, pair, 0),
+                         sign * Arch::widen(type, pair, 1));
+    });
   }
   return tile;
 }

@@ -24,17 +24,17 @@ FLASH_INLINE float max_across_row(float value) {
 template <class C, int kColumns>
 struct Tile {
   static constexpr int kValues = kColumns / Arch::kLanesPerRow;
-  static constexpr int kPartValues = Arch::kTileColumns / Arch::kLanesPerRow;
-  static constexpr int kParts = kColumns / Arch::kTileColumns;
+  static constexpr int kPartValues = Arch::kMatrixColumns / Arch::kLanesPerRow;
+  static constexpr int kParts = kColumns / Arch::kMatrixColumns;
 
-  Arch::Accumulator parts[C::kRowTiles][kParts] = {};
+  Arch::Accumulator parts[C::kStacked][kParts] = {};
 
   FLASH_INLINE float operator()(int row, int i) const {
-    return parts[row / kLaneRowsPerTile][i / kPartValues][element(row, i)];
+    return parts[row / kLaneRowsPerMatrix][i / kPartValues][element(row, i)];
   }
 
   FLASH_INLINE void set(int row, int i, float value) {
-    parts[row / kLaneRowsPerTile][i / kPartValues][element(row, i)] = value;
+    parts[row / kLaneRowsPerMatrix][i / kPartValues][element(row, i)] = value;
   }
 
   // Sets every value to value_at(row, i).
@@ -56,7 +56,7 @@ struct Tile {
 
  private:
   static constexpr int element(int row, int i) {
-    return row % kLaneRowsPerTile * kPartValues + i % kPartValues;
+    return row % kLaneRowsPerMatrix * kPartValues + i % kPartValues;
   }
 };
 
@@ -85,8 +85,8 @@ struct PackedTile {
     return sum;
   }
 
-  FLASH_INLINE Arch::Operand operand(int row_tile, int strip) const {
-    return Arch::operand(&chunks[strip][row_tile * kLaneRowsPerTile]);
+  FLASH_INLINE Arch::Operand operand(int matrix, int strip) const {
+    return Arch::operand(&chunks[strip][matrix * kLaneRowsPerMatrix]);
   }
 };
 

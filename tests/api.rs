@@ -3,10 +3,11 @@
 mod common;
 
 use flash_attn_hip::conformance::{Random, download, upload};
-use flash_attn_hip::ndarray::{Array3, Array4, s};
+use flash_attn_hip::ndarray::{Array2, Array3, Array4, s};
 use flash_attn_hip::reference::Reference;
 use flash_attn_hip::{
-    Attention, Backward, DType, Device, Error, Forward, Result, Saved, Stream, Tensor, Workload,
+    Attention, Backward, DType, Device, Error, Forward, Result, Saved, Stream, Tensor, TensorView,
+    Workload, bf16,
 };
 
 fn streams() -> Vec<Stream> {
@@ -116,6 +117,45 @@ fn empty_batches_queries_and_keys_give_zeros() {
             assert!(all(&output.out, 0.0) && all(&output.lse, f64::NEG_INFINITY), "{stream:?}");
             assert!([&gradients.dq, &gradients.dk, &gradients.dv].iter().all(|x| all(x, 0.0)));
         }
+    }
+}
+
+#[test]
+fn rows_far_apart_and_many_heads_give_the_same_bits() {
+    // GPU kernels take rows up to 2^21 elements apart in place, and deal key heads to dies in eights.
+    for (stream, stride) in streams().iter().flat_map(|s| [(s, 1 << 21), (s, (1 << 21) + 8)]) {
+        let (shape, strides) = ([1, 3, 19, 8], [0, stride as isize, 8, 1]);
+        let values = Random::new(0).normals((3, 19 * 8)).mapv(bf16::from_f64);
+        let mut buffer = Array2::from_elem((3, stride), bf16::NAN);
+        buffer.slice_mut(s![.., ..19 * 8]).assign(&values);
+        let buffer = Tensor::from_array(stream, &buffer).unwrap();
+        let results = |x: TensorView| {
+            let attention = Attention::new(&x, &x, &x);
+            let output = attention.forward(stream).unwrap();
+            let gradients = attention.backward(stream, &output, &x).unwrap();
+            [output.out, gradients.dq, gradients.dk].map(|x| download(stream, &x).unwrap())
+        };
+        let together = results(buffer.strided(0, &shape, &strides).unwrap());
+        let dense = Tensor::from_array(stream, values.to_shape(shape).unwrap().view()).unwrap();
+        for head in 0..19 {
+            let alone = results(dense.view().narrow(2, head..head + 1).unwrap());
+            for (all, one) in together.iter().zip(alone) {
+                assert_eq!(all.slice(s![.., .., head..=head, ..]).into_dyn(), one, "{stream:?}");
+            }
+        }
+    }
+}
+
+#[test]
+fn a_scale_of_zero_keeps_a_nan_in_a_query() {
+    for stream in streams() {
+        let mut q = Array4::from_elem((1, 2, 1, 8), bf16::ONE);
+        let k = Tensor::from_array(&stream, &q).unwrap();
+        q[[0, 1, 0, 3]] = bf16::NAN;
+        let q = Tensor::from_array(&stream, &q).unwrap();
+        let out = Attention::new(&q, &k, &k).scale(0.0).forward(&stream).unwrap().out;
+        let out = download(&stream, &out).unwrap();
+        assert!(out[[0, 0, 0, 0]] == 1.0 && out[[0, 1, 0, 0]].is_nan(), "{out} on {stream:?}");
     }
 }
 

@@ -9,6 +9,7 @@ use flash_attn_hip::{CodeObject, code_objects};
 
 struct Instruction {
     mnemonic: String,
+    operands: String,
     successors: Vec<u64>,
 }
 
@@ -50,7 +51,8 @@ fn parse(line: &str) -> Option<(u64, Instruction)> {
     let address = u64::from_str_radix(address, 16).ok()?;
     let words: Vec<_> =
         encoding.split(' ').map_while(|w| u32::from_str_radix(w, 16).ok()).collect();
-    let mnemonic = text.split_whitespace().next()?.to_owned();
+    let (mnemonic, operands) = text.trim_start().split_once(' ')?;
+    let (mnemonic, operands) = (mnemonic.to_owned(), operands.trim().to_owned());
     let next = address + 4 * words.len() as u64;
     let target = next.wrapping_add_signed(4 * i64::from(words[0] as i16));
     let successors = match mnemonic.as_str() {
@@ -59,17 +61,27 @@ fn parse(line: &str) -> Option<(u64, Instruction)> {
         name if name.starts_with("s_cbranch") => vec![next, target],
         _ => vec![next],
     };
-    Some((address, Instruction { mnemonic, successors }))
+    Some((address, Instruction { mnemonic, operands, successors }))
 }
 
-fn reachable(code: &Code, from: u64) -> BTreeSet<u64> {
+/// What can run after `from`, up to and including instructions that `stop`.
+fn reachable(code: &Code, from: u64, stop: impl Fn(&Instruction) -> bool) -> BTreeSet<u64> {
     let (mut seen, mut pending) = (BTreeSet::new(), code[&from].successors.clone());
     while let Some(address) = pending.pop() {
-        if seen.insert(address) {
-            pending.extend(code.get(&address).into_iter().flat_map(|i| &i.successors));
+        if seen.insert(address) && !stop(&code[&address]) {
+            pending.extend(&code[&address].successors);
         }
     }
     seen
+}
+
+/// The wait that a write to LDS needs.
+fn wait_for(instruction: &Instruction) -> Option<&'static str> {
+    let Instruction { mnemonic, operands, .. } = instruction;
+    if mnemonic.starts_with("buffer_load") && operands.ends_with(" lds") {
+        return Some("vmcnt(0)");
+    }
+    (mnemonic.starts_with("ds_write") || mnemonic.starts_with("ds_store")).then_some("lgkmcnt(0)")
 }
 
 /// The mnemonics that share a cycle of the control flow with the first `mnemonic`.
@@ -78,7 +90,7 @@ fn loop_around<'a>(code: &'a Code, mnemonic: &str) -> BTreeSet<&'a str> {
         return BTreeSet::new();
     };
     let mut leads_back = BTreeSet::from([start]);
-    let onward = reachable(code, start);
+    let onward = reachable(code, start, |_| false);
     loop {
         let known = leads_back.len();
         for &address in onward.iter().rev() {
@@ -126,6 +138,28 @@ fn every_main_loop_has_its_matrix_instruction_and_wide_loads() {
                 assert!(body.contains(mnemonic), "no {mnemonic} in the loop of {symbol} on {arch}");
             }
             assert!(!body.contains("s_endpgm"));
+        }
+    }
+}
+
+/// The simulator cannot see this, and the compiler has got it wrong.
+#[test]
+fn no_write_to_lds_is_in_flight_at_a_barrier() {
+    let Some(objdump) = objdump() else { return };
+    for object in amd_objects() {
+        for kernel in object.kernels {
+            let code = disassemble(&objdump, object, kernel.symbol);
+            let writes: Vec<_> =
+                code.iter().filter_map(|(&at, i)| Some((at, wait_for(i)?))).collect();
+            assert!(!writes.is_empty());
+            for (write, wait) in writes {
+                let waits =
+                    |i: &Instruction| i.mnemonic == "s_waitcnt" && i.operands.contains(wait);
+                let racing = reachable(&code, write, waits)
+                    .into_iter()
+                    .find(|at| code[at].mnemonic == "s_barrier");
+                assert_eq!(racing, None, "from {write:#x} in {} on {}", kernel.symbol, object.arch);
+            }
         }
     }
 }

@@ -22,7 +22,8 @@ fn copy_folder(from: &Path, to: &Path) {
     }
 }
 
-fn assert_caught(case: &str, edits: &[Edit]) {
+/// Expects the command to print `complaint` and exit with 1.
+fn assert_caught(arguments: &str, complaint: &str, edits: &[Edit]) {
     let Some(gpu) = simulated::gpu("gfx90a") else { return };
     let folder = tempfile::tempdir().unwrap();
     let source = folder.path().join("hip");
@@ -33,7 +34,8 @@ fn assert_caught(case: &str, edits: &[Edit]) {
         fs::write(source.join(file), original.replace(text, replacement)).unwrap();
     }
     let output = Command::new(env!("CARGO_BIN_EXE_flash-attn-hip"))
-        .args(["check", "--only", case, "--device", &gpu.id().to_string()])
+        .args(arguments.split(' '))
+        .args(["--device", &gpu.id().to_string()])
         .env("FLASH_SIM_SOURCE", &source)
         .output()
         .unwrap();
@@ -41,7 +43,7 @@ fn assert_caught(case: &str, edits: &[Edit]) {
         [output.stdout, output.stderr].map(|text| String::from_utf8(text).unwrap());
     // A mutant that does not build, or that the simulator stops, would prove nothing of the case.
     assert!(!errors.contains("simulator fault"), "{errors}");
-    assert!(report.contains(&format!("FAIL {case}")), "{report}{errors}");
+    assert!(report.contains(complaint) || errors.contains(complaint), "{report}{errors}");
     assert_eq!(output.status.code(), Some(1));
 }
 
@@ -49,7 +51,7 @@ macro_rules! mutations {
     ($($name:ident fails $case:literal: $edits:expr;)*) => {$(
         #[test]
         fn $name() {
-            assert_caught($case, &$edits);
+            assert_caught(concat!("check --only ", $case), concat!("FAIL ", $case), &$edits);
         }
     )*};
 }
@@ -115,4 +117,18 @@ mutations! {
            return rounded(t);
          }();",
     )];
+}
+
+#[test]
+fn bench_notices_a_fault_in_one_head() {
+    let in_first_head = (
+        "backward_key_value.h",
+        "dv.scale_row(row, unlift)",
+        "dv.scale_row(row, unlift * (work.head == 0 ? 2 : 1))",
+    );
+    assert_caught(
+        "bench --seq 16 --head-dim 32 --dtype bf16 --no-baseline",
+        "unequal results: bf16 backward",
+        &[in_first_head],
+    );
 }

@@ -20,6 +20,12 @@ typedef _Float16 f16x16 __attribute__((ext_vector_type(16)));
 typedef short i16x4 __attribute__((ext_vector_type(4)));
 typedef short i16x16 __attribute__((ext_vector_type(16)));
 
+#if defined(__GFX9__)
+constexpr bool kIsGfx9 = true;
+#else
+constexpr bool kIsGfx9 = false;
+#endif
+
 FLASH_INLINE int thread_index() { return __builtin_amdgcn_workitem_id_x(); }
 FLASH_INLINE u32 block_x() { return __builtin_amdgcn_workgroup_id_x(); }
 FLASH_INLINE u32 block_y() { return __builtin_amdgcn_workgroup_id_y(); }
@@ -27,21 +33,21 @@ FLASH_INLINE u32 block_y() { return __builtin_amdgcn_workgroup_id_y(); }
 // Moves a value that all lanes agree on to a scalar register.
 FLASH_INLINE int uniform(int value) { return __builtin_amdgcn_readfirstlane(value); }
 
-FLASH_INLINE int wave_index() {
-#if defined(__GFX9__)
-  return uniform(thread_index() / 64);
-#else
-  return uniform(thread_index() / 32);
-#endif
-}
+FLASH_INLINE int wave_index() { return uniform(thread_index() / (kIsGfx9 ? 64 : 32)); }
+
+// All lanes must call wave_index and the next three: on NVIDIA they are warp instructions.
 
 // The compiler moves no instruction across this.
 FLASH_INLINE void scheduling_fence() { __builtin_amdgcn_sched_barrier(0); }
 
 // Keeps memory and matrix instructions in their order, and lets other arithmetic move among them.
 FLASH_INLINE void matrix_scheduling_fence() {
+#if __clang_major__ >= 19  // With a mask, the scheduler of clang 16 never returns.
   constexpr int kVector = 0x2, kScalar = 0x4, kTranscendental = 0x400;
   __builtin_amdgcn_sched_barrier(kVector | kScalar | kTranscendental);
+#else
+  scheduling_fence();
+#endif
 }
 
 // Hides where a value came from, so that nothing derived from it is hoisted into a register.
@@ -84,11 +90,7 @@ struct Buffer {
 
   // All lanes must pass the same values.
   FLASH_INLINE Buffer(u64 address, u32 bytes) {
-#if defined(__GFX9__)
-    constexpr u32 kRawDwords = 0x00020000;
-#else
-    constexpr u32 kRawDwords = 0x31004000;
-#endif
+    constexpr u32 kRawDwords = kIsGfx9 ? 0x00020000 : 0x31004000;
     descriptor = u32x4{u32(uniform(address)), u32(uniform(address >> 32 & 0xffff)),
                        u32(uniform(bytes)), kRawDwords};
   }
@@ -106,18 +108,22 @@ FLASH_INLINE Lds lds_allocate() {
   return (Lds)memory;
 }
 
-// Orders the block's LDS accesses.
-FLASH_INLINE void barrier() {
 #if __clang_major__ >= 19
-  // Naming the address space spares RDNA a cache invalidation.
-  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup", "local");
-  __builtin_amdgcn_s_barrier();
-  __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup", "local");
+// Naming the address space spares RDNA a cache invalidation.
+#define FLASH_LDS_FENCE(order) __builtin_amdgcn_fence(order, "workgroup", "local")
 #else
-  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup");
-  __builtin_amdgcn_s_barrier();
-  __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup");
+#define FLASH_LDS_FENCE(order) __builtin_amdgcn_fence(order, "workgroup")
 #endif
+
+// Orders the block's LDS accesses.
+//
+// s_barrier does not wait for a wave's LDS writes, and the wait that a release fence asks for is
+// one that the compiler may drop: clang 22 did, at the head of a loop. So the wait is spelled out.
+FLASH_INLINE void barrier() {
+  FLASH_LDS_FENCE(__ATOMIC_RELEASE);
+  __builtin_amdgcn_s_waitcnt(kIsGfx9 ? 0xc07f : 0xfc07);  // lgkmcnt(0)
+  __builtin_amdgcn_s_barrier();
+  FLASH_LDS_FENCE(__ATOMIC_ACQUIRE);
 }
 
 #if defined(__gfx950__)

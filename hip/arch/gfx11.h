@@ -14,8 +14,8 @@ namespace flash {
 
 struct Arch : Pairs {
   static constexpr int kWaveSize = 32;
-  static constexpr int kTileRows = 16;
-  static constexpr int kTileColumns = 16;
+  static constexpr int kMatrixRows = 16;
+  static constexpr int kMatrixColumns = 16;
   static constexpr int kLanesPerRow = 2;
   static constexpr int kDies = 1;
   static constexpr bool kFlushesSubnormals = false;
@@ -88,7 +88,7 @@ struct Arch : Pairs {
   static constexpr Policy policy(Pass pass, int head_dim) {
     if (pass == Pass::kForward) {
       if (head_dim <= 64) {
-        return {.waves = 4, .row_tiles = 2, .tile_rows = 32, .buffers = 2, .waves_per_simd = 4};
+        return {.waves = 4, .stacked = 2, .tile_rows = 32, .buffers = 2, .waves_per_simd = 4};
       }
       if (head_dim == 128) return {.waves = 8, .tile_rows = 32, .buffers = 2, .waves_per_simd = 4};
       return {.waves = 8,

@@ -12,8 +12,8 @@ namespace flash {
 
 struct Mfma : Pairs {
   static constexpr int kWaveSize = 64;
-  static constexpr int kTileRows = 32;
-  static constexpr int kTileColumns = 32;
+  static constexpr int kMatrixRows = 32;
+  static constexpr int kMatrixColumns = 32;
   static constexpr int kLanesPerRow = 2;
 
   using Accumulator = f32x16;

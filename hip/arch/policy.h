@@ -16,8 +16,8 @@ enum class Home {
 // registers, while the block streams the other side's rows through LDS.
 struct Policy {
   int waves;
-  // Matrix tiles of owned rows in a wave. They share each fragment that it reads from LDS.
-  int row_tiles = 1;
+  // Matrices of owned rows that a wave stacks. They share each fragment that it reads from LDS.
+  int stacked = 1;
   // Streamed rows in LDS at a time, and how many of them have their scores in registers at once.
   int tile_rows;
   int step_rows = tile_rows;
@@ -41,7 +41,7 @@ enum Reading {
   kBothWays = kByRows | kByColumns,
 };
 
-// An offset that lies outside every Buffer, also after a tile's row offsets are added.
+// An offset that lies outside every Buffer.
 constexpr unsigned kOutside = 1u << 31;
 
 }  // namespace flash

@@ -1,6 +1,6 @@
 // NVIDIA, from Ampere on: mma.sync m16n8k16 in warps of 32, 255 registers a lane.
 //
-// Owned rows are the A operand. Lane 4g + t has a share in rows g and g + 8, and one tile is four
+// Owned rows are the A operand. Lane 4g + t has a share in rows g and g + 8, and one matrix is four
 // instructions across, so that its share of a row is a whole chunk.
 #pragma once
 
@@ -13,8 +13,8 @@ namespace flash {
 
 struct Arch {
   static constexpr int kWaveSize = 32;
-  static constexpr int kTileRows = 16;
-  static constexpr int kTileColumns = 32;
+  static constexpr int kMatrixRows = 16;
+  static constexpr int kMatrixColumns = 32;
   static constexpr int kLanesPerRow = 4;
   static constexpr int kDies = 1;
   static constexpr bool kFlushesSubnormals = false;
@@ -93,18 +93,19 @@ struct Arch {
     return sum + widen(type, pair, 0) + widen(type, pair, 1);
   }
 
-  // With one row tile a warp reads 256 bytes of LDS per instruction, which holds an H100 to half
-  // its peak. So two, wherever ptxas then stays clear of spilling.
+  // With one matrix of rows a warp reads 256 bytes of LDS per instruction, which would hold an H100
+  // to half its peak. So it stacks two, wherever ptxas then stays clear of spilling.
   static constexpr Policy policy(Pass pass, int head_dim) {
     Policy policy = {
         .waves = 4, .tile_rows = 32, .buffers = 2, .read_ahead = 1, .waves_per_simd = 2};
     if (pass == Pass::kForward) {
       if (head_dim >= 128) policy.first_input = Home::kLds;
-      if (head_dim <= 128) policy.row_tiles = 2, policy.tile_rows = 64;
+      if (head_dim <= 128) policy.stacked = 2;
+      if (head_dim <= 128) policy.tile_rows = 64;
       if (head_dim <= 64) policy.step_rows = 64;
       return policy;
     }
-    if (head_dim == 32) policy.row_tiles = 2;
+    if (head_dim == 32) policy.stacked = 2;
     if (head_dim == 128) policy.first_input = Home::kLds;
     if (head_dim >= 128) policy.second_input = Home::kLds;
     if (head_dim == 256) policy.slices = 4;

@@ -1,6 +1,6 @@
 //! The passes that [`Attention::run`](super::Attention::run) takes, each a bundle of tensors.
 
-use super::validate::{Checker, Rows};
+use super::validate::{Checker, Expected};
 use crate::problem::{self, Task, row_terms, state};
 use crate::{Result, TensorView, TensorViewMut};
 
@@ -51,9 +51,9 @@ impl<'a> Forward<'a> {
 impl Pass for Forward<'_> {}
 impl CheckPass for Forward<'_> {
     fn check<'c>(&'c self, checker: &mut Checker<'c>) -> Result<Task> {
-        let out = checker.write("out", &self.out, Rows::LikeQ)?;
-        let lse = checker.write_if("lse", &self.lse, Rows::OnePerQuery)?;
-        let state = checker.write_if("state", &self.state, Rows::PerQuery(state::LEN))?;
+        let out = checker.write("out", &self.out, Expected::LikeQ)?;
+        let lse = checker.write_if("lse", &self.lse, Expected::OnePerQuery)?;
+        let state = checker.write_if("state", &self.state, Expected::PerQuery(state::LEN))?;
         Ok(Task::Forward { out, lse, state })
     }
 }
@@ -79,9 +79,9 @@ impl<'a> Saved<'a> {
 
     fn check<'c>(&'c self, checker: &mut Checker<'c>) -> Result<problem::Saved> {
         Ok(problem::Saved {
-            out: checker.read("out", &self.out, Rows::LikeQ)?,
-            state: checker.read("state", &self.state, Rows::PerQuery(state::LEN))?,
-            dout: checker.read("dout", &self.dout, Rows::ExactlyLikeQ)?,
+            out: checker.read("out", &self.out, Expected::LikeQ)?,
+            state: checker.read("state", &self.state, Expected::PerQuery(state::LEN))?,
+            dout: checker.read("dout", &self.dout, Expected::ExactlyLikeQ)?,
         })
     }
 }
@@ -113,9 +113,9 @@ impl CheckPass for Backward<'_> {
     fn check<'c>(&'c self, checker: &mut Checker<'c>) -> Result<Task> {
         Ok(Task::Backward {
             saved: self.saved.check(checker)?,
-            dq: checker.write("dq", &self.dq, Rows::LikeQ)?,
-            dk: checker.write("dk", &self.dk, Rows::LikeK)?,
-            dv: checker.write("dv", &self.dv, Rows::LikeK)?,
+            dq: checker.write("dq", &self.dq, Expected::LikeQ)?,
+            dk: checker.write("dk", &self.dk, Expected::LikeK)?,
+            dv: checker.write("dv", &self.dv, Expected::LikeK)?,
         })
     }
 }
@@ -163,16 +163,16 @@ impl<'a> QueryPhase<'a> {
 impl Pass for QueryPhase<'_> {}
 impl CheckPass for QueryPhase<'_> {
     fn check<'c>(&'c self, checker: &mut Checker<'c>) -> Result<Task> {
-        let rows = if self.mean_key.is_some() { Rows::LikeQInF32 } else { Rows::LikeQ };
+        let expected = if self.mean_key.is_some() { Expected::LikeQInF32 } else { Expected::LikeQ };
         Ok(Task::QueryPhase {
             saved: self.saved.check(checker)?,
-            dq: checker.write("dq", &self.dq, rows)?,
+            dq: checker.write("dq", &self.dq, expected)?,
             row_terms: checker.write(
                 "row_terms",
                 &self.row_terms,
-                Rows::PerQuery(row_terms::LEN),
+                Expected::PerQuery(row_terms::LEN),
             )?,
-            mean_key: checker.write_if("mean_key", &self.mean_key, rows)?,
+            mean_key: checker.write_if("mean_key", &self.mean_key, expected)?,
         })
     }
 }
@@ -206,15 +206,15 @@ impl Pass for KeyValuePhase<'_> {}
 impl CheckPass for KeyValuePhase<'_> {
     fn check<'c>(&'c self, checker: &mut Checker<'c>) -> Result<Task> {
         Ok(Task::KeyValuePhase {
-            state: checker.read("state", &self.state, Rows::PerQuery(state::LEN))?,
-            dout: checker.read("dout", &self.dout, Rows::ExactlyLikeQ)?,
+            state: checker.read("state", &self.state, Expected::PerQuery(state::LEN))?,
+            dout: checker.read("dout", &self.dout, Expected::ExactlyLikeQ)?,
             row_terms: checker.read(
                 "row_terms",
                 &self.row_terms,
-                Rows::PerQuery(row_terms::LEN),
+                Expected::PerQuery(row_terms::LEN),
             )?,
-            dk: checker.write("dk", &self.dk, Rows::LikeK)?,
-            dv: checker.write("dv", &self.dv, Rows::LikeK)?,
+            dk: checker.write("dk", &self.dk, Expected::LikeK)?,
+            dv: checker.write("dv", &self.dv, Expected::LikeK)?,
         })
     }
 }

@@ -20,7 +20,7 @@ pub(super) struct Checked<'a> {
 
 /// The shape and dtype that a tensor must have.
 #[derive(Clone, Copy)]
-pub(super) enum Rows {
+pub(super) enum Expected {
     /// The shape of `q`, in its dtype or fp32.
     LikeQ,
     /// The shape and the dtype of `q`.
@@ -65,9 +65,9 @@ impl Attention<'_> {
             head_dim,
             causal: self.causal,
             scale: check_scale(self.scale, head_dim)?,
-            q: checker.read("q", &self.q, Rows::ExactlyLikeQ)?,
-            k: checker.read("k", &self.k, Rows::ExactlyLikeK)?,
-            v: checker.read("v", &self.v, Rows::ExactlyLikeK)?,
+            q: checker.read("q", &self.q, Expected::ExactlyLikeQ)?,
+            k: checker.read("k", &self.k, Expected::ExactlyLikeK)?,
+            v: checker.read("v", &self.v, Expected::ExactlyLikeK)?,
             task: pass.check(&mut checker)?,
         };
         Ok(Checked { problem, uses: checker.uses })
@@ -95,43 +95,43 @@ impl<'a> Checker<'a> {
         &mut self,
         name: &'static str,
         view: &'a TensorView,
-        rows: Rows,
+        expected: Expected,
     ) -> Result<Strided> {
-        self.admit(name, view, rows, Access::Read)
+        self.admit(name, view, expected, Access::Read)
     }
 
     pub fn write(
         &mut self,
         name: &'static str,
         TensorViewMut(view): &'a TensorViewMut,
-        rows: Rows,
+        expected: Expected,
     ) -> Result<Strided> {
         view.layout.check_writable(name)?;
-        self.admit(name, view, rows, Access::Write)
+        self.admit(name, view, expected, Access::Write)
     }
 
     pub fn write_if(
         &mut self,
         name: &'static str,
         view: &'a Option<TensorViewMut>,
-        rows: Rows,
+        expected: Expected,
     ) -> Result<Option<Strided>> {
-        view.as_ref().map(|view| self.write(name, view, rows)).transpose()
+        view.as_ref().map(|view| self.write(name, view, expected)).transpose()
     }
 
     fn admit(
         &mut self,
         name: &'static str,
         view: &'a TensorView,
-        rows: Rows,
+        expected: Expected,
         access: Access,
     ) -> Result<Strided> {
         self.stream.check_holds(name, view.device)?;
-        self.check_shape(name, view.shape(), rows)?;
-        self.check_dtype(name, view.dtype, rows)?;
+        self.check_shape(name, view.shape(), expected)?;
+        self.check_dtype(name, view.dtype, expected)?;
         self.uses.extend(view.owner.map(|memory| (memory, access)));
 
-        let per_query = matches!(rows, Rows::OnePerQuery | Rows::PerQuery(_));
+        let per_query = matches!(expected, Expected::OnePerQuery | Expected::PerQuery(_));
         let axes = if per_query { [0, 2, 1, 3] } else { [0, 1, 2, 3] };
         let shape = axes.map(|axis| view.shape().get(axis).copied().unwrap_or(1));
         let strides =
@@ -139,32 +139,32 @@ impl<'a> Checker<'a> {
         Ok(Strided { data: view.data, dtype: view.dtype, shape, strides })
     }
 
-    fn check_shape(&self, name: &'static str, shape: &[usize], rows: Rows) -> Result<()> {
+    fn check_shape(&self, name: &'static str, shape: &[usize], expected: Expected) -> Result<()> {
         let [batch, queries, heads, _] = self.query_shape;
-        let (expected, axes): (SmallVec<[usize; 4]>, _) = match rows {
-            Rows::LikeQ | Rows::ExactlyLikeQ | Rows::LikeQInF32 => {
+        let (wanted, axes): (SmallVec<[usize; 4]>, _) = match expected {
+            Expected::LikeQ | Expected::ExactlyLikeQ | Expected::LikeQInF32 => {
                 (self.query_shape.into(), "(batch, queries, heads, dim)")
             }
-            Rows::LikeK | Rows::ExactlyLikeK => {
+            Expected::LikeK | Expected::ExactlyLikeK => {
                 (self.key_shape.into(), "(batch, keys, kv_heads, dim)")
             }
-            Rows::OnePerQuery => (smallvec![batch, heads, queries], "(batch, heads, queries)"),
-            Rows::PerQuery(n) => {
+            Expected::OnePerQuery => (smallvec![batch, heads, queries], "(batch, heads, queries)"),
+            Expected::PerQuery(n) => {
                 (smallvec![batch, heads, queries, n], "(batch, heads, queries, values)")
             }
         };
-        if shape == expected.as_slice() {
+        if shape == wanted.as_slice() {
             return Ok(());
         }
         let reason = format!("its shape is {shape:?}, beside a q of {:?}", self.query_shape);
-        Err(Error::invalid(name, reason, format!("give it the shape {axes} = {expected:?}")))
+        Err(Error::invalid(name, reason, format!("give it the shape {axes} = {wanted:?}")))
     }
 
-    fn check_dtype(&self, name: &'static str, dtype: DType, rows: Rows) -> Result<()> {
-        let allowed = match rows {
-            Rows::LikeQ | Rows::LikeK => [self.dtype, DType::F32],
-            Rows::ExactlyLikeQ | Rows::ExactlyLikeK => [self.dtype; 2],
-            Rows::LikeQInF32 | Rows::OnePerQuery | Rows::PerQuery(_) => [DType::F32; 2],
+    fn check_dtype(&self, name: &'static str, dtype: DType, expected: Expected) -> Result<()> {
+        let allowed = match expected {
+            Expected::LikeQ | Expected::LikeK => [self.dtype, DType::F32],
+            Expected::ExactlyLikeQ | Expected::ExactlyLikeK => [self.dtype; 2],
+            Expected::LikeQInF32 | Expected::OnePerQuery | Expected::PerQuery(_) => [DType::F32; 2],
         };
         if allowed.contains(&dtype) {
             return Ok(());

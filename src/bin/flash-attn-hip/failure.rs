@@ -12,7 +12,7 @@ pub type Result<T, E = Failure> = std::result::Result<T, E>;
 
 #[derive(Debug)]
 pub enum Failure {
-    /// The device ran the cases of `check`, and some results are wrong.
+    /// The device ran the calls, and some results are wrong.
     Check(String),
     /// The command line or the input file is wrong.
     Input(String),

@@ -23,7 +23,7 @@ Examples:
 
 Exit codes:
   0    success
-  1    a case of `check` failed
+  1    the device gave wrong results
   2    the command line or the input file is wrong
   3    the device cannot do it, or a result cannot be written
   141  the reader of standard output went away";

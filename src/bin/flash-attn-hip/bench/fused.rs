@@ -3,9 +3,11 @@
 use std::time::Duration;
 
 use flash_attn_hip::conformance::{Random, Shape, download_part, round, upload_broadcast};
-use flash_attn_hip::ndarray::{Array4, Slice, s};
+use flash_attn_hip::ndarray::{Array4, ArrayD, Slice, s};
 use flash_attn_hip::reference::Reference;
-use flash_attn_hip::{Attention, Backward, DType, Forward, Result, Saved, Stream, Tensor};
+use flash_attn_hip::{
+    Attention, Backward, DType, Element, Forward, Result, Saved, Stream, Tensor, bf16, f16,
+};
 
 use super::{Cost, Pass, timing};
 
@@ -86,6 +88,27 @@ impl<'a> Fused<'a> {
         let got = download_part(self.stream, result, &[last, (first..).into(), last, (..).into()])?;
         let (error, size) = ((got - &exact).pow2().sum(), exact.pow2().sum());
         Ok((size > 0.0).then(|| (error / size).sqrt()))
+    }
+
+    /// Whether all heads of the last run's results are equal, as their inputs are. On a busy GPU,
+    /// that exposes a race which the few blocks of a small call would miss.
+    pub fn heads_agree(&self, pass: Pass) -> Result<bool> {
+        fn agree<T: Element + PartialEq>(whole: ArrayD<T>) -> bool {
+            let first = whole.slice(s![..1, .., ..1, ..]).into_dyn();
+            first.broadcast(whole.shape()).is_some_and(|copies| copies == whole)
+        }
+        let results = match pass {
+            Pass::Forward => std::slice::from_ref(&self.out),
+            Pass::Backward => &self.gradients,
+        };
+        results.iter().try_fold(true, |so_far, result| {
+            Ok(so_far
+                && match result.dtype() {
+                    DType::F16 => agree::<f16>(result.to_array(self.stream)?),
+                    DType::BF16 => agree::<bf16>(result.to_array(self.stream)?),
+                    _ => agree::<f32>(result.to_array(self.stream)?),
+                })
+        })
     }
 
     fn bytes(&mut self, pass: Pass) -> Result<usize> {

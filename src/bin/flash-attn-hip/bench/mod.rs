@@ -143,6 +143,15 @@ pub fn main(args: &Args, console: &Console) -> Result<()> {
                 let step = format!("{dtype} {}, {shape}", pass.name());
                 let cost = console.step(step, || fused.measure(pass))?;
                 let error = if args.no_error { None } else { fused.error(pass)? };
+                if !args.no_error && device.id() != DeviceId::Cpu && !fused.heads_agree(pass)? {
+                    let message = format!(
+                        "heads with equal inputs got unequal results: {dtype} {}, {shape}",
+                        pass.name()
+                    );
+                    return Err(Failure::Check(
+                        message + "; run `scripts/gpu-check` and report it",
+                    ));
+                }
                 let unfused = baseline.as_ref().map(|costs| costs[index]);
                 report.add(Row { shape, dtype, pass, cost, error, unfused })?;
             }
