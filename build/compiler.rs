@@ -26,7 +26,7 @@ const AMD_FLAGS: &[&str] = &["-x", "hip", "--no-gpu-bundle-output"];
 /// PTX 7.0 is the first with sm_80, so every driver for such a chip takes it. The empty toolkit
 /// path keeps an installed toolkit from raising that version.
 const NVIDIA_FLAGS: &[&str] =
-    &["-x", "cuda", "--cuda-feature=+ptx70", "--cuda-path=/dev/null", "-fcuda-short-ptr", "-S"];
+    &["-x", "cuda", "--cuda-feature=+ptx70", "--cuda-path=/dev/null", "-S"];
 
 pub struct Compiler {
     /// The program and its first arguments.

@@ -1,4 +1,4 @@
-//! Exact flash attention, forward and backward, for AMD GPUs and CPUs.
+//! Exact flash attention, forward and backward, for AMD and NVIDIA GPUs and for CPUs.
 //!
 //! Tensors are `(batch, seq, heads, dim)`, in fp16 or bf16, or also fp32 on the CPU. Memory is
 //! linear in the sequence length, and the same call on the same device gives the same bits.
@@ -65,6 +65,10 @@
 //! To split the keys over calls or devices, ask for fp32 results, merge the states of
 //! [`Forward::state`], and run the backward pass as [`QueryPhase`] and [`KeyValuePhase`].
 //! `tests/partial.rs` does all of it.
+
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+struct Readme;
 
 mod attention;
 #[doc(hidden)]

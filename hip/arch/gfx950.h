@@ -14,8 +14,8 @@ struct Arch : Mfma {
   template <class C, Reading>
   using StreamedTile = DirectTile<C>;
 
-  using Pairs::add;
-  using Pairs::round;
+  using Mfma::add;
+  using Mfma::round;
 
   static FLASH_INLINE u32 round(bf16, float first, float second) {
     return bf16_pair(first, second);

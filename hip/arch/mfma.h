@@ -34,6 +34,14 @@ struct Mfma : Pairs {
 
   static FLASH_INLINE Accumulator in_chunks(Accumulator sums) { return sums; }
 
+  using Pairs::add;
+
+  // The dot product treats subnormals as the matrix cores do.
+  static FLASH_INLINE float add(fp16, u32 pair, float sum) {
+    constexpr u32 kOnes = 0x3c003c00;
+    return __builtin_amdgcn_fdot2(bit_cast<f16x2>(pair), bit_cast<f16x2>(kOnes), sum, false);
+  }
+
   template <class Combine>
   static FLASH_INLINE float across_row(float value, Combine combine) {
     const int other = __builtin_amdgcn_ds_bpermute(4 * (lane() ^ 32), bit_cast<int>(value));

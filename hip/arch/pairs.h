@@ -21,12 +21,9 @@ struct Pairs {
     return seconds(carried(bit_cast<u32>(first)), carried(bit_cast<u32>(second)));
   }
 
-  // Adds both elements to `sum`. The dot product treats subnormals as the matrix cores do.
-  static FLASH_INLINE float add(fp16, u32 pair, float sum) {
-    constexpr u32 kOnes = 0x3c003c00;
-    return __builtin_amdgcn_fdot2(bit_cast<f16x2>(pair), bit_cast<f16x2>(kOnes), sum, false);
-  }
-  static FLASH_INLINE float add(bf16 type, u32 pair, float sum) {
+  // Adds both elements to `sum`.
+  template <class T>
+  static FLASH_INLINE float add(T type, u32 pair, float sum) {
     return sum + widen(type, pair, 0) + widen(type, pair, 1);
   }
 };
