@@ -26,29 +26,27 @@ FLASH_INLINE void backward_key_value(const Params& p) {
   GradientScale<C> ds_scale;
   Tile<C, C::kSliceDim> dk, dv;
 
-  for_each_step<C>(
-      lds.stages, stream, mask.seen_by_any(work.wave_rows), [&](Step step) FLASH_LAMBDA {
-        Tile<C, C::kStepRows> weights, ds;
-        multiply_add(weights, k, stream.q.transposed(step));
-        mask.apply(weights, work.wave_rows, step.first);
-        const auto maximum = stream.read(step, Stream::kRowMaximum);
-        const auto log2_gain = stream.read(step, Stream::kRowLog2Gain);
-        weights.assign([&](int row, int i) FLASH_LAMBDA {
-          return SavedSoftmax<C>{maximum[i], log2_gain[i]}.probability(weights(row, i),
-                                                                       p.log2_factor);
-        });
+  for_each_step<C>(lds.stages, stream, mask, work, [&](Step step) {
+    Tile<C, C::kStepRows> weights, ds;
+    multiply_add(weights, k, stream.q.transposed(step));
+    mask.apply(weights, work.wave_rows, step.first);
+    const auto maximum = stream.read(step, Stream::kRowMaximum);
+    const auto log2_gain = stream.read(step, Stream::kRowLog2Gain);
+    weights.assign([&](int row, int i) {
+      const SavedSoftmax<C> softmax = {maximum[i], log2_gain[i]};
+      return softmax.probability(weights(row, i), p.log2_factor);
+    });
 
-        const auto minus_estimate = stream.read(step, Stream::kMinusEstimate);
-        ds.assign([&](int, int i) FLASH_LAMBDA { return minus_estimate[i]; });
-        multiply_add(ds, v, stream.dout.transposed(step));
-        const auto residual = stream.read(step, Stream::kRowResidual);
-        ds.assign([&](int row, int i)
-                      FLASH_LAMBDA { return weights(row, i) * (ds(row, i) - residual[i]); });
-        ds_scale.fit(ds, [&](int row, float factor) FLASH_LAMBDA { dk.scale_row(row, factor); });
+    const auto minus_estimate = stream.read(step, Stream::kMinusEstimate);
+    ds.assign([&](int, int i) { return minus_estimate[i]; });
+    multiply_add(ds, v, stream.dout.transposed(step));
+    const auto residual = stream.read(step, Stream::kRowResidual);
+    ds.assign([&](int row, int i) { return weights(row, i) * (ds(row, i) - residual[i]); });
+    ds_scale.fit(ds, [&](int row, float factor) { dk.scale_row(row, factor); });
 
-        multiply_add(dk, rounded(ds), stream.q.slice(step));
-        multiply_add(dv, rounded(weights), stream.dout.slice(step));
-      });
+    multiply_add(dk, rounded(ds), stream.q.slice(step));
+    multiply_add(dv, rounded(weights), stream.dout.slice(step));
+  });
 
   const float unlift = power_of_two(-SavedSoftmax<C>::kLog2Gain - lift);
   FLASH_FOR(row, C::kLaneRows) {

@@ -61,29 +61,27 @@ FLASH_INLINE void backward_query(const Params& p) {
   GradientScale<C> ds_scale;
   Tile<C, C::kSliceDim> dq, mean_key;
 
-  for_each_step<C>(
-      lds.stages, stream, mask.seen_by_any(work.wave_rows), [&](Step step) FLASH_LAMBDA {
-        Tile<C, C::kStepRows> weights, ds;
-        multiply_add(weights, q, stream.k.transposed(step));
-        mask.apply(weights, work.wave_rows, step.first);
-        weights.assign([&](int row, int i) FLASH_LAMBDA {
-          return rows[row].softmax.probability(weights(row, i), p.log2_factor);
-        });
+  for_each_step<C>(lds.stages, stream, mask, work, [&](Step step) {
+    Tile<C, C::kStepRows> weights, ds;
+    multiply_add(weights, q, stream.k.transposed(step));
+    mask.apply(weights, work.wave_rows, step.first);
+    weights.assign([&](int row, int i) {
+      return rows[row].softmax.probability(weights(row, i), p.log2_factor);
+    });
 
-        ds.assign([&](int row, int) FLASH_LAMBDA { return -rows[row].estimate; });
-        multiply_add(ds, dout, stream.v.transposed(step));
-        ds.assign([&](int row, int i) FLASH_LAMBDA { return weights(row, i) * ds(row, i); });
-        FLASH_FOR(row, C::kLaneRows) rows[row].residual += ds.lane_sum(row);
+    ds.assign([&](int row, int) { return -rows[row].estimate; });
+    multiply_add(ds, dout, stream.v.transposed(step));
+    ds.assign([&](int row, int i) { return weights(row, i) * ds(row, i); });
+    FLASH_FOR(row, C::kLaneRows) rows[row].residual += ds.lane_sum(row);
 
-        ds_scale.fit(ds, [&](int row, float factor) FLASH_LAMBDA {
-          dq.scale_row(row, factor);
-          rows[row].rounded_residual *= factor;
-        });
-        const auto rounded_ds = rounded(ds), rounded_weights = rounded(weights);
-        FLASH_FOR(row, C::kLaneRows) rows[row].rounded_residual += rounded_ds.lane_sum(row);
-        multiply_by(stream.k.slice(step), Product(dq, rounded_ds),
-                    Product(mean_key, rounded_weights));
-      });
+    ds_scale.fit(ds, [&](int row, float factor) {
+      dq.scale_row(row, factor);
+      rows[row].rounded_residual *= factor;
+    });
+    const auto rounded_ds = rounded(ds), rounded_weights = rounded(weights);
+    FLASH_FOR(row, C::kLaneRows) rows[row].rounded_residual += rounded_ds.lane_sum(row);
+    multiply_by(stream.k.slice(step), Product(dq, rounded_ds), Product(mean_key, rounded_weights));
+  });
 
   // With only a part of the keys, the caller corrects dQ once it has all the parts.
   const bool is_partial = p.mean_key.data != 0;

@@ -2,11 +2,10 @@
 #pragma once
 
 #if defined(__HIP__) || defined(__CUDA__)
-#define FLASH_INLINE __attribute__((device, always_inline)) inline
-#define FLASH_LAMBDA __attribute__((always_inline))
+// `flatten` takes in the lambdas too.
+#define FLASH_INLINE __attribute__((device, always_inline, flatten)) inline
 #else
 #define FLASH_INLINE inline
-#define FLASH_LAMBDA
 #endif
 
 // Registers cannot be indexed, so every loop over a register array is one of these.

@@ -21,14 +21,13 @@ FLASH_INLINE void forward(const Params& p) {
   OnlineSoftmax<C> softmax(p.log2_factor);
   Tile<C, C::kSliceDim> out;
 
-  for_each_step<C>(lds.stages, stream, mask.seen_by_any(work.wave_rows),
-                   [&](Step step) FLASH_LAMBDA {
-                     Tile<C, C::kStepRows> scores;
-                     multiply_add(scores, q, stream.k.transposed(step));
-                     mask.apply(scores, work.wave_rows, step.first);
-                     softmax.absorb(scores, out);
-                     multiply_add(out, rounded(scores), stream.v.slice(step));
-                   });
+  for_each_step<C>(lds.stages, stream, mask, work, [&](Step step) {
+    Tile<C, C::kStepRows> scores;
+    multiply_add(scores, q, stream.k.transposed(step));
+    mask.apply(scores, work.wave_rows, step.first);
+    softmax.absorb(scores, out);
+    multiply_add(out, rounded(scores), stream.v.slice(step));
+  });
 
   softmax.finish(p, work, out);
   OwnedRows<C>(p, p.out, work).store(out);

@@ -36,7 +36,7 @@ class Streamed {
   // The step's rows as the right side of a product, transposed: head dim by rows.
   FLASH_INLINE auto transposed(Step step) const {
     static_assert(kReading & kByRows);
-    return [=, this](int depth, int column) FLASH_LAMBDA {
+    return [=, this](int depth, int column) {
       return image.by_rows(step.stage + kOffset, step.row_in_tile + column, depth);
     };
   }
@@ -44,7 +44,7 @@ class Streamed {
   // The step's rows as the right side of a product: rows by the block's slice of the head dim.
   FLASH_INLINE auto slice(Step step) const {
     static_assert(kReading & kByColumns);
-    return [=, this](int depth, int column) FLASH_LAMBDA {
+    return [=, this](int depth, int column) {
       return image.by_columns(step.stage + kOffset, step.row_in_tile + depth, column);
     };
   }
@@ -103,10 +103,12 @@ struct BlockMemory {
   }
 };
 
-// Calls compute(step) for each step of the stream that meets `seen`, the rows that this wave sees.
+// Calls compute(step) for each step of the stream that this wave sees any of.
 // The fetch after the last tile is out of bounds, so it needs no branch and reads nothing.
 template <class C, class Stream, class Compute>
-FLASH_INLINE void for_each_step(Lds stages, Stream& stream, Span seen, Compute compute) {
+FLASH_INLINE void for_each_step(Lds stages, Stream& stream, Mask mask, const Work& work,
+                                Compute compute) {
+  const Span seen = mask.seen_by_any(work.wave_rows);
   if (stream.remaining.begin >= stream.remaining.end) return;
   stream.fetch(stages);
   stream.commit(stages);

@@ -40,7 +40,7 @@ template <class Right, class First, class... Rest>
 FLASH_INLINE void multiply_by(Right right, First first, Rest... rest) {
   constexpr int kFragments = First::kStrips * First::kParts;
   constexpr int kAhead = min(First::kReadAhead, kFragments);
-  const auto read = [&](int n) FLASH_LAMBDA {
+  const auto read = [&](int n) {
     return right(n / First::kParts * kStrip, n % First::kParts * Arch::kMatrixColumns);
   };
   // Left alone, the compiler saves registers by reading each fragment just before its use, and

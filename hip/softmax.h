@@ -14,7 +14,7 @@ FLASH_INLINE Input<C> times_sign(Input<C> tile, float sign) {
   if (FLASH_RARELY(sign != 1)) {
     constexpr typename C::Element type;
     FLASH_FOR(row, C::kLaneRows)
-    tile.change_pairs(row, [&](u32 pair) FLASH_LAMBDA {
+    tile.change_pairs(row, [&](u32 pair) {
       return Arch::round(type, sign * Arch::widen(type, pair, 0),
                          sign * Arch::widen(type, pair, 1));
     });
@@ -45,7 +45,7 @@ class OnlineSoftmax {
       outgrown |= outgrows(state.maximum, state.reference);
     }
     if (FLASH_RARELY(Arch::any_lane(outgrown))) move_references(out);
-    scores.assign([&](int row, int i) FLASH_LAMBDA {
+    scores.assign([&](int row, int i) {
       return exp2_of_gap(scores(row, i), rows_[row].reference, log2_factor_, kLog2Gain);
     });
     FLASH_FOR(row, C::kLaneRows) rows_[row].sum += scores.lane_sum(row);

@@ -13,11 +13,11 @@ constexpr int column_step(int i) { return i / kChunk * kStrip + i % kChunk; }
 FLASH_INLINE int column_of(int i) { return Arch::chunk_in_strip() * kChunk + column_step(i); }
 
 FLASH_INLINE float sum_across_row(float value) {
-  return Arch::across_row(value, [](float a, float b) FLASH_LAMBDA { return a + b; });
+  return Arch::across_row(value, [](float a, float b) { return a + b; });
 }
 
 FLASH_INLINE float max_across_row(float value) {
-  return Arch::across_row(value, [](float a, float b) FLASH_LAMBDA { return fmax(a, b); });
+  return Arch::across_row(value, [](float a, float b) { return fmax(a, b); });
 }
 
 // In fp32, starting at zero.

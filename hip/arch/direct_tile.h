@@ -57,7 +57,7 @@ class DirectTile {
     const int lane = Mfma::lane();
     const int lane_row = lane / 32 * kChunk + lane % 16 / 4;
     const int lane_column = Mfma::row_of_a(lane % 32 / 16 * 16 + lane % 4 * 4);
-    const auto read = [&](int rows_down) FLASH_LAMBDA {
+    const auto read = [&](int rows_down) {
       const Lds first =
           tile + panel_offset(0, slice_begin_) + offset(lane_row + rows_down, lane_column);
       return lds_load_transposed(first + panel_offset(row, column));

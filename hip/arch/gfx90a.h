@@ -21,7 +21,7 @@ struct Arch : Mfma {
   // Multiplies pairs of fp16 by 2^exponent. Vector arithmetic keeps subnormals.
   static FLASH_INLINE auto pair_scaler(int exponent) {
     const u32 factors = f16_pair(power_of_two(exponent), power_of_two(exponent));
-    return [=](u32 pair) FLASH_LAMBDA { return multiply_f16_pairs(pair, factors); };
+    return [=](u32 pair) { return multiply_f16_pairs(pair, factors); };
   }
 
   // Two instructions, each over half of every lane's chunk.

@@ -17,7 +17,7 @@ struct Pairs {
   // arithmetic made or a 16-bit input brought.
   static FLASH_INLINE u32 round(fp16, float first, float second) { return f16_pair(first, second); }
   static FLASH_INLINE u32 round(bf16, float first, float second) {
-    const auto carried = [](u32 bits) FLASH_LAMBDA { return bits + 0x7fff + (bits >> 16 & 1); };
+    const auto carried = [](u32 bits) { return bits + 0x7fff + (bits >> 16 & 1); };
     return seconds(carried(bit_cast<u32>(first)), carried(bit_cast<u32>(second)));
   }
 

@@ -86,7 +86,7 @@ class StagedTile {
     if (C::kSlices > 1 && u32(column) >= C::kSliceDim) return;
     const Lds first = image + Arch::row_of_a(column) * kColumnPitch + first_row() * kElementBytes;
     FLASH_FOR(i, kChunk) {
-      const auto pair_at = [&](int row) FLASH_LAMBDA {
+      const auto pair_at = [&](int row) {
         const u32 upper = chunks_[row][i / 2], lower = chunks_[row + 1][i / 2];
         return i % 2 == 0 ? firsts(upper, lower) : seconds(upper, lower);
       };
