@@ -36,7 +36,7 @@ fn assert_reports(arch: &str, expected_code: i32, texts: &[&str]) {
     let Some(gpu) = simulated::gpu(arch) else { return };
     let (code, report) = gpu_check(&gpu.id().to_string());
     let report = report.unwrap();
-    let always = ["rehearsal", "ok   key-offset", "| 2 x 1 x 64 x 128 | causal | backward | ran |"];
+    let always = ["rehearsal", "ok   key-offset", "| 2, 1, 64, 128 | causal | backward | ran |"];
     assert!(always.iter().chain(texts).all(|text| report.contains(text)), "{report}");
     assert_eq!(code, Some(expected_code), "{report}");
 }
