@@ -2,7 +2,6 @@
 //! only on request: `scripts/test` passes `--include-ignored`.
 
 mod common;
-mod simulated;
 
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
@@ -92,7 +91,7 @@ fn can_hide_compilers() -> bool {
     if has_rocm {
         common::skip("without a compiler: ROCm is installed");
     }
-    !has_rocm && simulated::gpu("gfx90a").is_some()
+    !has_rocm && common::simulated("gfx90a").is_some()
 }
 
 #[test]

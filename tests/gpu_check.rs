@@ -1,7 +1,6 @@
 //! Rehearsals of `scripts/gpu-check`, so that a first run on a real GPU is not lost to a typo.
 
 mod common;
-mod simulated;
 
 use std::os::unix::fs::PermissionsExt;
 use std::process::Command;
@@ -33,7 +32,7 @@ fn gpu_check(device: &str) -> (Option<i32>, Option<String>) {
 }
 
 fn assert_reports(arch: &str, expected_code: i32, texts: &[&str]) {
-    let Some(gpu) = simulated::gpu(arch) else { return };
+    let Some(gpu) = common::simulated(arch) else { return };
     let (code, report) = gpu_check(&gpu.id().to_string());
     let report = report.unwrap();
     let always = ["rehearsal", "ok   key-offset", "| 2, 1, 64, 128 | causal | backward | ran |"];

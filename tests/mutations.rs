@@ -2,7 +2,6 @@
 //! sees, and expects the case that guards against it to fail.
 
 mod common;
-mod simulated;
 
 use std::fs;
 use std::path::Path;
@@ -24,7 +23,7 @@ fn copy_folder(from: &Path, to: &Path) {
 
 /// Expects the command to print `complaint` and exit with 1.
 fn assert_caught(arguments: &str, complaint: &str, edits: &[Edit]) {
-    let Some(gpu) = simulated::gpu("gfx90a") else { return };
+    let Some(gpu) = common::simulated("gfx90a") else { return };
     let folder = tempfile::tempdir().unwrap();
     let source = folder.path().join("hip");
     copy_folder(&Path::new(env!("CARGO_MANIFEST_DIR")).join("hip"), &source);

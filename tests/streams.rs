@@ -2,7 +2,6 @@
 //! fails every time there.
 
 mod common;
-mod simulated;
 
 use flash_attn_hip::conformance::{Random, download, upload};
 use flash_attn_hip::ndarray::ArrayD;
@@ -85,7 +84,7 @@ unsafe fn raw_mut<'a>(tensor: &Tensor) -> TensorViewMut<'a> {
 
 #[test]
 fn a_frameworks_pointers_and_stream_are_used_without_allocating_or_waiting() {
-    let Some(gpu) = simulated::gpu("gfx950") else { return };
+    let Some(gpu) = common::simulated("gfx950") else { return };
     let own = Stream::new(&gpu).unwrap();
     let [x, out, dq, dk, dv] = [0, 1, 2, 3, 4].map(|seed| random(&own, seed));
     let state = Tensor::zeros(&own, DType::F32, &[1, 2, 33, 2]).unwrap();

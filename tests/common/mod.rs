@@ -55,3 +55,12 @@ pub fn label(device: &Device) -> String {
 pub fn is_simulated(device: &Device) -> bool {
     device.info().name.contains("simulated")
 }
+
+/// The simulated GPU of this architecture. If there is none, that counts as a skip.
+pub fn simulated(arch: &str) -> Option<Device> {
+    let found = gpus().into_iter().find(|gpu| gpu.info().name == format!("simulated {arch}"));
+    if found.is_none() {
+        skip(&format!("on simulated {arch}: run it with `scripts/sim {arch}`"));
+    }
+    found
+}
