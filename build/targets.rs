@@ -18,7 +18,7 @@ impl Target {
     }
 
     pub fn is_generic(&self) -> bool {
-        self.arch.ends_with("-generic")
+        table::is_generic(&self.arch)
     }
 
     pub fn oldest_clang(&self) -> u32 {

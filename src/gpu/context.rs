@@ -8,7 +8,7 @@ use super::catalog::{self, CodeObject, KernelInfo};
 use super::discover;
 use super::runtime::api::Handle;
 use super::runtime::{Entry, Runtime, call};
-use super::table::{COPY_KERNEL, Family, Unit, Vendor};
+use super::table::{self, COPY_KERNEL, Family, Unit, Vendor};
 use crate::{DeviceId, DeviceInfo, Error, Result, Workload};
 
 /// A GPU. There is one context for each, and it lives as long as the process.
@@ -126,7 +126,7 @@ impl Kernels {
 /// A generic target is the one refusal to load that the user can fix.
 fn explain(error: Error, gpu: &DeviceInfo, object: &CodeObject) -> Error {
     match Family::of(object.arch) {
-        Some(family) if object.arch.ends_with("-generic") => Error::unsupported(
+        Some(family) if table::is_generic(object.arch) => Error::unsupported(
             gpu.id,
             format!("{error}; {} code needs ROCm 6.4 or later", object.arch),
             catalog::rebuild_advice(&gpu.arch, family),

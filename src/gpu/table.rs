@@ -92,6 +92,11 @@ pub fn without_features(arch: &str) -> &str {
     arch.split_once(':').map_or(arch, |(name, _)| name)
 }
 
+/// Whether `arch` is one of AMD's generic targets, which exist only as version 6 code objects.
+pub fn is_generic(arch: &str) -> bool {
+    arch.ends_with("-generic")
+}
+
 /// Every supported chip, for messages.
 pub fn supported_chips() -> String {
     let chips: Vec<_> = FAMILIES.iter().flat_map(|family| family.chips).copied().collect();
