@@ -9,6 +9,8 @@ mod compiler;
 mod embed;
 #[path = "src/gpu/installed.rs"]
 mod installed;
+#[path = "build/selection.rs"]
+mod selection;
 #[path = "build/sources.rs"]
 mod sources;
 #[path = "src/gpu/table/mod.rs"]
@@ -16,8 +18,6 @@ mod sources;
 mod table;
 #[path = "build/target.rs"]
 mod target;
-#[path = "build/targets.rs"]
-mod targets;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -48,7 +48,7 @@ fn build() -> Result<()> {
     fs::create_dir_all(&cache).map_err(unusable)?;
 
     let mut jobs = Vec::new();
-    let targets = targets::choose()?;
+    let targets = selection::choose()?;
     let compilers = if targets.is_empty() {
         Vec::new()
     } else {

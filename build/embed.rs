@@ -21,7 +21,7 @@ pub fn entry(target: &Target, unit: Unit, bytes: &[u8], out_dir: &Path) -> Resul
     fs::write(out_dir.join(&file), bytes)?;
     Ok(format!(
         "CodeObject {{ arch: {arch:?}, name: {name:?}, file_name: {file:?}, kernels: &[{kernels}], \
-         bytes: &Aligned(*include_bytes!(concat!(env!(\"OUT_DIR\"), \"/{file}\"))).0 }},\n"
+         bytes: include_bytes!(concat!(env!(\"OUT_DIR\"), \"/{file}\")) }},\n"
     ))
 }
 

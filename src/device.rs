@@ -68,7 +68,8 @@ pub struct DeviceInfo {
 }
 
 /// A kind of attention call, for [`Device::supports`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[must_use]
 pub struct Workload {
     pub(crate) dtype: DType,
     pub(crate) head_dim: usize,
@@ -86,14 +87,12 @@ impl Workload {
     }
 
     /// With another head dim for `v`.
-    #[must_use]
     pub fn value_dim(self, value_dim: usize) -> Self {
         Self { value_dim, ..self }
     }
 
     /// The forward pass over a [cache](crate::CacheLayout) that holds this dtype.
-    #[must_use]
-    pub fn cache(self, dtype: DType) -> Self {
+    pub fn cached(self, dtype: DType) -> Self {
         Self { cache: Some(dtype), ..self }
     }
 
@@ -137,7 +136,8 @@ impl Device {
         Self { gpu: None, threads: Some(Counted::new(threads)) }
     }
 
-    /// Opens a device. A GPU's kernels are loaded the first time, and never during a call.
+    /// Opens a device. A GPU's kernels are loaded the first time, and never during a call. One that
+    /// this build has no kernels for opens too: it can hold tensors, and calls on it fail.
     ///
     /// NVIDIA is the exception in part. Its driver compiles what it loads, unless its cache has it,
     /// so the kernels for fp32, softcap, ALiBi, a bias, a mask, dropout and caches wait for the
@@ -155,12 +155,15 @@ impl Device {
     /// The best GPU that this build has kernels for, or the CPU on a machine without a GPU.
     ///
     /// A card comes before an integrated GPU, then matrix instructions count, then compute units.
-    /// A machine whose GPUs are all unusable gets an error that says why, never the CPU.
+    /// A machine whose GPUs are all unusable gets an error that says why, never the CPU. To
+    /// hide them on purpose, set `HIP_VISIBLE_DEVICES` or `CUDA_VISIBLE_DEVICES` to -1.
     pub fn best() -> Result<Self> {
         Self::open(gpu::best()?.unwrap_or(DeviceId::Cpu))
     }
 
     /// The CPU and every GPU, with or without kernels in this build. Opens none of them.
+    ///
+    /// It is an error if the machine has GPUs and no runtime reaches one.
     pub fn list() -> Result<Vec<DeviceInfo>> {
         Ok([Self::cpu().info()].into_iter().chain(gpu::list()?).collect())
     }

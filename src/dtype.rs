@@ -72,13 +72,13 @@ impl fmt::Display for DType {
 
 /// A Rust type that tensors can hold: [`f16`](struct@f16), [`bf16`], `f32`, [`F8E4M3`],
 /// [`F8E4M3Fnuz`], `u8`, `i32` or `u64`.
-pub trait Element: bytemuck::Pod + Send + Sync + sealed::Sealed {
+pub trait Element: Copy + Send + Sync + 'static + sealed::Sealed {
     /// The matching [`DType`].
     const DTYPE: DType;
 }
 
 mod sealed {
-    pub trait Sealed {}
+    pub trait Sealed: bytemuck::Pod {}
 }
 
 macro_rules! elements {

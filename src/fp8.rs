@@ -14,7 +14,7 @@ macro_rules! e4m3 {
 
         impl $name {
             /// The largest value.
-            pub const MAX: f32 = Encoding::<$is_fnuz>::LARGEST;
+            pub const MAX: Self = Self(if $is_fnuz { 0x7f } else { 0x7e });
 
             /// The number with these bits.
             pub const fn from_bits(bits: u8) -> Self {
@@ -44,6 +44,12 @@ macro_rules! e4m3 {
             #[inline(always)]
             fn to_small_f16(self) -> f16 {
                 Encoding::<$is_fnuz>::to_small_f16(self.0)
+            }
+        }
+
+        impl From<$name> for f32 {
+            fn from(value: $name) -> Self {
+                value.to_f32()
             }
         }
 
@@ -124,6 +130,7 @@ mod tests {
         assert!([0x7f, 0xff].iter().all(|&bits| F8E4M3::from_bits(bits).to_f32().is_nan()));
         assert!(F8E4M3Fnuz::from_bits(0x80).to_f32().is_nan());
         assert_eq!(F8E4M3Fnuz::from_bits(0xff).to_f32(), -240.0);
+        assert_eq!([f32::from(F8E4M3::MAX), f32::from(F8E4M3Fnuz::MAX)], [448.0, 240.0]);
     }
 
     #[test]

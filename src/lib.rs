@@ -67,7 +67,18 @@
 //!
 //! To split the keys over calls or devices, ask for fp32 results, [`merge`] them by their
 //! [`Forward::state`], and run the backward pass as [`QueryPhase`] and [`KeyValuePhase`].
-//! `tests/partial.rs` does all of it.
+//! [`QueryPhase::partial_keys`] has an example.
+//!
+//! # Stability
+//!
+//! What these pages show is stable. Hidden items, the wording of errors and the last bits of results
+//! may change in any release. [`ndarray`], [`f16`](struct@f16) and [`bf16`] are re-exported because
+//! they appear in signatures, so their major versions are a part of this crate's.
+
+#![cfg_attr(
+    not(feature = "cli"),
+    allow(dead_code, unused_imports, reason = "the command uses them")
+)]
 
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]
@@ -83,6 +94,7 @@ mod attention;
 #[cfg(feature = "cli")]
 #[doc(hidden)]
 pub mod cli;
+#[cfg(any(feature = "cli", test))]
 #[doc(hidden)]
 pub mod conformance;
 mod cpu;
@@ -93,7 +105,6 @@ mod fp8;
 mod gpu;
 mod host_memory;
 mod layout;
-mod merger;
 mod overlap;
 mod philox;
 mod problem;
@@ -112,7 +123,6 @@ pub use dtype::{DType, Element};
 pub use error::{Error, Result};
 pub use fp8::{F8E4M3, F8E4M3Fnuz};
 #[doc(hidden)]
-pub use gpu::doctor;
 pub use gpu::{CodeObject, KernelInfo, code_objects};
 pub use half::{bf16, f16};
 pub use ndarray;

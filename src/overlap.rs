@@ -13,21 +13,29 @@ use crate::TensorView;
 /// The problem is NP-hard. Slices of one array take a few steps, or one for each row.
 const MOST_STEPS: u32 = 1 << 20;
 
-/// The addresses from a tensor's lowest byte to one past its highest.
-pub(crate) fn extent(view: &TensorView) -> Range<i128> {
-    let (Range { start, end }, size) = (view.layout.extent(), view.dtype.size() as i128);
-    let address = |offset: isize| view.data.addr() as i128 + offset as i128 * size;
-    address(start)..address(end)
+/// A tensor with its extent, which settles most comparisons.
+pub(crate) struct Footprint<'a> {
+    pub view: &'a TensorView<'a>,
+    /// The addresses from its lowest byte to one past its highest.
+    extent: Range<i128>,
 }
 
-/// Exact, except that tensors which are too hard to tell apart count as overlapping.
-pub(crate) fn may_overlap(first: &TensorView, second: &TensorView) -> bool {
-    let (rising, falling) = (extent(first), extent(second));
-    if rising.start.max(falling.start) >= rising.end.min(falling.end) {
-        return false;
+impl<'a> Footprint<'a> {
+    pub fn new(view: &'a TensorView<'a>) -> Self {
+        let (Range { start, end }, size) = (view.layout.extent(), view.dtype.size() as i128);
+        let address = |offset: isize| view.data.addr() as i128 + offset as i128 * size;
+        Self { view, extent: address(start)..address(end) }
     }
-    let terms = simplified(terms(first).chain(terms(second)).collect());
-    is_sum_of(&terms, falling.end - 1 - rising.start, &mut { MOST_STEPS })
+
+    /// Exact, except that tensors which are too hard to tell apart count as overlapping.
+    #[inline]
+    pub fn may_overlap(&self, other: &Footprint) -> bool {
+        let (rising, falling) = (&self.extent, &other.extent);
+        rising.start.max(falling.start) < rising.end.min(falling.end) && {
+            let terms = simplified(terms(self.view).chain(terms(other.view)).collect());
+            is_sum_of(&terms, falling.end - 1 - rising.start, &mut { MOST_STEPS })
+        }
+    }
 }
 
 /// Any multiple of `step` from 0 up to `reach`, in bytes.
@@ -80,6 +88,10 @@ mod tests {
     use super::*;
     use crate::layout::Layout;
     use crate::{DType, DeviceId};
+
+    fn may_overlap(first: &TensorView, second: &TensorView) -> bool {
+        Footprint::new(first).may_overlap(&Footprint::new(second))
+    }
 
     fn view(dtype: DType, at: usize, shape: &[usize], strides: &[isize]) -> TensorView<'static> {
         let layout = Layout::new(dtype, shape, strides).unwrap();

@@ -41,6 +41,24 @@ impl Tensor {
     ) -> Result<Self> {
         let array = array.into();
         let mut tensor = Self::allocate(stream, T::DTYPE, array.shape())?;
+        tensor.copy_from(stream, array)?;
+        Ok(tensor)
+    }
+
+    /// Overwrites the tensor with a host array of its shape and dtype, after the work that uses it.
+    /// Its address stays the same, so a captured graph sees the new values.
+    pub fn copy_from<'a, T: Element, D: Dimension>(
+        &mut self,
+        stream: &Stream,
+        array: impl AsArray<'a, T, D>,
+    ) -> Result<()> {
+        let array = array.into();
+        stream.check_holds("tensor", self.device)?;
+        if (T::DTYPE, array.shape()) != (self.dtype, self.shape()) {
+            let reason = format!("it is {} {:?}", T::DTYPE, array.shape());
+            let fix = format!("make it {} {:?}, like the tensor", self.dtype, self.shape());
+            return Err(Error::invalid("array", reason, fix));
+        }
         let mut gathered;
         let elements = match array.as_slice() {
             Some(elements) => elements,
@@ -53,12 +71,12 @@ impl Tensor {
             }
         };
         let bytes = bytemuck::cast_slice(elements);
-        match tensor.on_gpu(stream) {
+        match self.on_gpu(stream) {
             Some((stream, memory)) => stream.upload(bytes, memory)?,
-            // SAFETY: the new tensor is host memory of exactly this size.
-            None => unsafe { tensor.view_mut().0.data.copy_from(bytes.as_ptr(), bytes.len()) },
+            // SAFETY: the tensor is host memory of exactly this size.
+            None => unsafe { self.view_mut().0.data.copy_from(bytes.as_ptr(), bytes.len()) },
         }
-        Ok(tensor)
+        Ok(())
     }
 
     /// Waits for the work that writes this tensor and copies it to the host.

@@ -11,8 +11,8 @@ pub trait Threads: Send + Sync {
     /// How many threads a call may use, the caller's included. A device asks once.
     fn count(&self) -> usize;
 
-    /// Calls `work` on up to `count` threads at once, and returns when all those calls have.
-    /// `work` never calls this again.
+    /// Calls `work` on about `count` threads at once, and returns when all those calls have. Any
+    /// number is correct. `work` never calls this again.
     fn run(&self, count: usize, work: &(dyn Fn() + Sync));
 }
 

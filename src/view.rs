@@ -113,7 +113,8 @@ impl<'a> TensorViewMut<'a> {
     /// Every element that `shape` and `strides` reach from `data` must be memory that `device` can
     /// write. Nothing else may free, read or write it during `'a`, nor afterwards until the work
     /// that was queued with this view has run. Other views in the same call need no such promise: a
-    /// call in which a result overlaps itself or another tensor is refused.
+    /// call in which a result overlaps itself or another tensor is refused. A cache for
+    /// [`Append`](crate::Append) is also read, so it must be initialised.
     pub unsafe fn from_raw(
         device: DeviceId,
         data: *mut c_void,
@@ -121,8 +122,8 @@ impl<'a> TensorViewMut<'a> {
         shape: &[usize],
         strides: &[isize],
     ) -> Result<Self> {
-        // SAFETY: the caller promises exclusive access, and the library never reads an element of
-        // a mutable view before it has written it.
+        // SAFETY: the caller promises exclusive access, and only a cache is read before it is
+        // written.
         unsafe { TensorView::from_raw(device, data, dtype, shape, strides) }.map(Self)
     }
 
@@ -144,6 +145,19 @@ impl<'a> TensorViewMut<'a> {
     }
 
     /// Borrows the view again, to use it for one call and keep it for the next.
+    ///
+    /// ```
+    /// use flash_attn_hip::{Attention, DType, Device, Forward, Stream, Tensor};
+    ///
+    /// let stream = Stream::new(&Device::cpu())?;
+    /// let zeros = || Tensor::zeros(&stream, DType::F32, &[1, 16, 2, 8]);
+    /// let (x, mut out) = (zeros()?, zeros()?);
+    /// let mut view = out.view_mut();
+    /// for causal in [false, true] {
+    ///     Attention::new(&x, &x, &x).causal(causal).run(&stream, Forward::new(view.reborrow()))?;
+    /// }
+    /// # Ok::<(), flash_attn_hip::Error>(())
+    /// ```
     pub fn reborrow(&mut self) -> TensorViewMut<'_> {
         TensorViewMut(self.0.clone())
     }

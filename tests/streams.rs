@@ -7,6 +7,7 @@ use flash_attn_hip::conformance::{Random, download, upload};
 use flash_attn_hip::ndarray::ArrayD;
 use flash_attn_hip::{
     Attention, Backward, DType, Error, Forward, Saved, Stream, Tensor, TensorView, TensorViewMut,
+    bf16,
 };
 
 const SHAPE: [usize; 4] = [1, 33, 2, 32];
@@ -44,6 +45,25 @@ fn a_write_waits_for_a_read_on_another_stream() {
         attend(&second, &other, &mut x);
         second.synchronize().unwrap();
         assert_eq!(download(&first, &y).unwrap(), expected);
+    }
+}
+
+#[test]
+fn a_refill_waits_for_a_read_and_keeps_the_address() {
+    for device in common::devices() {
+        let [first, second] = [(); 2].map(|()| Stream::new(&device).unwrap());
+        let [mut x, mut y, other] = [0, 1, 2].map(|seed| random(&first, seed));
+        let (expected, address) = (attended(&first, &x), x.view().as_ptr());
+        let new = other.to_array::<bf16>(&first).unwrap();
+        attend(&first, &x, &mut y);
+        x.copy_from(&second, &new).unwrap();
+        assert_eq!(download(&first, &y).unwrap(), expected);
+        assert_eq!(x.view().as_ptr(), address);
+
+        for refused in [x.copy_from(&first, new.t()), x.copy_from(&first, &new.mapv(f32::from))] {
+            assert!(matches!(refused, Err(Error::InvalidArgument { argument: "array", .. })));
+        }
+        assert_eq!(x.to_array::<bf16>(&first).unwrap(), new);
     }
 }
 

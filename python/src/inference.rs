@@ -103,7 +103,7 @@ impl<'py> Extras<'py> {
     fn layout(&self) -> PyResult<CacheLayout<'_>> {
         let (_, length, is_interleaved, splits) = self.settings;
         let mut layout =
-            length.map_or_else(CacheLayout::new, |length| CacheLayout::new().length(length));
+            length.map_or_else(CacheLayout::new, |length| CacheLayout::new().common_length(length));
         for (indices, add) in [
             (&self.lengths, CacheLayout::lengths as fn(_, _) -> _),
             (&self.batch_indices, CacheLayout::batch_indices),

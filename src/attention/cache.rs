@@ -62,7 +62,7 @@ impl<'a> CacheLayout<'a> {
     }
 
     /// One length for all sequences, which is checked on the host for any device.
-    pub fn length(self, length: usize) -> Self {
+    pub fn common_length(self, length: usize) -> Self {
         Self { lengths: Some(Lengths::Same(length)), ..self }
     }
 
@@ -90,7 +90,8 @@ impl<'a> CacheLayout<'a> {
     }
 
     /// Cuts a sequence's keys into at most this many parts, up to 256, which run side by side. By
-    /// default the number follows the shapes, and on a GPU its size. It changes only the last bits.
+    /// default the number depends on the shapes and, on a GPU, on its compute units. It changes only
+    /// the last bits.
     pub fn max_splits(self, splits: usize) -> Self {
         Self { splits: Some(splits), ..self }
     }
@@ -102,6 +103,7 @@ impl<'a> CacheLayout<'a> {
 /// A new key's position is its slot. Under a causal mask or a window, query `i` has the position of
 /// new key `i`; otherwise all queries have that of the first, as in `flash_attn`.
 #[derive(Clone, Debug)]
+#[must_use]
 pub struct Rotary<'a> {
     pub(super) cos: TensorView<'a>,
     pub(super) sin: TensorView<'a>,

@@ -166,7 +166,7 @@ fn check_caches<'c>(
     let [k, v] = caches.map_or(inputs, |[k, v]| [&k.0, &v.0]);
     let ([.., kv_heads, head_dim], [.., value_dim]) = (checker.key_shape, checker.out_shape);
     let workload = Workload::new(checker.dtype, head_dim).value_dim(value_dim);
-    checker.operands.stream.device().supports(workload.cache(k.dtype))?;
+    checker.operands.stream.device().supports(workload.cached(k.dtype))?;
     let [pages, page_size] = [0, 1].map(|axis| k.shape().get(axis).copied().unwrap_or(0));
     let [like_k, like_v] = [head_dim, value_dim]
         .map(|dim| Expected::Cache([pages, page_size, kv_heads, dim], k.dtype));

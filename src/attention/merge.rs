@@ -6,7 +6,7 @@ use super::checker::{HEADS_FIRST, strided};
 use super::operands::Operands;
 use super::{Attention, Forward};
 use crate::gpu::Access;
-use crate::merger::{MAX_PARTS, Merger, Part};
+use crate::problem::merge::{MAX_PARTS, Merger, Part};
 use crate::problem::{Strided, state};
 use crate::{DType, Error, Result, Stream, TensorView, TensorViewMut, cpu, gpu};
 
@@ -87,7 +87,7 @@ pub fn merge(stream: &Stream, parts: &[Partial], results: Forward) -> Result<()>
     let common_unit = common_unit(parts, results.state.is_some())?;
 
     let mut checker =
-        Checker { operands: Operands::new(stream), shape: out_shape(&results.out.0)? };
+        MergeChecker { operands: Operands::new(stream), shape: out_shape(&results.out.0)? };
     let mut checked = SmallVec::<[Part; MAX_PARTS]>::new();
     for (index, part) in parts.iter().enumerate() {
         let is_lse = part.score_unit.is_none();
@@ -165,12 +165,12 @@ impl Role {
 }
 
 /// Holds tensors against the shape of the merged output.
-struct Checker<'a> {
+struct MergeChecker<'a> {
     operands: Operands<'a>,
     shape: [usize; 4],
 }
 
-impl<'a> Checker<'a> {
+impl<'a> MergeChecker<'a> {
     fn read(&mut self, part: usize, view: &'a TensorView, role: Role) -> Result<Strided> {
         self.admit(view, role, Access::Read).map_err(|error| match error {
             Error::InvalidArgument { argument, reason, fix } => {

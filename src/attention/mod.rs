@@ -27,11 +27,11 @@ use validate::Checked;
 ///
 /// `q` is `(batch, queries, heads, dim)`; `k` is `(batch, keys, kv_heads, dim)`, where `kv_heads`
 /// divides `heads`; `v` is like `k`, but may have another head dim. All three have one dtype, and
-/// any strides. The options work in any combination.
+/// any strides. The options work in any combination, except with a [cache](Self::cached) or fp8.
 ///
 /// Inputs in fp8 have only the forward pass, on the chips that [`supports`](crate::Device::supports)
 /// names. Its output is bf16 or fp32, and its softmax weights are rounded to fp8, which leaves an
-/// error of up to 3.5%.
+/// error of up to 3.5%. It takes no softcap, ALiBi, bias, mask or dropout.
 ///
 /// [`forward`](Self::forward) and [`backward`](Self::backward) allocate their results;
 /// [`run`](Self::run) writes into the caller's tensors.

@@ -1,13 +1,12 @@
 //! What holds for every tensor of every call: its device, the limits on its size, and that results
 //! overlap nothing.
 
-use std::ops::Range;
-
 use smallvec::SmallVec;
 
 use crate::gpu::{Access, Use};
+use crate::overlap::Footprint;
 use crate::problem::{MAX_ROWS, MAX_SEQUENCE};
-use crate::{Error, Result, Stream, TensorView, overlap};
+use crate::{Error, Result, Stream, TensorView};
 
 type Uses<'a> = SmallVec<[Use<'a>; 12]>;
 
@@ -19,9 +18,8 @@ pub(super) struct Operands<'a> {
 
 struct Operand<'a> {
     name: &'static str,
-    view: &'a TensorView<'a>,
     access: Access,
-    extent: Range<i128>,
+    footprint: Footprint<'a>,
 }
 
 impl<'a> Operands<'a> {
@@ -43,7 +41,7 @@ impl<'a> Operands<'a> {
 
     /// The GPU memory of those that are views of a `Tensor`.
     pub fn uses(&self) -> Uses<'_> {
-        self.admitted.iter().filter_map(|x| Some((x.view.owner?, x.access))).collect()
+        self.admitted.iter().filter_map(|x| Some((x.footprint.view.owner?, x.access))).collect()
     }
 
     /// The same with a workspace, which may be of any size.
@@ -64,7 +62,7 @@ impl<'a> Operands<'a> {
         if access == Access::Write {
             view.layout.check_writable(name)?;
         }
-        let new = Operand { name, view, access, extent: overlap::extent(view) };
+        let new = Operand { name, access, footprint: Footprint::new(view) };
         self.admitted.iter().try_for_each(|old| match (access, old.access) {
             (Access::Write, _) => new.check_apart_from(old),
             (_, Access::Write) => old.check_apart_from(&new),
@@ -76,11 +74,11 @@ impl<'a> Operands<'a> {
 
 impl Operand<'_> {
     fn check_apart_from(&self, other: &Operand) -> Result<()> {
-        let is_near = self.extent.start < other.extent.end && other.extent.start < self.extent.end;
-        if !is_near || !overlap::may_overlap(self.view, other.view) {
+        if !self.footprint.may_overlap(&other.footprint) {
             return Ok(());
         }
-        let [own, others] = [self, other].map(|x| format!("{:?}, at {:p}", x.view, x.view.data));
+        let [own, others] =
+            [self, other].map(|x| x.footprint.view).map(|x| format!("{x:?}, at {:p}", x.data));
         let reason = format!("it ({own}) overlaps `{}` ({others})", other.name);
         Err(Error::invalid(self.name, reason, "give what is written memory of its own"))
     }

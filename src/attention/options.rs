@@ -16,7 +16,7 @@ const SOFTCAPS: RangeInclusive<f32> = 1e-6..=1e6;
 
 /// Where the diagonal lies when queries and keys differ in number. Causal masks, windows and ALiBi
 /// all measure from it.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Alignment {
     /// The last query lies on the last key, as in `flash_attn` and with a cache of keys.

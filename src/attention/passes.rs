@@ -75,6 +75,7 @@ impl CheckPass for Forward<'_> {
 
 /// What the backward pass reads besides the inputs.
 #[derive(Clone, Debug)]
+#[must_use]
 pub struct Saved<'a> {
     out: TensorView<'a>,
     state: TensorView<'a>,
@@ -83,9 +84,8 @@ pub struct Saved<'a> {
 }
 
 impl<'a> Saved<'a> {
-    /// `out` and `state` come from the forward pass over all of each row's keys, and keep what it
-    /// wrote for unused rows. `dout` is the
-    /// gradient of `out`, in the dtype of the inputs.
+    /// `out` and `state` are as the forward pass over all keys wrote them, unused rows included.
+    /// `dout` is the gradient of `out`, in the dtype of the inputs.
     pub fn new(
         out: impl Into<TensorView<'a>>,
         state: impl Into<TensorView<'a>>,
@@ -96,7 +96,6 @@ impl<'a> Saved<'a> {
 
     /// Adds a gradient that arrives on the log-sum-exp: fp32, `(batch, heads, queries)`. Where the
     /// log-sum-exp is -inf it has no effect, even if it is NaN.
-    #[must_use]
     pub fn dlse(mut self, dlse: impl Into<TensorView<'a>>) -> Self {
         self.dlse = Some(dlse.into());
         self
@@ -182,7 +181,8 @@ impl CheckPass for Backward<'_> {
 
 /// The first half of the backward pass: `dq`, and the row terms that [`KeyValuePhase`] needs.
 ///
-/// The row terms are fp32, `(batch, heads, queries, 4)`:
+/// The row terms are fp32, `(batch, heads, queries, 4)`. Below, dS is the gradient of the logits,
+/// and delta is a row's sum of its weights times their gradients.
 ///
 /// | Index | Term | Over parts of the keys |
 /// |---|---|---|
@@ -215,6 +215,33 @@ impl<'a> QueryPhase<'a> {
     /// With sums over all the parts, the gradient is `Σ dq - (Σ row_terms[2]) · (Σ mean_key)`.
     /// That difference cancels, so `dq` and `mean_key` must be fp32. Sinks go with one of the
     /// parts, in every pass, and `dlse` with all of them.
+    ///
+    /// ```
+    /// use flash_attn_hip::ndarray::{Array4, s};
+    /// use flash_attn_hip::{Attention, Device, QueryPhase, Saved, Stream};
+    ///
+    /// let stream = Stream::new(&Device::cpu())?;
+    /// let x = Array4::from_shape_fn((1, 10, 2, 8), |(_, i, h, d)| ((i * d + h) as f32).sin());
+    /// let whole = Attention::new(&x, &x, &x);
+    /// let output = whole.forward(&stream)?;
+    ///
+    /// let zeros = |shape| Array4::<f32>::zeros(shape);
+    /// let mut sums = [x.dim(), (1, 2, 10, 4), x.dim()].map(zeros);
+    /// for keys in [x.slice(s![.., ..4, .., ..]), x.slice(s![.., 4.., .., ..])] {
+    ///     let mut part = sums.clone();
+    ///     let [dq, row_terms, mean_key] = &mut part;
+    ///     let saved = Saved::new(&output.out, &output.state, &x);
+    ///     let phase = QueryPhase::new(saved, dq, row_terms).partial_keys(mean_key);
+    ///     Attention::new(&x, keys, keys).run(&stream, phase)?;
+    ///     sums.iter_mut().zip(&part).for_each(|(sum, part)| *sum += part);
+    /// }
+    /// let [dq, row_terms, mean_key] = sums;
+    /// let dq = dq - mean_key * row_terms.slice(s![.., .., .., 2..3]).permuted_axes([0, 2, 1, 3]);
+    ///
+    /// let exact = whole.backward(&stream, &output, &x)?.dq.to_array::<f32>(&stream)?;
+    /// assert!((exact - dq).iter().all(|error| error.abs() < 1e-5));
+    /// # Ok::<(), flash_attn_hip::Error>(())
+    /// ```
     pub fn partial_keys(mut self, mean_key: impl Into<TensorViewMut<'a>>) -> Self {
         self.mean_key = Some(mean_key.into());
         self

@@ -3,7 +3,7 @@
 use super::Attention;
 use super::checker::{Checker, Expected};
 use crate::problem::{self, Logits, MAX_SEQUENCE, Side, Strided};
-use crate::{DeviceId, Error, Result, TensorView};
+use crate::{DeviceId, Error, Result, TensorView, cpu};
 
 #[derive(Clone, Debug, Default)]
 pub(super) struct Sequences<'a> {
@@ -139,9 +139,8 @@ impl SideViews<'_> {
 /// The tensors of `side` must be readable host memory, and describe `count` sequences.
 unsafe fn check_indices(side: &Side, names: &Names, count: usize, rows: usize) -> Result<()> {
     let within = |name, tensor: &Strided, index: usize, least: usize, most: usize, fix: &str| {
-        // SAFETY: the caller's promise, and every index below is within its tensor.
-        let value =
-            unsafe { *tensor.data.cast::<i32>().offset(index as isize * tensor.strides[0]) };
+        // SAFETY: the caller's promise, and `element` checks the bounds.
+        let value: i32 = unsafe { cpu::element(tensor, [index, 0, 0, 0]) };
         usize::try_from(value).ok().filter(|value| (least..=most).contains(value)).ok_or_else(
             || {
                 let fix = format!("keep it from {least} to {most}: {fix}");

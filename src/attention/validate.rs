@@ -98,7 +98,7 @@ impl Attention<'_> {
         let workload = Workload::new(dtype, head_dim).value_dim(value_dim);
         // A cache to append to is asked about later.
         let cache = is_cached.then_some(if appends { dtype } else { self.k.dtype });
-        stream.device().supports(cache.map_or(workload, |cache| workload.cache(cache)))?;
+        stream.device().supports(cache.map_or(workload, |cache| workload.cached(cache)))?;
         let packed = self.options.sequences.count_packed(batch)?;
         Ok(Checker {
             operands: Operands::new(stream),

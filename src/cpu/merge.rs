@@ -1,10 +1,10 @@
-//! Merges results over disjoint keys. [`merger`](crate::merger) defines the arithmetic.
+//! Merges results over disjoint keys. [`problem::merge`](crate::problem::merge) defines the arithmetic.
 
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
 use super::sharing::share;
-use crate::merger::{MAX_PARTS, Merger, Part};
+use crate::problem::merge::{MAX_PARTS, Merger, Part};
 use crate::problem::{Strided, log2_factor, state};
 use crate::{DType, Threads};
 

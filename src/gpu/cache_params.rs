@@ -49,7 +49,7 @@ impl CacheLayout {
             length: length as i32,
             appended: cache.appended() as i32,
             capacity: capacity as i32,
-            pages: pages.min(1 << 31) as u32,
+            pages: pages as u32,
             page_size: page_size.min(capacity) as u32,
             entry_factor,
             entry_shift,
@@ -93,7 +93,7 @@ impl From<problem::Rotary> for Rotary {
             sin: (&sin).into(),
             format: cos.dtype.into(),
             pairs: cos.shape[3] as u32,
-            positions: cos.shape[1].min(2 * MAX_SEQUENCE) as u32,
+            positions: cos.shape[1] as u32,
             is_interleaved: is_interleaved.into(),
         }
     }

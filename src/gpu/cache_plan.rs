@@ -12,7 +12,7 @@ use super::{Context, Stream};
 use crate::problem::{
     Append, Cache, MAX_SEQUENCE, MAX_SPLITS, Problem, Strided, Task, Workspace, state,
 };
-use crate::{DType, Result, Workload};
+use crate::{DType, Result};
 
 /// About as many blocks of the decode kernel as a compute unit holds, twice over for balance.
 const BLOCKS_PER_PROCESSOR: usize = 4;
@@ -38,12 +38,12 @@ impl<'a> CachePlan<'a> {
         let Task::Forward { out, lse, state } = &problem.task else {
             unreachable!("the checks give a cache no other task")
         };
-        let workload = Workload::new(problem.dtype, problem.head_dim).value_dim(problem.value_dim);
-        let kernel =
-            context.kernels_for(workload.cache(problem.k.dtype), true)?[Role::Forward as usize];
-        let group_rows = problem.queries.saturating_mul(problem.heads / problem.kv_heads);
-        let attention = Params::with_options(problem).filter(|_| group_rows <= MAX_SEQUENCE);
-        let attention = attention.ok_or_else(|| context.too_large(problem.q.shape))?;
+        let kernel = context.kernels_for(problem.workload(), true)?[Role::Forward as usize];
+        let group_rows = problem.queries.saturating_mul(problem.group());
+        if group_rows > MAX_SEQUENCE {
+            return Err(context.too_large(problem.q.shape));
+        }
+        let attention = Params::with_options(problem);
 
         let tiles = tile_count(problem, group_rows, kernel);
         let blocks =

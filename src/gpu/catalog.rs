@@ -45,11 +45,6 @@ pub struct KernelInfo {
 
 /// Every code object in this build. Empty if there was no compiler for them.
 pub fn code_objects() -> &'static [CodeObject] {
-    /// The loader reads ELF headers in place.
-    #[allow(dead_code, reason = "a build without kernels has no use for it")]
-    #[repr(C, align(16))]
-    struct Aligned<T: ?Sized>(T);
-
     static BUILT: &[CodeObject] = &include!(concat!(env!("OUT_DIR"), "/catalog.rs"));
     BUILT
 }

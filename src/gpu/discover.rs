@@ -1,6 +1,7 @@
 //! Which GPUs there are, which one is the default, and why there is none.
 
 use std::cmp::Reverse;
+use std::env;
 use std::io::ErrorKind;
 use std::path::Path;
 
@@ -10,6 +11,17 @@ use super::{catalog, chip, installed};
 use crate::{DeviceId, DeviceInfo, Error, Result};
 
 pub(super) const AMD_DRIVER: &str = "/dev/kfd";
+
+/// The variables that hide a vendor's GPUs. HIP obeys CUDA's too.
+pub(super) fn filters(vendor: Vendor) -> &'static [&'static str] {
+    const ALL: [&str; 4] = [
+        "CUDA_VISIBLE_DEVICES",
+        "HIP_VISIBLE_DEVICES",
+        "ROCR_VISIBLE_DEVICES",
+        "GPU_DEVICE_ORDINAL",
+    ];
+    if vendor == Vendor::Amd { &ALL } else { &ALL[..1] }
+}
 
 /// Every GPU. It is an error if the machine has some and the runtimes reach none.
 pub(crate) fn list() -> Result<Vec<DeviceInfo>> {
@@ -31,11 +43,14 @@ fn list_of(vendor: Vendor) -> Result<Vec<DeviceInfo>> {
         Vendor::Nvidia => installed::has_nvidia_gpu(),
     };
     match Runtime::get(vendor) {
-        Ok(runtime) if runtime.device_count == 0 && has_gpu && vendor == Vendor::Amd => {
-            // With a usable driver, the user has hidden the GPUs on purpose.
-            check_driver(Path::new(AMD_DRIVER)).map(|()| Vec::new())
+        Ok(runtime) if runtime.device_count == 0 && has_gpu => {
+            if vendor == Vendor::Amd {
+                check_driver(Path::new(AMD_DRIVER))?;
+            }
+            let is_on_purpose = filters(vendor).iter().any(|name| env::var_os(name).is_some());
+            if is_on_purpose { Ok(Vec::new()) } else { Err(sees_no_device(vendor)) }
         }
-        Ok(runtime) => (0..runtime.device_count).map(|index| runtime.describe(index)).collect(),
+        Ok(runtime) => runtime.gpus(),
         Err(error) if has_gpu || named_library(vendor).is_some() => Err(error),
         Err(_) => Ok(Vec::new()),
     }
@@ -54,22 +69,27 @@ pub(crate) fn best() -> Result<Option<DeviceId>> {
 /// The vendor's runtime, if it has the GPU `index`.
 pub(super) fn runtime_with(vendor: Vendor, index: u32) -> Result<&'static Runtime> {
     let runtime = Runtime::get(vendor)?;
-    match (runtime.device_count, vendor) {
-        (0, Vendor::Amd) => {
-            check_driver(Path::new(AMD_DRIVER))?;
-            let fix = "check HIP_VISIBLE_DEVICES, ROCR_VISIBLE_DEVICES and access to /dev/dri";
-            Err(Error::unavailable("the HIP runtime sees no device", fix))
-        }
-        (0, Vendor::Nvidia) => {
-            let fix = "check CUDA_VISIBLE_DEVICES and `nvidia-smi`";
-            Err(Error::unavailable("the CUDA driver sees no device", fix))
-        }
-        (count, _) if index >= count => Err(Error::invalid(
+    match runtime.device_count {
+        0 => Err(sees_no_device(vendor)),
+        count if index >= count => Err(Error::invalid(
             "device",
             format!("there is no {}", DeviceId::of(vendor, index)),
             format!("the last GPU is {}", DeviceId::of(vendor, count - 1)),
         )),
         _ => Ok(runtime),
+    }
+}
+
+fn sees_no_device(vendor: Vendor) -> Error {
+    match vendor {
+        Vendor::Amd => check_driver(Path::new(AMD_DRIVER)).err().unwrap_or_else(|| {
+            let fix = "check HIP_VISIBLE_DEVICES, ROCR_VISIBLE_DEVICES and access to /dev/dri";
+            Error::unavailable("the HIP runtime sees no device", fix)
+        }),
+        Vendor::Nvidia => {
+            let fix = "check CUDA_VISIBLE_DEVICES and `nvidia-smi`";
+            Error::unavailable("the CUDA driver sees no device", fix)
+        }
     }
 }
 

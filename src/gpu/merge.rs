@@ -4,12 +4,12 @@ use std::mem::offset_of;
 
 use bytemuck::{Pod, Zeroable};
 
-use super::params::{Elements, Format, Grid};
+use super::params::{Elements, Format, Grid, or_null};
 use super::table::Utility;
 use super::{Stream, Use};
 use crate::Result;
-use crate::merger::{MAX_PARTS, Merger};
 use crate::problem::log2_factor;
+use crate::problem::merge::{MAX_PARTS, Merger};
 
 /// This and [`MergeParams`] mirror their namesakes in `hip/merge.hip`, field for field.
 #[repr(C)]
@@ -69,8 +69,8 @@ pub(crate) unsafe fn merge(stream: &Stream, merger: &Merger, uses: &[Use]) -> Re
     }
     let params = MergeParams {
         out: (&merger.out).into(),
-        lse: merger.lse.as_ref().map_or(Elements::zeroed(), Elements::from),
-        state: merger.state.as_ref().map_or(Elements::zeroed(), Elements::from),
+        lse: or_null(&merger.lse),
+        state: or_null(&merger.state),
         rows: rows as u64,
         grid: Grid::striding_over(rows, kernel.info.rows_per_block),
         queries: queries as u32,

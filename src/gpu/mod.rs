@@ -6,7 +6,8 @@ mod catalog;
 mod chip;
 mod context;
 mod discover;
-pub mod doctor;
+#[cfg(feature = "cli")]
+pub(crate) mod doctor;
 mod dropout;
 mod installed;
 mod memory;

@@ -157,9 +157,10 @@ impl From<DType> for Format {
         Self(match dtype {
             DType::F16 => 0,
             DType::BF16 => 1,
+            DType::F32 => 2,
             DType::F8E4M3 => 3,
             DType::F8E4M3Fnuz => 4,
-            _ => 2,
+            DType::U8 | DType::I32 | DType::U64 => unreachable!("the checks admit only floats"),
         })
     }
 }
@@ -252,17 +253,17 @@ pub struct Params {
 }
 
 impl Params {
-    /// Everything but the grid, `q`, `k`, `v` and the tensors of the task. `None` if a size does
-    /// not fit.
-    pub fn with_options(problem: &Problem) -> Option<Self> {
+    /// Everything but the grid, `q`, `k`, `v` and the tensors of the task. Sizes fit 32 bits, as no
+    /// axis is longer than `MAX_SEQUENCE`.
+    pub fn with_options(problem: &Problem) -> Self {
         let Problem { sequences, band, scale, logits, .. } = problem;
         // If no weight is kept, any gain will do, and 1 keeps the gradient of the LSE.
         let kept_share = problem.dropout.map(|dropout| dropout.kept_share);
         let kept_share = kept_share.filter(|&share| share > 0.0).unwrap_or(1.0);
-        Some(Self {
-            batch: problem.batch.try_into().ok()?,
-            sequences: sequences.count.try_into().ok()?,
-            heads: problem.heads.try_into().ok()?,
+        Self {
+            batch: problem.batch as u32,
+            sequences: sequences.count as u32,
+            heads: problem.heads as u32,
             kv_heads: problem.kv_heads as u32,
             queries: Side::new(&sequences.queries, problem.queries),
             keys: Side::new(&sequences.keys, problem.keys),
@@ -286,7 +287,7 @@ impl Params {
             k_scale: or_null(&problem.descales.k),
             v_scale: or_null(&problem.descales.v),
             ..Self::zeroed()
-        })
+        }
     }
 }
 

@@ -9,7 +9,7 @@ use super::staging::Staging;
 use super::table::{Role, Utility};
 use super::{Context, Stream, Use};
 use crate::problem::{KeyGradients, Problem, Saved, Strided, Task, Workspace, row_terms};
-use crate::{DType, Result, Workload};
+use crate::{DType, Result};
 
 pub(crate) fn workspace_size(context: &Context, problem: &Problem) -> Result<usize> {
     let staging = match &problem.cache {
@@ -68,7 +68,6 @@ struct Plan<'a> {
 
 impl<'a> Plan<'a> {
     fn new(context: &'a Context, problem: &'a Problem, workspace: Workspace) -> Result<Self> {
-        let workload = Workload::new(problem.dtype, problem.head_dim).value_dim(problem.value_dim);
         let Problem { logits, dropout, .. } = problem;
         let is_general = logits.are_scores() || logits.mask.is_some() || dropout.is_some();
         let mut staging = Staging::new(context, workspace)?;
@@ -76,9 +75,9 @@ impl<'a> Plan<'a> {
             q: staging.input(&problem.q)?,
             k: staging.input(&problem.k)?,
             v: staging.input(&problem.v)?,
-            ..Params::with_options(problem).ok_or_else(|| context.too_large(problem.q.shape))?
+            ..Params::with_options(problem)
         };
-        let kernels = context.kernels_for(workload, is_general)?;
+        let kernels = context.kernels_for(problem.workload(), is_general)?;
         let mut plan =
             Self { context, problem, kernels, staging, params, launches: SmallVec::new() };
         plan.add_task()?;

@@ -4,10 +4,11 @@
 //! its field implies and lives on the backend's device, and results overlap nothing.
 
 mod cache;
+pub(crate) mod merge;
 
 pub(crate) use cache::{Append, Cache, Lengths, MAX_SPLITS, Rotary, SHEET};
 
-use crate::DType;
+use crate::{DType, Workload};
 
 /// The largest head dim.
 pub(crate) const MAX_HEAD_DIM: usize = 256;
@@ -122,6 +123,16 @@ pub(crate) struct Problem {
 }
 
 impl Problem {
+    /// The query heads that read one key head.
+    pub fn group(&self) -> usize {
+        self.heads / self.kv_heads
+    }
+
+    pub fn workload(&self) -> Workload {
+        let workload = Workload::new(self.dtype, self.head_dim).value_dim(self.value_dim);
+        if self.cache.is_some() { workload.cached(self.k.dtype) } else { workload }
+    }
+
     /// The logit of a score of 1.
     pub fn score_unit(&self) -> f32 {
         if self.logits.are_scores() { 1.0 } else { self.scale.magnitude }

@@ -125,7 +125,8 @@ impl Call {
             call = call.packed(starts, x.get("cu_seqlens_k"));
         }
         if matches!(self.kind, Kind::Cached | Kind::Append) {
-            let mut layout = self.length.into_iter().fold(CacheLayout::new(), CacheLayout::length);
+            let mut layout =
+                self.length.into_iter().fold(CacheLayout::new(), CacheLayout::common_length);
             layout = self.splits.into_iter().fold(layout, CacheLayout::max_splits);
             if let Some(cos) = x.find("cos") {
                 layout = layout.rotary(Rotary::halves(cos, x.get("sin")));

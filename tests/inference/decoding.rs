@@ -82,7 +82,7 @@ fn without_queries_it_only_appends() {
         let (q, new) = (on(stream, &Array4::zeros((1, 0, 2, 8))), normals([1, 3, 2, 8], 0));
         let ([mut k_cache, mut v_cache], k) =
             ([(); 2].map(|()| nans(stream, [1, 4, 2, 8])), on(stream, &new));
-        let attention = Attention::new(&q, &k, &k).cached(CacheLayout::new().length(1));
+        let attention = Attention::new(&q, &k, &k).cached(CacheLayout::new().common_length(1));
         attention.append(stream, &mut k_cache, &mut v_cache).unwrap();
         assert_eq!(download(stream, &v_cache).unwrap().slice(s![.., 1.., .., ..]), new);
     }

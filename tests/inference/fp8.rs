@@ -63,7 +63,7 @@ fn appending_rounds_like_the_host_at_every_tie() {
             let [mut k_cache, mut v_cache] =
                 [(); 2].map(|()| Tensor::zeros(stream, fp8, values.shape()).unwrap());
             Attention::new(&q, &x, &x)
-                .cached(CacheLayout::new().length(0))
+                .cached(CacheLayout::new().common_length(0))
                 .append(stream, &mut k_cache, &mut v_cache)
                 .unwrap();
             let [got, expected] = [k_cache, upload(stream, fp8, &values).unwrap()]
@@ -116,7 +116,7 @@ fn extreme_descales_stay_finite() {
         );
         let [mut k, mut v] =
             [(); 2].map(|()| Tensor::zeros(stream, DType::F8E4M3, x.shape()).unwrap());
-        let attention = Attention::new(&x, &x, &x).cached(CacheLayout::new().length(0));
+        let attention = Attention::new(&x, &x, &x).cached(CacheLayout::new().common_length(0));
         attention.k_descale(&tiny).append(stream, &mut k, &mut v).unwrap();
         assert!(download(stream, &k).unwrap().iter().all(|&x| x == -448.0));
     }

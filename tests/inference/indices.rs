@@ -93,7 +93,8 @@ fn a_common_length_is_checked_on_the_host_for_every_device() {
         let [x, mut k_cache, mut v_cache] =
             [2, 8, 8].map(|rows| on(stream, &normals([1, rows, 1, 8], 0)));
         for length in [7, usize::MAX] {
-            let attention = Attention::new(&x, &x, &x).cached(CacheLayout::new().length(length));
+            let attention =
+                Attention::new(&x, &x, &x).cached(CacheLayout::new().common_length(length));
             let error =
                 attention.append(stream, &mut k_cache, &mut v_cache).unwrap_err().to_string();
             assert!(

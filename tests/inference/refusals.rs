@@ -58,7 +58,7 @@ fn appending() {
     let one = x.view().narrow(0, 0..1).unwrap();
     let packed = Attention::new(&one, &one, &one).packed(&starts, &starts);
     assert_names(
-        append(packed.cached(CacheLayout::new().length(0))),
+        append(packed.cached(CacheLayout::new().common_length(0))),
         "cu_seqlens_q",
         "cannot be appended",
     );

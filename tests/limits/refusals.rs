@@ -63,7 +63,7 @@ fn the_largest_sizes_return_at_once_when_there_is_nothing_to_write() {
             // The CPU reads each sequence's length.
             if q[0] == 128 {
                 let attention = Attention::new(like(q), like(q), like(q));
-                let cached = attention.cached(CacheLayout::new().length(0));
+                let cached = attention.cached(CacheLayout::new().common_length(0));
                 cached.append(&stream, &mut k_cache, &mut v_cache).unwrap();
             }
         }
@@ -117,7 +117,7 @@ fn results_that_overlap_anything() {
         let result = attention.run_with_workspace(stream, pass, whole(&workspace));
         assert_refused(result, "workspace", "overlaps `out`");
 
-        let cached = attention.clone().cached(CacheLayout::new().length(0));
+        let cached = attention.clone().cached(CacheLayout::new().common_length(0));
         let append =
             |k_cache, v_cache| Append::new(whole(k_cache), whole(v_cache), Forward::new(whole(c)));
         assert_refused(cached.run(stream, append(a, a)), "v_cache", "overlaps `k_cache`");

@@ -132,7 +132,7 @@ fn a_cache_batch_stride_of_2_to_the_30_reaches_only_the_named_entry() {
         let (shape, strides) = ([4, 16, 2, 8], [STRIDE as isize, 16, 8, 1]);
         let (k_cache, v_cache) =
             buffer.strided_mut(0, &shape, &strides).unwrap().split_at(2, 1).unwrap();
-        let layout = CacheLayout::new().length(0).batch_indices(&entry);
+        let layout = CacheLayout::new().common_length(0).batch_indices(&entry);
         let out =
             Attention::new(&x, &x, &x).cached(layout).append(stream, k_cache, v_cache).unwrap().out;
 

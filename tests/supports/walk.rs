@@ -72,7 +72,7 @@ fn walk_inference(stream: &Stream) {
             [([64, 1], 64), ([65, 128], 128), ([3, 129], 256), ([256, 256], 256), ([257, 8], 0)]
         {
             let workload = Workload::new(dtype, head_dim).value_dim(value_dim);
-            let answer = device.supports(cache.map_or(workload, |cache| workload.cache(cache)));
+            let answer = device.supports(cache.map_or(workload, |cache| workload.cached(cache)));
             let label = format!("{dtype}, {cache:?}, {head_dim} on {}", common::label(device));
             assert_eq!(answer.is_ok(), has_kernels && is_valid && bucket > 0, "{label}");
             if let Err(refusal) = answer {

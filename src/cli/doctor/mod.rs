@@ -7,7 +7,7 @@ mod rocminfo;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
-use crate::doctor::{self, Finding, Report};
+use crate::gpu::doctor::{self, Finding, Report};
 
 use crate::cli::console::Console;
 use crate::cli::failure::{Failure, Result};

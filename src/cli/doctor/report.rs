@@ -1,6 +1,6 @@
 //! The text and the JSON of `doctor`.
 
-use crate::doctor::{Finding, Gpu, Report, Runtime};
+use crate::gpu::doctor::{Finding, Gpu, Report, Runtime};
 use crate::{Device, code_objects};
 use serde_json::{Map, Value, json};
 

@@ -4,7 +4,7 @@
 //! lines. What survives is the labels and their order, which no release has changed: a field that
 //! cannot follow the one before it belongs to the next agent.
 
-use crate::doctor::{Agent, Fault};
+use crate::gpu::doctor::{Agent, Fault};
 use regex_lite::{Match, Regex};
 
 use super::paste::regex;

@@ -3,20 +3,10 @@
 use std::env;
 
 use super::Finding;
+use crate::gpu::discover::filters;
 use crate::gpu::installed::{self, OVERRIDE};
 use crate::gpu::runtime::library_variable;
 use crate::gpu::table::{Family, Vendor};
-
-/// The variables that hide a vendor's GPUs. HIP obeys CUDA's too.
-pub fn filters(vendor: Vendor) -> &'static [&'static str] {
-    const ALL: [&str; 4] = [
-        "CUDA_VISIBLE_DEVICES",
-        "HIP_VISIBLE_DEVICES",
-        "ROCR_VISIBLE_DEVICES",
-        "GPU_DEVICE_ORDINAL",
-    ];
-    if vendor == Vendor::Amd { &ALL } else { &ALL[..1] }
-}
 
 /// Those that are set, by name.
 pub fn read() -> Vec<(String, String)> {

@@ -86,9 +86,7 @@ impl Stack {
         let has_hardware = driver.is_ok() && vendor == Vendor::Nvidia
             || !listed.is_empty()
             || is_on_the_bus(vendor);
-        let gpus = runtime::Runtime::get(vendor).and_then(|runtime| {
-            (0..runtime.device_count).map(|index| runtime.describe(index)).collect()
-        });
+        let gpus = runtime::Runtime::get(vendor).and_then(runtime::Runtime::gpus);
         let is_named = named_library(vendor).is_some();
         Self { vendor, has_hardware, is_named, driver, listed, version, gpus }
     }
@@ -143,7 +141,7 @@ impl Stack {
                 listed.join(", ")
             ),
         };
-        let filters = environment::filters(self.vendor);
+        let filters = discover::filters(self.vendor);
         let filter = environment.iter().find(|(name, _)| filters.contains(&name.as_str()));
         let fix = match (filter, self.vendor) {
             (Some((name, value)), _) => {

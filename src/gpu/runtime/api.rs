@@ -1,6 +1,6 @@
 //! The raw layer: the functions that HIP and the CUDA driver have in common.
 //!
-//! HIP's module API mirrors the driver's, down to the flags, so one table serves both.
+//! HIP's module API mirrors the driver's, down to most flags, so one table serves both.
 
 use std::ffi::{c_char, c_int, c_uint, c_void};
 
@@ -29,6 +29,8 @@ pub const EVENT_TIMED: c_uint = 0;
 pub const EVENT_UNTIMED: c_uint = 2;
 pub const LAUNCH_BUFFER_POINTER: usize = 1;
 pub const LAUNCH_BUFFER_SIZE: usize = 2;
+pub const HIP_LAUNCH_END: usize = 3;
+pub const CUDA_LAUNCH_END: usize = 0;
 
 /// A C function, with its name for error messages.
 #[derive(Clone, Copy)]

@@ -205,7 +205,8 @@ impl Runtime {
         argument: &mut [u8],
     ) -> Result<()> {
         let mut size = argument.len();
-        let end = if matches!(self.own, Own::Hip(_)) { 3 } else { 0 };
+        let is_hip = matches!(self.own, Own::Hip(_));
+        let end = if is_hip { api::HIP_LAUNCH_END } else { api::CUDA_LAUNCH_END };
         let mut extra: [*mut c_void; 5] = [
             without_provenance_mut(api::LAUNCH_BUFFER_POINTER),
             argument.as_mut_ptr().cast(),
@@ -218,6 +219,10 @@ impl Runtime {
         unsafe {
             call!(self, launch(function, x, y, 1, threads, 1, 1, lds, stream, null_mut(), extra))
         }
+    }
+
+    pub fn gpus(&self) -> Result<Vec<DeviceInfo>> {
+        (0..self.device_count).map(|index| self.describe(index)).collect()
     }
 
     fn check_process(&self) -> Result<()> {

@@ -43,13 +43,7 @@ impl Object {
         kind: Kind,
         create: impl FnOnce(&mut Handle) -> Result<()>,
     ) -> Result<Self> {
-        // Owned inside, since restoring the caller's device may fail too.
-        runtime.on_device(device, || {
-            let mut handle = null_mut();
-            create(&mut handle)?;
-            let raw = Raw { device, kind, address: handle.expose_provenance(), _image: Vec::new() };
-            Ok(Self { runtime, raw: Some(raw) })
-        })
+        Self::owning(runtime, device, kind, Vec::new(), |_, handle| create(handle))
     }
 
     /// Loads an ELF file or PTX.
@@ -62,12 +56,26 @@ impl Object {
         // file again, and fails if its path has a space or it has been replaced.
         let mut image = crate::host_memory::zeros::<u64>(code.len() / 8 + 1)?;
         bytemuck::cast_slice_mut(&mut image)[..code.len()].copy_from_slice(code);
+        Self::owning(runtime, device, Kind::Module, image, |image, handle| {
+            // SAFETY: the caller vouches for the code, and the image lives as long as the module.
+            unsafe { call!(runtime, module_load(handle, image.as_ptr().cast())) }
+        })
+    }
+
+    /// Both callers pass on the promises of [`new`](Self::new).
+    fn owning(
+        runtime: &'static Runtime,
+        device: u32,
+        kind: Kind,
+        image: Vec<u64>,
+        create: impl FnOnce(&[u64], &mut Handle) -> Result<()>,
+    ) -> Result<Self> {
+        // Owned inside, since restoring the caller's device may fail too.
         runtime.on_device(device, || {
             let mut handle = null_mut();
-            // SAFETY: the caller vouches for the code, and the image lives as long as the module.
-            unsafe { call!(runtime, module_load(&mut handle, image.as_ptr().cast()))? };
-            let (kind, address) = (Kind::Module, handle.expose_provenance());
-            Ok(Self { runtime, raw: Some(Raw { device, kind, address, _image: image }) })
+            create(&image, &mut handle)?;
+            let raw = Raw { device, kind, address: handle.expose_provenance(), _image: image };
+            Ok(Self { runtime, raw: Some(raw) })
         })
     }
 

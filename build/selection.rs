@@ -15,7 +15,8 @@ pub fn choose() -> Result<Vec<Target>> {
     if let Some(list) = list {
         return requested(&list);
     }
-    setting("HSA_OVERRIDE_GFX_VERSION");
+    // Only so that Cargo reruns when it changes: `amd_archs` reads it.
+    setting(installed::OVERRIDE);
     let mut present = BTreeSet::from_iter(installed::amd_archs());
     // Every NVIDIA chip takes the same PTX.
     present.extend(installed::has_nvidia_gpu().then(|| table::PTX_TARGET.into()));
