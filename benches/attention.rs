@@ -48,8 +48,7 @@ fn both_passes(
     let attention = Attention::new(&q, &k, &v).causal(shape.causal);
     let mut output = attention.forward(stream)?;
 
-    let scores: usize = (0..shape.queries).map(|query| shape.keys_seen_by(query)).sum();
-    let per_product = (2 * shape.batch * shape.heads * scores * shape.head_dim) as u64;
+    let per_product = (2 * shape.weights() * shape.head_dim) as u64;
     let mut group = criterion.benchmark_group(name);
     group.sampling_mode(SamplingMode::Flat);
 

@@ -2,11 +2,10 @@
 
 use std::{mem, slice};
 
-use super::matrix::{LINE, ViewMut, spread_stride};
+use super::lookahead::LINE_BYTES;
+use super::matrix::{LINE_WORDS, ViewMut, spread_stride};
 use crate::problem::Workspace;
 use crate::{Error, Result, host_memory};
-
-const LINE_BYTES: usize = LINE * size_of::<f32>();
 
 /// Hands out matrices that start on cache lines and hold whatever the workspace held.
 pub struct Arena<'a> {
@@ -75,7 +74,7 @@ impl<'a> Arena<'a> {
     }
 
     pub fn matrix(&mut self, rows: usize, columns: usize, stride: usize) -> ViewMut<'a> {
-        let words = rows.saturating_mul(stride).div_ceil(LINE).saturating_mul(LINE);
+        let words = rows.saturating_mul(stride).div_ceil(LINE_WORDS).saturating_mul(LINE_WORDS);
         self.words_taken = self.words_taken.saturating_add(words);
         let Some(free) = &mut self.free else {
             return ViewMut::new(&mut [], 0, columns, stride);

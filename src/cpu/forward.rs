@@ -183,7 +183,7 @@ impl<'a> Forward<'a> {
         let tiling @ Tiling { problem, kernels, key_dim, value_dim, .. } = &self.tiling;
         let (selection, columns) = (head.select_rows(&rows), tiling.columns(&rows));
         block.reach = Reach::new(head, rows);
-        // SAFETY: `run` was promised valid tensors, and these are only read.
+        // SAFETY: see the module `cpu`; these are only read.
         let q = unsafe {
             block.logits.start(problem, &block.reach);
             block.counters = dropout::counters(problem, &block.reach);
@@ -210,7 +210,7 @@ impl<'a> Forward<'a> {
         for run in head.select_runs(problem, &(keys.start + first..keys.end)) {
             let end = first + run.rows.len();
             let part = first..if end == keys.len() { rows } else { end };
-            // SAFETY: `run` was promised valid tensors, and these are only read.
+            // SAFETY: see the module `cpu`; these are only read.
             let [k, v] = [&problem.k, &problem.v].map(|x| unsafe { Rows::new(x, &run) });
             kernels.load_operand(&k, tile.keys.block_mut(part.clone(), 0..tile.keys.columns()));
             kernels.load(&v, tile.values.block_mut(part, 0..tile.values.columns()));
@@ -234,7 +234,7 @@ impl<'a> Forward<'a> {
         if problem.descales.k.is_some() {
             kernels.scale(scores.view_mut(), reach.head.descale(&problem.descales.k));
         }
-        // SAFETY: `run` was promised valid tensors.
+        // SAFETY: see the module `cpu`; the inputs are only read.
         unsafe { logits.apply(tiling, reach, &keys, scores.view_mut(), None, &mut tile.bias) };
         kernels.softmax_step(scores.view_mut(), log2_factor(problem.score_unit()), softmax);
 
@@ -262,7 +262,7 @@ impl<'a> Forward<'a> {
         kernels.transpose(out.block(0..value_dim.width, 0..columns), staging.top_mut(columns));
         let gain = dropout::gain(problem) * reach.head.descale(&problem.descales.v);
         let factors = packed_sum.map(|sum| if sum == 0.0 { 0.0 } else { gain / sum });
-        // SAFETY: `run` was promised valid tensors, and each block is in one span only.
+        // SAFETY: see the module `cpu`; each block is in one span only.
         unsafe {
             kernels.store(staging.view(), &factors, &Rows::new(&self.results.out, &selection));
             self.results

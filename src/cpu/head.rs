@@ -33,11 +33,17 @@ impl Head {
         let diagonal = if band.bottom_right { surplus } else { 0 };
         Self {
             sequence,
-            key_head: query_heads.start / (problem.heads / problem.kv_heads),
+            key_head: query_heads.start / problem.group(),
             query_heads,
             diagonal,
             band: diagonal - band.left as isize..diagonal + band.right as isize + 1,
         }
+    }
+
+    /// With all the query heads that read `key_head`.
+    pub fn of_group(problem: &Problem, sequence: usize, key_head: usize) -> Self {
+        let group = problem.group();
+        Self::new(problem, sequence, key_head * group..(key_head + 1) * group)
     }
 
     pub fn rows(&self) -> usize {

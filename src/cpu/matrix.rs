@@ -4,16 +4,16 @@
 
 use std::ops::{Deref, Range};
 
-use super::lookahead::Region;
+use super::lookahead::{LINE_BYTES, Region};
 use super::simd::Simd;
 
 /// The words in a cache line.
-pub const LINE: usize = 16;
+pub const LINE_WORDS: usize = LINE_BYTES / size_of::<f32>();
 
 /// A row stride for `columns` words. An odd number of cache lines spreads a column over all the
 /// sets of a cache, where a power of two would crowd it into a few.
 pub fn spread_stride(columns: usize) -> usize {
-    columns.next_multiple_of(LINE) | LINE
+    columns.next_multiple_of(LINE_WORDS) | LINE_WORDS
 }
 
 /// Every row lies within `words`, which vector accesses rely on.

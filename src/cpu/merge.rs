@@ -25,18 +25,23 @@ pub(crate) unsafe fn merge(threads: &dyn Threads, merger: &Merger) {
     };
     share(threads, &mut vec![(); workers], (0..rows).step_by(task_rows), |(), first| {
         for index in first..rows.min(first + task_rows) {
-            let row = Row([index / heads / queries, index / heads % queries, index % heads]);
+            let place = Place([index / heads / queries, index / heads % queries, index % heads]);
             // SAFETY: the caller's promise; the row is within the shape, and no other task has it.
-            unsafe { row.merge(merger) };
+            unsafe { place.merge(merger) };
         }
     });
 }
 
-/// A batch, a query and a head. The unsafe methods need tensors that are valid there.
+/// A batch, a query and a head.
+///
+/// # Safety
+///
+/// The unsafe methods check nothing. Each tensor must be valid host memory, and have this row and the
+/// columns asked for; `T` must be its element type. No other thread may touch a row that is written.
 #[derive(Clone, Copy)]
-struct Row([usize; 3]);
+struct Place([usize; 3]);
 
-impl Row {
+impl Place {
     unsafe fn merge(self, merger: &Merger) {
         let mut states = [(f32::NEG_INFINITY, 0.0); MAX_PARTS];
         for (state, part) in states.iter_mut().zip(merger.parts) {

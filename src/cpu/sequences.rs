@@ -113,6 +113,6 @@ impl<'a> Axis<'a> {
 }
 
 fn entry(indices: &Strided, index: usize) -> usize {
-    // SAFETY: the indices of a `Problem` for the CPU are host memory; its checks have read them.
+    // SAFETY: see the module `cpu`; the indices are only read.
     unsafe { element::<i32>(indices, [index, 0, 0, 0]) as usize }
 }

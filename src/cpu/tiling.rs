@@ -13,6 +13,7 @@ use super::head::Head;
 use super::kernels::{KEYS_ABREAST, Kernels};
 use super::matrix::{View, ViewMut, spread_stride};
 use super::sequences::Extent;
+use super::simd::MAX_LANES;
 use crate::philox;
 use crate::problem::Problem;
 
@@ -20,6 +21,12 @@ use crate::problem::Problem;
 pub const BLOCK: usize = 64;
 /// The keys in a tile: whole register tiles, whose scores fit the first-level cache.
 pub const TILE: usize = 96;
+
+// Keys that are rounded to these must stay in their tile. Otherwise a span of the backward
+// pass would take a turn that is not its own, and another would wait for ever.
+const _: () = assert!(TILE.is_multiple_of(philox::KEYS) && TILE.is_multiple_of(KEYS_ABREAST));
+// A tile is transposed in whole vectors.
+const _: () = assert!(TILE.is_multiple_of(MAX_LANES));
 
 /// One value for each row of a block.
 pub type PerRow = [f32; BLOCK];
@@ -56,8 +63,7 @@ impl<'a> Tiling<'a> {
         let (heads, rows) = if is_empty {
             (0, 0)
         } else {
-            let group = problem.heads / problem.kv_heads;
-            (problem.sequences.count * problem.kv_heads, extent.queries * group)
+            (problem.sequences.count * problem.kv_heads, extent.queries * problem.group())
         };
         let [key_dim, value_dim] = [problem.head_dim, problem.value_dim].map(|dim| Dim {
             depth: dim.next_multiple_of(2),
@@ -67,9 +73,8 @@ impl<'a> Tiling<'a> {
     }
 
     pub fn head(&self, index: usize) -> Head {
-        let Problem { heads, kv_heads, .. } = *self.problem;
-        let (key_head, group) = (index % kv_heads, heads / kv_heads);
-        Head::new(self.problem, index / kv_heads, key_head * group..(key_head + 1) * group)
+        let kv_heads = self.problem.kv_heads;
+        Head::of_group(self.problem, index / kv_heads, index % kv_heads)
     }
 
     /// How many heads as costly as the costliest would make up the whole call.
@@ -80,8 +85,7 @@ impl<'a> Tiling<'a> {
 
     /// How many heads a thread should take at a time, so that short ones do not queue for work.
     pub fn heads_per_run(&self) -> usize {
-        let group = self.problem.heads / self.problem.kv_heads;
-        2 * BLOCK * TILE / self.extent.most_work.max(1) / group
+        2 * BLOCK * TILE / self.extent.most_work.max(1) / self.problem.group()
     }
 
     /// The blocks in a span: at most `most`, and fewer if `threads` would otherwise run out of

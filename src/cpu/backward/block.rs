@@ -28,11 +28,11 @@ pub struct Block<'w> {
     counters: Option<Counters>,
     /// Times the scale's sign.
     queries: Operand<'w>,
-    /// In units of `unit`, as are dP, delta and dS.
+    /// In units of `gradient_unit`, as are dP, delta and dS.
     dout: Operand<'w>,
     /// A power of two that follows the largest element of dO. Working in it keeps tiny gradients
     /// from being flushed as subnormal, and huge ones from overflowing on the way.
-    unit: f32,
+    gradient_unit: f32,
     dout_bounds: PerRow,
     softmax: SavedSoftmax,
     delta: DeltaTerms,
@@ -78,7 +78,7 @@ impl<'w> Scratch<'w> {
 }
 
 /// Where a block meets a tile.
-struct Part {
+struct Overlap {
     keys: Range<usize>,
     /// The rows of those keys.
     in_strips: Range<usize>,
@@ -86,7 +86,7 @@ struct Part {
     columns: Range<usize>,
 }
 
-impl Part {
+impl Overlap {
     fn of<'s>(&self, strip: &'s mut ViewMut) -> ViewMut<'s> {
         strip.block_mut(self.in_strips.clone(), self.columns.clone())
     }
@@ -103,9 +103,9 @@ impl<'w> Block<'w> {
         // Whole vectors of keys, from wherever a tile starts, can be transposed.
         let keys = tiling.keys_per_block() + tiling.kernels.lanes();
         let strip = |arena: &mut Arena<'w>| tiling.block_wide(arena, keys);
-        let (results, is_capped) = (tensors.queries, problem.logits.softcap.is_some());
+        let (results, is_capped) = (tensors.query_results, problem.logits.softcap.is_some());
         // The bias's gradient alone needs P as it is.
-        let has_weights = match tensors.keys {
+        let has_weights = match tensors.key_results {
             Some(_) => is_capped || problem.dropout.is_some(),
             None => is_capped && results.is_some(),
         };
@@ -115,7 +115,7 @@ impl<'w> Block<'w> {
             counters: None,
             queries: operand(arena, key_dim),
             dout: operand(arena, value_dim),
-            unit: 1.0,
+            gradient_unit: 1.0,
             dout_bounds: [0.0; BLOCK],
             softmax: SavedSoftmax::EMPTY,
             delta: DeltaTerms::ZERO,
@@ -133,7 +133,7 @@ impl<'w> Block<'w> {
         let Job { tiling: tiling @ Tiling { problem, kernels, .. }, tensors, .. } = job;
         let (selection, columns) = (head.select_rows(&rows), tiling.columns(&rows));
         self.reach = Reach::new(head, rows);
-        // SAFETY: `Backward::run` was promised valid tensors, and these are only read.
+        // SAFETY: see the module `cpu`; these are only read.
         let [q, dout, saved] = unsafe {
             self.logits.start(problem, &self.reach);
             self.counters = dropout::counters(problem, &self.reach);
@@ -168,7 +168,7 @@ impl<'w> Block<'w> {
     /// Chooses the unit, and brings dO and what is known of delta into it.
     fn start_delta(&mut self, job: &Job, selection: &Selection, staging: &mut ViewMut) {
         let Job { tiling: tiling @ Tiling { kernels, .. }, tensors, .. } = job;
-        // SAFETY: `Backward::run` was promised valid tensors, and these are only read.
+        // SAFETY: see the module `cpu`; these are only read.
         let rows_of = |input| unsafe { Rows::new(input, selection) };
         let columns = tiling.columns(&selection.rows);
 
@@ -195,8 +195,8 @@ impl<'w> Block<'w> {
         kernels.row_bounds(dout.view(), &mut self.dout_bounds);
         let given = largest_finite(&estimate[..columns]) / DELTA_IN_UNITS;
         let wanted = largest_finite(&self.dout_bounds[..columns]) / DOUT_IN_UNITS;
-        self.unit = power_of_two_near(wanted.max(given));
-        let per_unit = self.unit.recip();
+        self.gradient_unit = power_of_two_below(wanted.max(given));
+        let per_unit = self.gradient_unit.recip();
         kernels.scale(dout.view_mut(), per_unit);
 
         if let Delta::Refine { out, .. } = &tensors.delta {
@@ -219,23 +219,25 @@ impl<'w> Block<'w> {
         ahead: &mut Lookahead,
     ) {
         let tiling @ &Tiling { problem, kernels, key_dim, value_dim, .. } = &job.tiling;
-        let Some(part) = self.part(tiling, &tile.range) else { return };
+        let Some(overlap) = self.overlap(tiling, &tile.range) else { return };
         let (mut p, mut dp) =
-            (part.of(&mut self.probabilities), part.of(&mut self.score_gradients));
+            (overlap.of(&mut self.probabilities), overlap.of(&mut self.score_gradients));
         for (target, left, right, dim) in [
             (&mut p, &tile.keys, &self.queries, key_dim),
             (&mut dp, &tile.values, &self.dout, value_dim),
         ] {
             let words = 0..tiling.words(dim.depth);
-            let left = Left::Plain(left.block(part.in_tile.clone(), words.clone()));
-            let right = right.transposed.block(words, part.columns.clone());
+            let left = Left::Plain(left.block(overlap.in_tile.clone(), words.clone()));
+            let right = right.transposed.block(words, overlap.columns.clone());
             kernels.product(target.view_mut(), Update::Overwrite, left, right, ahead);
         }
-        let mut weights = self.weights.as_mut().map(|strip| part.of(strip));
+        let mut weights = self.weights.as_mut().map(|strip| overlap.of(strip));
         let slopes = weights.as_mut().map(ViewMut::view_mut);
-        // SAFETY: `Backward::run` was promised valid tensors.
-        unsafe { self.logits.apply(tiling, &self.reach, &part.keys, p.view_mut(), slopes, bias) };
-        let kept = self.counters.as_ref().map(|x| kept.draw(tiling, x, &part.keys, p.columns()));
+        // SAFETY: see the module `cpu`; the inputs are only read.
+        unsafe {
+            self.logits.apply(tiling, &self.reach, &overlap.keys, p.view_mut(), slopes, bias)
+        };
+        let kept = self.counters.as_ref().map(|x| kept.draw(tiling, x, &overlap.keys, p.columns()));
         if let Some(kept) = kept {
             kernels.drop_values(dp.view_mut(), kept, dropout::gain(problem));
         }
@@ -243,7 +245,7 @@ impl<'w> Block<'w> {
         kernels.probabilities(p.view_mut(), factor, &self.softmax, dp.view(), &self.dots, residual);
 
         let Some(mut weights) = weights else { return };
-        kernels.split_weights(p, weights.view_mut(), problem.logits.softcap.is_some());
+        kernels.copy_weights(p, weights.view_mut(), problem.logits.softcap.is_some());
         if let Some(kept) = kept {
             kernels.drop_values(weights, kept, 1.0);
         }
@@ -263,16 +265,17 @@ impl<'w> Block<'w> {
     /// have in common, and would not if dS were rounded.
     pub fn add_query_gradients(&mut self, job: &Job, tile: &KeyTile, ahead: &mut Lookahead) {
         let tiling @ &Tiling { kernels, key_dim: Dim { depth, .. }, .. } = &job.tiling;
-        let Some(part) = self.part(tiling, &tile.range) else { return };
-        let (p, mut ds) = (part.of(&mut self.probabilities), part.of(&mut self.score_gradients));
+        let Some(overlap) = self.overlap(tiling, &tile.range) else { return };
+        let (p, mut ds) =
+            (overlap.of(&mut self.probabilities), overlap.of(&mut self.score_gradients));
         kernels.score_gradients(ds.view_mut(), p.view(), &self.delta);
         for (sums, weights, unit) in
-            [(&mut self.dq, ds.view(), self.unit), (&mut self.mean_key, p.view(), 1.0)]
+            [(&mut self.dq, ds.view(), self.gradient_unit), (&mut self.mean_key, p.view(), 1.0)]
         {
             let Some(sums) = sums else { continue };
             let float_keys = tile.float_keys();
-            let left = Left::Transposed(float_keys.block(part.in_tile.clone(), 0..depth));
-            let target = sums.block_mut(0..depth, part.columns.clone());
+            let left = Left::Transposed(float_keys.block(overlap.in_tile.clone(), 0..depth));
+            let target = sums.block_mut(0..depth, overlap.columns.clone());
             kernels.float_product(target, Update::AddTimes(unit), left, weights, ahead);
         }
     }
@@ -280,13 +283,16 @@ impl<'w> Block<'w> {
     /// Between the halves, writes dS as the gradient of the bias if it is that.
     pub fn store_bias_gradients(&self, job: &Job, tile: &KeyTile, scratch: &mut Scratch) {
         let Job { tiling, direct_bias: Some(dbias), .. } = job else { return };
-        let Some(Part { keys, in_strips, columns, .. }) = self.part(tiling, &tile.range) else {
+        let Some(Overlap { keys, in_strips, columns, .. }) = self.overlap(tiling, &tile.range)
+        else {
             return;
         };
         let rows = in_strips.start..in_strips.start + tiling.columns(&keys);
         let ds = self.score_gradients.block(rows, columns);
-        // SAFETY: `Backward::run` was promised valid tensors, and each block is in one span only.
-        unsafe { dbias.store(tiling, &self.reach, &keys, ds, self.unit, &mut scratch.bias) };
+        // SAFETY: see the module `cpu`; each block is in one span only.
+        unsafe {
+            dbias.store(tiling, &self.reach, &keys, ds, self.gradient_unit, &mut scratch.bias)
+        };
     }
 
     /// The second sweep's second half: adds this block's share to dK and dV.
@@ -298,16 +304,16 @@ impl<'w> Block<'w> {
         ahead: &mut Lookahead,
     ) {
         let tiling @ Tiling { kernels, .. } = &job.tiling;
-        let Some(part) = self.part(tiling, &tile.range) else { return };
-        let words = tiling.words(part.columns.len());
+        let Some(overlap) = self.overlap(tiling, &tile.range) else { return };
+        let words = tiling.words(overlap.columns.len());
         for (sums, strip, right) in [
             (&mut sums.dk, &mut self.score_gradients, &self.queries),
             (&mut sums.dv, self.weights.as_mut().unwrap_or(&mut self.probabilities), &self.dout),
         ] {
-            kernels.pack_columns(part.of(strip));
-            let left = Left::Plain(strip.block(part.in_strips.clone(), 0..words));
-            let target = sums.block_mut(part.in_tile.clone(), 0..sums.columns());
-            let update = Update::AddTimes(self.unit);
+            kernels.pack_columns(overlap.of(strip));
+            let left = Left::Plain(strip.block(overlap.in_strips.clone(), 0..words));
+            let target = sums.block_mut(overlap.in_tile.clone(), 0..sums.columns());
+            let update = Update::AddTimes(self.gradient_unit);
             kernels.product(target, update, left, right.plain.top(words), ahead);
         }
     }
@@ -315,17 +321,18 @@ impl<'w> Block<'w> {
     /// A second sweep for the bias: adds dS at `keys` to `sums`, with a row each or one for all.
     pub fn add_bias_gradients(&mut self, job: &Job, keys: &Range<usize>, sums: ViewMut) {
         let tiling @ Tiling { kernels, .. } = &job.tiling;
-        let Some(part) = self.part(tiling, keys) else { return };
-        let (p, mut ds) = (part.of(&mut self.probabilities), part.of(&mut self.score_gradients));
+        let Some(overlap) = self.overlap(tiling, keys) else { return };
+        let (p, mut ds) =
+            (overlap.of(&mut self.probabilities), overlap.of(&mut self.score_gradients));
         kernels.score_gradients(ds.view_mut(), p.view(), &self.delta);
-        kernels.add_rows(sums, ds.top(keys.len()), self.unit);
+        kernels.add_rows(sums, ds.top(keys.len()), self.gradient_unit);
     }
 
     pub fn finish(&self, job: &Job, sink_shares: Option<&Strided>, scratch: &mut Scratch) {
         let tiling @ &Tiling { problem, kernels, .. } = &job.tiling;
         let Reach { head, rows, .. } = &self.reach;
         let (selection, columns) = (head.select_rows(rows), tiling.columns(rows));
-        // SAFETY: `Backward::run` was promised valid tensors, and each block is in one span only.
+        // SAFETY: see the module `cpu`; each block is in one span only.
         let rows_of = |result| unsafe { Rows::new(result, &selection) };
 
         if let Some(dbias) = &job.direct_bias {
@@ -335,10 +342,10 @@ impl<'w> Block<'w> {
         if let Some(shares) = sink_shares {
             for (i, mut share) in rows_of(shares).iter().enumerate() {
                 let delta = self.delta.estimate[i] + self.delta.residual[i];
-                share.set(0, -self.sink_probability(tiling, i) * delta * self.unit);
+                share.set(0, -self.sink_probability(tiling, i) * delta * self.gradient_unit);
             }
         }
-        let Some(results) = &job.tensors.queries else { return };
+        let Some(results) = &job.tensors.query_results else { return };
         for pair in [(&self.dq, Some(&results.dq)), (&self.mean_key, results.mean_key.as_ref())] {
             let (Some(sums), Some(result)) = pair else { continue };
             let mut staged = scratch.staging.top_mut(columns);
@@ -347,8 +354,8 @@ impl<'w> Block<'w> {
         }
         if let Some(result) = &results.row_terms {
             for (i, mut terms) in rows_of(result).iter().enumerate() {
-                let residual = self.found_residual[i] * self.unit;
-                terms.set(row_terms::ESTIMATE, self.delta.estimate[i] * self.unit);
+                let residual = self.found_residual[i] * self.gradient_unit;
+                terms.set(row_terms::ESTIMATE, self.delta.estimate[i] * self.gradient_unit);
                 terms.set(row_terms::RESIDUAL, residual);
                 terms.set(row_terms::ROUNDED_RESIDUAL, residual);
                 terms.set(row_terms::DOUT_BOUND, self.dout_bounds[i]);
@@ -365,9 +372,9 @@ impl<'w> Block<'w> {
     }
 
     /// `None` if the band hides the tile.
-    fn part(&self, tiling: &Tiling, tile: &Range<usize>) -> Option<Part> {
+    fn overlap(&self, tiling: &Tiling, tile: &Range<usize>) -> Option<Overlap> {
         let keys = self.reach.keys_in(tile)?;
-        Some(Part {
+        Some(Overlap {
             in_strips: relative(&keys, self.reach.keys.start),
             in_tile: relative(&keys, tile.start),
             columns: 0..tiling.columns(&self.reach.rows),
@@ -387,7 +394,7 @@ fn largest_finite(values: &[f32]) -> f32 {
 }
 
 /// `bound` rounded down to a power of two whose reciprocal is normal too.
-fn power_of_two_near(bound: f32) -> f32 {
+fn power_of_two_below(bound: f32) -> f32 {
     const EXPONENT_BITS: u32 = 0x7f80_0000;
     f32::from_bits(bound.to_bits() & EXPONENT_BITS)
         .clamp(f32::MIN_POSITIVE, f32::MIN_POSITIVE.recip())

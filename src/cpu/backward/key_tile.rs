@@ -36,13 +36,14 @@ impl<'w> KeyTile<'w> {
         let (rows, &Tiling { key_dim, value_dim, .. }) = (padded_keys(keys), tiling);
         let paired = tiling.kernels.values_per_word() > 1;
         let mut sums = |Dim { width, .. }| arena.matrix(rows, width, width);
-        let gradients = tensors.keys.map(|_| KeySums { dk: sums(key_dim), dv: sums(value_dim) });
+        let gradients =
+            tensors.key_results.map(|_| KeySums { dk: sums(key_dim), dv: sums(value_dim) });
         let float_keys = |arena: &mut Arena<'w>| arena.spread(rows, key_dim.width);
         Self {
             range: 0..0,
             keys: if paired { tiling.operand_tile(arena, key_dim) } else { float_keys(arena) },
             values: tiling.operand_tile(arena, value_dim),
-            widened_keys: (paired && tensors.queries.is_some()).then(|| float_keys(arena)),
+            widened_keys: (paired && tensors.query_results.is_some()).then(|| float_keys(arena)),
             gradient_regions: gradients
                 .as_ref()
                 .map(|sums| [sums.dk.region(), sums.dv.region()])
@@ -68,7 +69,7 @@ impl<'w> KeyTile<'w> {
         let Tiling { problem, kernels, .. } = &job.tiling;
         let (selection, rows) = (head.select_keys(&keys), padded_keys(keys.len()));
         if !head.rows_seeing(&keys).is_empty() {
-            // SAFETY: `Backward::run` was promised valid tensors, and these are only read.
+            // SAFETY: see the module `cpu`; these are only read.
             let [k, v] = [&problem.k, &problem.v].map(|x| unsafe { Rows::new(x, &selection) });
             kernels.load_operand(&k, self.keys.top_mut(rows));
             if let Some(keys) = &mut self.widened_keys {
@@ -85,9 +86,11 @@ impl<'w> KeyTile<'w> {
 
     pub fn finish(&mut self, job: &Job, head: &Head) {
         let Tiling { problem, kernels, .. } = &job.tiling;
-        let (Some(sums), Some(results)) = (&mut self.gradients, &job.tensors.keys) else { return };
+        let (Some(sums), Some(results)) = (&mut self.gradients, &job.tensors.key_results) else {
+            return;
+        };
         let (sums, selection) = (sums.restart(), head.select_keys(&self.range));
-        // SAFETY: `Backward::run` was promised valid tensors, and only this tile has these keys.
+        // SAFETY: see the module `cpu`; only this tile has these keys.
         let [dk, dv] = [&results.dk, &results.dv].map(|x| unsafe { Rows::new(x, &selection) });
         // The scale's sign came in with the queries.
         kernels.store(sums.dk.view(), &[problem.scale.magnitude; TILE], &dk);

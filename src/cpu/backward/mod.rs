@@ -40,8 +40,8 @@ pub struct Tensors {
     pub state: Strided,
     pub dout: Strided,
     pub delta: Delta,
-    pub queries: Option<QueryResults>,
-    pub keys: Option<KeyGradients>,
+    pub query_results: Option<QueryResults>,
+    pub key_results: Option<KeyGradients>,
 }
 
 /// Where delta, each row's sum of `P·dP`, comes from.
@@ -95,7 +95,8 @@ impl<'a> Backward<'a> {
         let (teams, team_size, heads_abreast) =
             if per_head == 1 { (heads, 1, 1) } else { (1, heads * per_head, heads) };
         let blocks_per_span = tiling.blocks_per_span(MOST_BLOCKS_PER_SPAN, 1, per_head);
-        let dbias = tensors.keys.and_then(|keys| keys.dbias).filter(|x| !x.shape.contains(&0));
+        let dbias =
+            tensors.key_results.and_then(|keys| keys.dbias).filter(|x| !x.shape.contains(&0));
         let job =
             Job { tiling, tensors, direct_bias: dbias.and_then(|x| DirectBias::new(&tiling, x)) };
         // No more threads than have scratch memory already.
@@ -114,7 +115,7 @@ impl<'a> Backward<'a> {
     ///
     /// The problem's tensors and the workspace must be valid host memory.
     pub unsafe fn run(&self, threads: &dyn Threads, workspace: Workspace) -> Result<()> {
-        if self.job.tiling.blocks == 0 && self.job.tensors.keys.is_none() {
+        if self.job.tiling.blocks == 0 && self.job.tensors.key_results.is_none() {
             return Ok(());
         }
         // SAFETY: the caller's promise. The first step is done with the workspace before the second.
@@ -138,7 +139,7 @@ impl<'a> Backward<'a> {
             tiles: arena.each(0..self.heads_abreast, tiles),
             workers: arena.each(0..self.team_size, worker),
         });
-        let dsinks = tensors.keys.and_then(|results| results.dsinks);
+        let dsinks = tensors.key_results.and_then(|results| results.dsinks);
         (teams, dsinks.map(|dsinks| SinkGradient::new(tiling.problem, dsinks, arena)))
     }
 
@@ -155,7 +156,7 @@ impl<'a> Backward<'a> {
         let (rounds, run) = (cut(0..tiling.heads, self.heads_abreast), tiling.heads_per_run());
         share_in_runs(threads, &mut teams, rounds, run, |Team { tiles, workers }, round| {
             let heads: SmallVec<[Head; 1]> = round.map(|index| tiling.head(index)).collect();
-            share(threads, workers, tiles_of(&heads, tiles), |_, (head, tile, keys)| {
+            share(threads, workers, tiles_with_keys(&heads, tiles), |_, (head, tile, keys)| {
                 tile.start(job, head, keys);
             });
             let spans = in_rotation(heads.iter().map(|head| head.spans(self.blocks_per_span)));
@@ -163,7 +164,7 @@ impl<'a> Backward<'a> {
                 let (head, tiles) = (&heads[index], &tiles[index]);
                 self.differentiate_span(worker, head, rows, tiles, sink_shares.as_ref());
             });
-            share(threads, workers, tiles_of(&heads, tiles), |_, (head, tile, _)| {
+            share(threads, workers, tiles_with_keys(&heads, tiles), |_, (head, tile, _)| {
                 tile.finish(job, head);
             });
             if let Some(dbias) = &job.direct_bias {
@@ -240,7 +241,7 @@ impl<'a> Backward<'a> {
 }
 
 /// Each head's tiles, with their keys.
-fn tiles_of<'t, 'w>(
+fn tiles_with_keys<'t, 'w>(
     heads: &'t [Head],
     tiles: &'t mut [Vec<KeyTile<'w>>],
 ) -> impl Iterator<Item = (&'t Head, &'t mut KeyTile<'w>, Range<usize>)> {

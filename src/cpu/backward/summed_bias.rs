@@ -50,7 +50,7 @@ impl<'a> SummedBias<'a> {
             alone @ (_, 1) => alone,
             _ => (1, threads.min(blocks_per_patch)),
         };
-        let tensors = Tensors { queries: None, keys: None, ..job.tensors };
+        let tensors = Tensors { query_results: None, key_results: None, ..job.tensors };
         Self { job: Job { tensors, ..*job }, dbias, teams, team_size }
     }
 
@@ -147,7 +147,7 @@ impl<'a> SummedBias<'a> {
                 .clear();
             kernels.transpose(sums.block(summed, 0..columns), staging.view_mut());
             let result = narrow(&self.dbias, &keys);
-            // SAFETY: `run` was promised valid tensors, and the patches are disjoint.
+            // SAFETY: see the module `cpu`; the patches are disjoint.
             kernels.store(staging.view(), &[1.0; BLOCK], &unsafe { Rows::new(&result, patch) });
         }
     }

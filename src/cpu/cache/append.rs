@@ -11,7 +11,7 @@ use crate::{DType, Threads};
 /// An element moves in about the time of this many multiply-adds.
 const WORK_PER_ELEMENT: usize = 16;
 
-type Vector = [f32; MAX_HEAD_DIM];
+type WholeRow = [f32; MAX_HEAD_DIM];
 
 /// The bytes that the rotated queries take, at the start of the workspace.
 pub fn workspace_size(problem: &Problem) -> usize {
@@ -90,7 +90,7 @@ impl Appender<'_> {
             }
 
             let Some(rotary) = &append.rotary else { return };
-            let group = problem.heads / problem.kv_heads;
+            let group = problem.group();
             for token in 0..problem.queries {
                 let angles =
                     self.angles(rotary, first + if rotary.queries_advance { token } else { 0 });
@@ -103,12 +103,12 @@ impl Appender<'_> {
         }
     }
 
-    unsafe fn angles(&self, rotary: &Rotary, position: usize) -> [Vector; 2] {
+    unsafe fn angles(&self, rotary: &Rotary, position: usize) -> [WholeRow; 2] {
         // SAFETY: the caller's promise.
         [&rotary.cos, &rotary.sin].map(|table| unsafe { self.load(table, [0, position, 0]) })
     }
 
-    unsafe fn load(&self, tensor: &Strided, place: [usize; 3]) -> Vector {
+    unsafe fn load(&self, tensor: &Strided, place: [usize; 3]) -> WholeRow {
         let (mut row, selection, dim) = ([0.0; _], Selection::one(place), tensor.shape[3]);
         // SAFETY: the caller's promise.
         self.kernels
@@ -116,7 +116,7 @@ impl Appender<'_> {
         row
     }
 
-    unsafe fn store(&self, mut row: Vector, descale: f32, tensor: &Strided, place: [usize; 3]) {
+    unsafe fn store(&self, mut row: WholeRow, descale: f32, tensor: &Strided, place: [usize; 3]) {
         if descale != 1.0 {
             let finite = row[..tensor.shape[3]].iter_mut().filter(|x| x.is_finite());
             finite.for_each(|x| *x = (*x / descale).clamp(f32::MIN, f32::MAX));
@@ -127,7 +127,7 @@ impl Appender<'_> {
     }
 }
 
-fn rotate(row: &mut Vector, rotary: &Rotary, [cos, sin]: &[Vector; 2]) {
+fn rotate(row: &mut WholeRow, rotary: &Rotary, [cos, sin]: &[WholeRow; 2]) {
     let pairs = rotary.cos.shape[3];
     let (step, gap) = if rotary.is_interleaved { (2, 1) } else { (1, pairs) };
     for pair in 0..pairs {

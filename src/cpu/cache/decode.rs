@@ -3,13 +3,13 @@
 //! Those cannot fill a vector's lanes, and their time is that of reading the cache. So here lanes
 //! run along the head dim, and each key is read once, in place, for all the rows of its group. A
 //! thread takes a *split* of a sequence's keys, for as many heads as it can. The splits follow the
-//! length alone, so the thread count changes no bit.
+//! lengths and the number of rows in the call, so the thread count changes no bit.
 
 use std::ops::Range;
 
 use bytemuck::{cast_slice, cast_slice_mut};
 
-use super::split::{Part, Worker};
+use super::split::{SplitResults, Worker};
 use super::tile::has_heads_in_step;
 use crate::cpu::arena::Arena;
 use crate::cpu::forward::Results;
@@ -26,10 +26,11 @@ use crate::{DType, Result, Threads, host_memory};
 
 /// Above this many rows on a key head, lanes along the queries are faster.
 const FEW_ROWS: usize = 32;
-/// Unless the caller chooses: a split has at least so many keys, there are at most so many, and the
-/// splits of all rows together are at most so many.
+/// The fewest keys in a split, unless the caller chooses the splits.
 const KEYS_PER_SPLIT: usize = 1024;
+/// The most splits of a sequence, likewise.
 const MOST_SPLITS: usize = 64;
+/// The most rows in all the splits of a call, likewise. It bounds the workspace.
 const MOST_SPLIT_ROWS: usize = 8192;
 /// The rows of all the heads that a thread takes together, which should stay in the first cache.
 const ROWS_PER_ITEM: usize = 64;
@@ -46,7 +47,7 @@ pub fn takes_queries(problem: &Problem, queries: usize) -> bool {
 }
 
 fn most_queries(problem: &Problem) -> usize {
-    (FEW_ROWS / (problem.heads / problem.kv_heads)).max(1)
+    (FEW_ROWS / problem.group()).max(1)
 }
 
 pub struct Decode<'a> {
@@ -74,8 +75,7 @@ impl<'a> Decode<'a> {
         queries: usize,
         threads: usize,
     ) -> Self {
-        let pitch =
-            padded_rows(queries.min(most_queries(problem)) * (problem.heads / problem.kv_heads));
+        let pitch = padded_rows(queries.min(most_queries(problem)) * problem.group());
         let heads = problem.sequences.count * problem.kv_heads;
         let (most, keys_per_split) = match cache.splits {
             Some(splits) => (splits, DECODE_TILE),
@@ -118,7 +118,7 @@ impl<'a> Decode<'a> {
     ///
     /// The problem's tensors and the workspace must be valid host memory.
     pub unsafe fn run(&self, threads: &dyn Threads, workspace: Workspace) -> Result<()> {
-        let Self { problem: problem @ &Problem { kv_heads, .. }, pitch, value_width, .. } = *self;
+        let Self { problem: problem @ &Problem { kv_heads, .. }, pitch, .. } = *self;
         // SAFETY: the caller's promise.
         let (mut workers, mut parts) =
             unsafe { Arena::carve(workspace, |arena| self.carve(arena))? };
@@ -134,67 +134,101 @@ impl<'a> Decode<'a> {
         let work = [keys, kv_heads, pitch.max(4), problem.head_dim + problem.value_dim];
         let workers = &mut workers[..worth_waking(threads, &work).min(self.threads)];
         // Fewer heads at a time, if threads would otherwise go without work.
-        let run =
+        let heads_per_run =
             self.heads_per_item.min(kv_heads.div_ceil(workers.len().div_ceil(split_count.max(1))));
 
-        // The words of one head over one split, and of all the heads over all of a sequence's.
-        let (parts, of_head) = (parts.dense_words(), pitch * (value_width + RowSoftmax::WORDS));
-        let of_sequence = self.splits * kv_heads * of_head;
-        let items = sequences.iter().zip(parts.chunks_mut(of_sequence)).flat_map(
-            |((sequence, splits), parts)| {
-                splits.clone().zip(parts.chunks_mut(kv_heads * of_head)).flat_map(
-                    move |(keys, parts)| {
-                        let runs = cut(0..kv_heads, run).zip(parts.chunks_mut(run * of_head));
-                        runs.map(move |(heads, parts)| (*sequence, keys.clone(), heads, parts))
-                    },
-                )
-            },
-        );
-        share(threads, workers, items, |worker, (sequence, keys, heads, words)| {
-            let (out, softmax) = words.split_at_mut(heads.len() * pitch * value_width);
-            let out = ViewMut::new(out, heads.len() * pitch, value_width, value_width);
-            // SAFETY: the caller's promise.
-            unsafe {
-                worker.attend(
-                    self,
-                    sequence,
-                    &keys,
-                    heads,
-                    Part { out, softmax: cast_slice_mut(softmax) },
-                )
-            };
-        });
-
-        let heads = sequences.iter().zip(parts.chunks(of_sequence)).flat_map(
-            |((sequence, splits), parts)| {
-                (0..kv_heads).map(move |key_head| {
-                    (*sequence, key_head, parts.chunks(kv_heads * of_head).take(splits.len()))
-                })
-            },
-        );
-        let merging = worth_waking(threads, &[split_count, kv_heads, of_head, WORK_PER_MERGED]);
-        share(threads, &mut vec![(); merging], heads, |(), (sequence, key_head, splits)| {
-            let first = key_head / run * run;
-            let (rows, own) = (run.min(kv_heads - first) * pitch, (key_head - first) * pitch);
-            let parts = splits.map(|words| {
-                let (out, softmax) = words[first * of_head..].split_at(rows * value_width);
-                (
-                    &out[own * value_width..],
-                    cast_slice(&softmax[own * RowSoftmax::WORDS..][..pitch * RowSoftmax::WORDS]),
-                )
-            });
-            // SAFETY: the caller's promise, and each head is finished once.
-            unsafe { self.finish(&self.head(sequence, key_head), parts) };
-        });
+        let parts = parts.dense_words();
+        // SAFETY: the caller's promise is the same.
+        unsafe {
+            self.attend_splits(threads, workers, &sequences, heads_per_run, parts);
+            self.merge_splits(threads, &sequences, heads_per_run, parts);
+        }
         Ok(())
     }
 
-    pub(super) fn head(&self, sequence: usize, key_head: usize) -> Head {
-        let group = self.problem.heads / self.problem.kv_heads;
-        Head::new(self.problem, sequence, key_head * group..(key_head + 1) * group)
+    /// Fills `parts`. Each of `sequences` is an index, with the keys of each split.
+    ///
+    /// # Safety
+    ///
+    /// The problem's tensors must be valid host memory.
+    unsafe fn attend_splits(
+        &self,
+        threads: &dyn Threads,
+        workers: &mut [Worker],
+        sequences: &[(usize, impl Iterator<Item = Range<usize>> + Clone + Send + Sync)],
+        heads_per_run: usize,
+        parts: &mut [f32],
+    ) {
+        let Self { problem: &Problem { kv_heads, .. }, pitch, value_width, .. } = *self;
+        let [words_per_head, words_per_split, words_per_sequence] = self.part_sizes();
+        let sequences = sequences.iter().zip(parts.chunks_mut(words_per_sequence));
+        let splits = sequences.flat_map(|((sequence, splits), words)| {
+            let splits = splits.clone().zip(words.chunks_mut(words_per_split));
+            splits.map(move |(keys, words)| (*sequence, keys, words))
+        });
+        let runs = splits.flat_map(|(sequence, keys, words)| {
+            let words = words.chunks_mut(heads_per_run * words_per_head);
+            let runs = cut(0..kv_heads, heads_per_run).zip(words);
+            runs.map(move |(heads, words)| (sequence, keys.clone(), heads, words))
+        });
+        share(threads, workers, runs, |worker, (sequence, keys, heads, words)| {
+            let (out, softmax) = words.split_at_mut(heads.len() * pitch * value_width);
+            let out = ViewMut::new(out, heads.len() * pitch, value_width, value_width);
+            let results = SplitResults { out, softmax: cast_slice_mut(softmax) };
+            // SAFETY: the caller's promise.
+            unsafe { worker.attend(self, sequence, &keys, heads, results) };
+        });
     }
 
-    /// The workers, and room for a [`Part`] of every head, split and sequence.
+    /// Writes the results from what [`attend_splits`](Self::attend_splits) left in `parts`.
+    ///
+    /// # Safety
+    ///
+    /// The problem's tensors must be valid host memory.
+    unsafe fn merge_splits(
+        &self,
+        threads: &dyn Threads,
+        sequences: &[(usize, impl ExactSizeIterator + Sync)],
+        heads_per_run: usize,
+        parts: &[f32],
+    ) {
+        let Self { problem: problem @ &Problem { kv_heads, .. }, pitch, value_width, .. } = *self;
+        let [words_per_head, words_per_split, words_per_sequence] = self.part_sizes();
+        let split_count = sequences.iter().map(|(_, splits)| splits.len()).sum();
+        let work = [split_count, kv_heads, words_per_head, WORK_PER_MERGED];
+        let workers = &mut vec![(); worth_waking(threads, &work)];
+
+        let sequences = sequences.iter().zip(parts.chunks(words_per_sequence));
+        let heads = sequences.flat_map(|((sequence, splits), words)| {
+            let splits = words.chunks(words_per_split).take(splits.len());
+            (0..kv_heads).map(move |key_head| (*sequence, key_head, splits.clone()))
+        });
+        share(threads, workers, heads, |(), (sequence, key_head, splits)| {
+            let first_of_run = key_head / heads_per_run * heads_per_run;
+            let rows_in_run = heads_per_run.min(kv_heads - first_of_run) * pitch;
+            let own_row = (key_head - first_of_run) * pitch;
+            let parts = splits.map(|words| {
+                let run = &words[first_of_run * words_per_head..];
+                let (out, softmax) = run.split_at(rows_in_run * value_width);
+                let softmax = &softmax[own_row * RowSoftmax::WORDS..][..pitch * RowSoftmax::WORDS];
+                (&out[own_row * value_width..], cast_slice(softmax))
+            });
+            // SAFETY: the caller's promise, and each head is finished once.
+            unsafe { self.finish(&Head::of_group(problem, sequence, key_head), parts) };
+        });
+    }
+
+    /// The words of one head over one split, of all heads over one, and of all over all splits.
+    fn part_sizes(&self) -> [usize; 3] {
+        let head = self.pitch * (self.value_width + RowSoftmax::WORDS);
+        let split = self.problem.kv_heads * head;
+        [head, split, self.splits * split]
+    }
+
+    /// The workers, and room for the *parts*: the results of every head over every split.
+    ///
+    /// The parts are ordered by sequence, split and run of heads. A run has the output rows of all
+    /// its heads, and then their [`RowSoftmax`]es.
     fn carve<'w>(&self, arena: &mut Arena<'w>) -> (Vec<Worker<'w>>, ViewMut<'w>) {
         let factors =
             [self.problem.sequences.count, self.splits, self.problem.kv_heads, self.pitch];
@@ -213,7 +247,7 @@ impl<'a> Decode<'a> {
         &self,
         sequence: usize,
     ) -> impl ExactSizeIterator<Item = Range<usize>> + Clone + use<> {
-        let head = self.head(sequence, 0);
+        let head = Head::of_group(self.problem, sequence, 0);
         let keys = head.keys_seen_exactly(&(0..head.rows()));
         let size = keys.len().div_ceil(self.splits).max(self.keys_per_split);
         cut(keys, size.next_multiple_of(DECODE_TILE))

@@ -42,11 +42,11 @@ pub fn runs(
 
 /// What a stored 1 stands for.
 pub fn descale(scales: &Option<Strided>, sequence: usize, key_head: usize) -> f32 {
-    // SAFETY: the scales of a `Problem` for the CPU are host memory; its checks have read them.
+    // SAFETY: see the module `cpu`; the scales are only read.
     scales.map_or(1.0, |scales| unsafe { element(&scales, [sequence, 0, key_head, 0]) })
 }
 
 fn entry(indices: &Strided, sequence: usize, index: usize) -> i32 {
-    // SAFETY: the indices of a `Problem` for the CPU are host memory; its checks have read them.
+    // SAFETY: see the module `cpu`; the indices are only read.
     unsafe { element(indices, [sequence, index, 0, 0]) }
 }

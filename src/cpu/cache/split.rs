@@ -14,7 +14,7 @@ use crate::cpu::rows::{Rows, element};
 use crate::problem::log2_factor;
 
 /// The results of those heads.
-pub struct Part<'w> {
+pub struct SplitResults<'w> {
     /// Not yet divided by the softmax's sum.
     pub out: ViewMut<'w>,
     pub softmax: &'w mut [RowSoftmax],
@@ -46,11 +46,11 @@ impl<'w> Worker<'w> {
         sequence: usize,
         keys: &Range<usize>,
         key_heads: Range<usize>,
-        mut part: Part,
+        mut results: SplitResults,
     ) {
         let Decode { problem, kernels, pitch, key_width, value_width, .. } = *decode;
         let heads: SmallVec<[Head; 8]> =
-            key_heads.clone().map(|index| decode.head(sequence, index)).collect();
+            key_heads.clone().map(|index| Head::of_group(problem, sequence, index)).collect();
         let groups = Groups { rows: heads[0].rows(), pitch };
         for (index, head) in heads.iter().enumerate() {
             let selection = head.select_rows(&(0..groups.rows));
@@ -61,8 +61,8 @@ impl<'w> Worker<'w> {
             kernels.scale(queries.view_mut(), problem.scale.sign);
             kernels.pack_columns(queries);
         }
-        part.out.clear();
-        part.softmax.fill(RowSoftmax::EMPTY);
+        results.out.clear();
+        results.softmax.fill(RowSoftmax::EMPTY);
 
         let factor = log2_factor(problem.score_unit());
         let locate = |index| Tile::new(problem, &heads[0].sequence, keys, index);
@@ -82,8 +82,8 @@ impl<'w> Worker<'w> {
                     self.scores.view_mut(),
                     groups,
                     factor,
-                    part.softmax,
-                    part.out.view_mut(),
+                    results.softmax,
+                    results.out.view_mut(),
                 );
                 let v = tile.rows(
                     &next,
@@ -93,7 +93,7 @@ impl<'w> Worker<'w> {
                     value_width,
                     &mut self.spare,
                 );
-                kernels.add_cached(part.out.view_mut(), self.scores.view(), groups, &v);
+                kernels.add_cached(results.out.view_mut(), self.scores.view(), groups, &v);
             }
         }
     }

@@ -67,7 +67,8 @@ impl Tile {
     }
 
     /// The rows of `heads`, each of `width` elements. Unless they are [in place](is_in_place), there
-    /// must be one head, which is copied to `spare` and padded with zeros.
+    /// must be one head, which is copied to `spare` and padded with zeros. `next` is only
+    /// prefetched, so it may be any tile.
     ///
     /// # Safety
     ///

@@ -8,7 +8,7 @@ use std::marker::PhantomData;
 
 use super::format::Format;
 use crate::cpu::lookahead::Lookahead;
-use crate::cpu::matrix::{LINE, View, ViewMut};
+use crate::cpu::matrix::{LINE_WORDS, View, ViewMut};
 use crate::cpu::simd::Simd;
 
 /// Steps along the depth that outlast the fetch of one run of a [`Lookahead`].
@@ -149,8 +149,10 @@ impl<S: Simd, F: Format<S>> Product<'_, S, F> {
         let Self { simd, left_strides: [row_stride, depth_stride], .. } = *self;
         let target = self.target.wrapping_add(row * self.target_stride + column);
         for i in 0..ROWS {
-            for line in 0..(VECTORS * S::LANES).div_ceil(LINE) {
-                simd.prefetch(target.wrapping_add(i * self.target_stride + line * LINE).addr());
+            for line in 0..(VECTORS * S::LANES).div_ceil(LINE_WORDS) {
+                simd.prefetch(
+                    target.wrapping_add(i * self.target_stride + line * LINE_WORDS).addr(),
+                );
             }
         }
 

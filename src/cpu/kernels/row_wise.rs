@@ -1,4 +1,4 @@
-//! What a block needs to know about its rows before the sweeps.
+//! Operations on whole rows.
 
 use crate::cpu::matrix::{View, ViewMut};
 use crate::cpu::simd::{MAX_LANES, Simd};
@@ -48,5 +48,20 @@ pub fn dots<S: Simd>(simd: S, a: View, b: View, dots: &mut PerRow) {
         let mut lanes = [0.0; MAX_LANES];
         simd.store(&mut lanes, sums);
         *dot = lanes[..S::LANES].iter().sum();
+    }
+}
+
+#[inline(always)]
+pub fn add_rows<S: Simd>(simd: S, mut sums: ViewMut, rows: View, factor: f32) {
+    let rows_per_sum = rows.rows() / sums.rows();
+    for sum in 0..sums.rows() {
+        for column in (0..rows.columns()).step_by(S::LANES) {
+            let mut part = simd.splat(0.0);
+            for row in sum * rows_per_sum..(sum + 1) * rows_per_sum {
+                part = simd.add(part, rows.load(simd, row, column));
+            }
+            let total = simd.mul_add(part, simd.splat(factor), sums.load(simd, sum, column));
+            sums.store(simd, sum, column, total);
+        }
     }
 }

@@ -159,13 +159,13 @@ pub fn probabilities<S: Simd>(
     factor: f32,
     softmax: &SavedSoftmax,
     dp: View,
-    estimate: &PerRow,
+    dots: &PerRow,
     residual: &mut PerRow,
 ) {
     for column in (0..scores.columns()).step_by(S::LANES) {
         let maximum = simd.load(&softmax.maximum[column..]);
         let reciprocal_sum = simd.load(&softmax.reciprocal_sum[column..]);
-        let estimate = simd.load(&estimate[column..]);
+        let dots = simd.load(&dots[column..]);
         let mut sum = simd.splat(0.0);
         for key in (0..scores.rows()).step_by(KEYS_ABREAST) {
             let weights = weights(simd, abreast(simd, scores.view(), key, column), maximum, factor);
@@ -173,7 +173,7 @@ pub fn probabilities<S: Simd>(
             for i in 0..KEYS_ABREAST {
                 let p = simd.mul(weights[i], reciprocal_sum);
                 scores.store(simd, key + i, column, p);
-                sum = simd.mul_add(p, simd.sub(dp[i], estimate), sum);
+                sum = simd.mul_add(p, simd.sub(dp[i], dots), sum);
             }
         }
         let residual = &mut residual[column..];
@@ -194,7 +194,7 @@ pub fn score_gradients<S: Simd>(simd: S, mut dp: ViewMut, p: View, delta: &Delta
 }
 
 #[inline(always)]
-pub fn split_weights<S: Simd>(simd: S, mut p: ViewMut, mut copy: ViewMut, holds_slopes: bool) {
+pub fn copy_weights<S: Simd>(simd: S, mut p: ViewMut, mut copy: ViewMut, holds_slopes: bool) {
     for key in 0..p.rows() {
         for column in (0..p.columns()).step_by(S::LANES) {
             let weights = p.load(simd, key, column);
@@ -202,21 +202,6 @@ pub fn split_weights<S: Simd>(simd: S, mut p: ViewMut, mut copy: ViewMut, holds_
                 p.store(simd, key, column, simd.mul(weights, copy.load(simd, key, column)));
             }
             copy.store(simd, key, column, weights);
-        }
-    }
-}
-
-#[inline(always)]
-pub fn add_rows<S: Simd>(simd: S, mut sums: ViewMut, rows: View, factor: f32) {
-    let rows_per_sum = rows.rows() / sums.rows();
-    for sum in 0..sums.rows() {
-        for column in (0..rows.columns()).step_by(S::LANES) {
-            let mut part = simd.splat(0.0);
-            for row in sum * rows_per_sum..(sum + 1) * rows_per_sum {
-                part = simd.add(part, rows.load(simd, row, column));
-            }
-            let total = simd.mul_add(part, simd.splat(factor), sums.load(simd, sum, column));
-            sums.store(simd, sum, column, total);
         }
     }
 }

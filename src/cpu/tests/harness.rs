@@ -6,8 +6,8 @@ use super::buffer::{Buffer, Layout, Values};
 use super::options::Options;
 use crate::DType;
 use crate::conformance::{FLOAT_DTYPES, Random, Shape, round};
-use crate::cpu::Plan;
 use crate::cpu::kernels::{self, Kernels};
+use crate::cpu::plan::Plan;
 use crate::cpu::tiling::Tiling;
 use crate::problem::{
     Cache, KeyGradients, Lengths, Saved, Strided, Task, Workspace, row_terms, state,
