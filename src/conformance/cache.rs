@@ -1,9 +1,12 @@
 //! A call's keys and values as a cache would hold them. This shares no code with the backends.
 
-use ndarray::{Array2, Array4, ArrayViewMut1, s};
+use ndarray::{Array2, Array4, ArrayView1, ArrayViewMut1, ArrayViewMut2, ArrayViewMut3, s};
 
 use super::{Call, Random, round};
 use crate::{DType, Result};
+
+/// A window of this many keys or more is none.
+const UNLIMITED: usize = 1 << 29;
 
 /// How a call's keys and values get to the kernels, if it is through a cache.
 #[derive(Clone, Copy, Debug, Default)]
@@ -69,18 +72,14 @@ impl Call {
         let (table, pages, page_size) = cache.slots.assign(&left_padding, &ends, random);
 
         let positions = ends.iter().max().unwrap_or(&0) + self.shape.queries;
-        let turns = random.normals((positions, cache.rotary.map_or(0, |(pairs, _)| pairs))) * 3.0;
-        let angles = [f64::cos, f64::sin].map(|of| turns.mapv(|turn| round(dtype, of(turn))));
-        let rotate = |row: ArrayViewMut1<f64>, position| {
-            if let Some((_, is_interleaved)) = cache.rotary {
-                rotate(row, &angles, position, is_interleaved);
-            }
-        };
+        let angles = draw_angles(dtype, positions, cache.rotary.map_or(0, |x| x.0), random);
         if cache.fp8.is_some() {
             self.descales =
                 [None, Some(self.draw_descales(random)?), Some(self.draw_descales(random)?)];
         }
 
+        let has_window = self.options.window.iter().flatten().any(|&keys| keys < UNLIMITED);
+        let queries_advance = self.shape.causal || has_window;
         let inputs = &mut self.inputs;
         let like = |x: &Array4<f64>, [batch, rows]: [usize; 2]| {
             Array4::from_elem((batch, rows, x.dim().2, x.dim().3), f64::NAN)
@@ -97,32 +96,22 @@ impl Call {
                     if slot >= first_new {
                         new[side].slice_mut(s![s, slot - first_new, .., ..]).assign(&token);
                     }
-                    let mut stored = after[side].slice_mut(place);
-                    for (head, (mut row, mut stored)) in
-                        token.rows_mut().into_iter().zip(stored.rows_mut()).enumerate()
-                    {
-                        if side == 0 && slot >= first_new {
-                            rotate(row.view_mut(), slot);
-                        }
-                        let descale =
-                            self.descales[1 + side].as_ref().map_or(1.0, |x| x[[s, head]]);
-                        let divided = |x: f64| f64::from(x as f32 / descale as f32);
-                        stored.assign(&row.mapv(|x| round(cache.fp8.unwrap_or(dtype), divided(x))));
-                        row.assign(&(&stored * descale));
+                    if side == 0 && slot >= first_new {
+                        token
+                            .rows_mut()
+                            .into_iter()
+                            .for_each(|row| cache.rotate(row, &angles, slot));
                     }
+                    let mut stored = after[side].slice_mut(place);
+                    let descales = self.descales[1 + side].as_ref().map(|x| x.row(s));
+                    quantise(token, stored.view_mut(), descales, cache.fp8.unwrap_or(dtype));
                     if slot < first_new {
                         before[side].slice_mut(place).assign(&stored);
                     }
                 }
             }
-            let advances = self.shape.causal
-                || self.options.window.iter().flatten().any(|&keys| keys < 1 << 29);
-            for ((query, _), row) in ndarray::indices((self.shape.queries, self.shape.heads))
-                .into_iter()
-                .zip(inputs.q.slice_mut(s![sequence.batch, .., .., ..]).rows_mut())
-            {
-                rotate(row, first_new + if advances { query } else { 0 });
-            }
+            let queries = inputs.q.slice_mut(s![sequence.batch, .., .., ..]);
+            cache.rotate_queries(queries, &angles, first_new, queries_advance);
         }
         inputs.q.mapv_inplace(|x| round(dtype, x));
 
@@ -155,35 +144,73 @@ impl Slots {
             Self::Paged(size) => (size, longest / size + 2),
             _ => (longest + 3, 1),
         };
-        let mut free: Vec<_> =
-            (0..ends.len() * entries + 1).map(|page| (random.uniform(), page)).collect();
-        if self != Self::InOrder {
-            free.sort_by(|a, b| a.0.total_cmp(&b.0));
+        let mut free = random.permutation(ends.len() * entries + 1);
+        if self == Self::InOrder {
+            free.sort_unstable();
         }
         let table = Array2::from_shape_fn((ends.len(), entries), |(s, entry)| {
             let is_used = starts[s] < ends[s]
                 && (starts[s] / page_size..ends[s].div_ceil(page_size)).contains(&entry);
-            if is_used { free[s * entries + entry].1 as f64 } else { -1.0 }
+            if is_used { free[s * entries + entry] as f64 } else { -1.0 }
         });
         (table, free.len(), page_size)
     }
 }
 
-/// Multiplies each pair, as a complex number, by the position's. It is done in fp32 so that the
-/// cache's bits can be predicted.
-fn rotate(
-    mut row: ArrayViewMut1<f64>,
-    [cos, sin]: &[Array2<f64>; 2],
-    position: usize,
-    is_interleaved: bool,
+impl Cache {
+    /// Rotates a sequence's queries, which are all at the position `first` unless they `advance`.
+    fn rotate_queries(
+        &self,
+        mut queries: ArrayViewMut3<f64>,
+        angles: &[Array2<f64>; 2],
+        first: usize,
+        advance: bool,
+    ) {
+        for (query, mut token) in queries.outer_iter_mut().enumerate() {
+            let position = first + if advance { query } else { 0 };
+            token.rows_mut().into_iter().for_each(|row| self.rotate(row, angles, position));
+        }
+    }
+
+    /// Multiplies each pair, as a complex number, by the position's. It is done in fp32 so that the
+    /// cache's bits can be predicted.
+    fn rotate(&self, mut row: ArrayViewMut1<f64>, [cos, sin]: &[Array2<f64>; 2], position: usize) {
+        let Some((_, is_interleaved)) = self.rotary else { return };
+        let pairs = cos.ncols();
+        for pair in 0..pairs {
+            let [real, imaginary] =
+                if is_interleaved { [2 * pair, 2 * pair + 1] } else { [pair, pair + pairs] };
+            let [a, b, c, d] =
+                [row[real], row[imaginary], cos[[position, pair]], sin[[position, pair]]]
+                    .map(|x| x as f32);
+            (row[real], row[imaginary]) = ((a * c - b * d).into(), (a * d + b * c).into());
+        }
+    }
+}
+
+/// The cosines and the sines of a random angle for each position and pair.
+fn draw_angles(
+    dtype: DType,
+    positions: usize,
+    pairs: usize,
+    random: &mut Random,
+) -> [Array2<f64>; 2] {
+    let turns = random.normals((positions, pairs)) * 3.0;
+    [f64::cos, f64::sin].map(|of| turns.mapv(|turn| round(dtype, of(turn))))
+}
+
+/// Stores each head of `token` in `dtype`, and leaves in `token` what the stored values stand for.
+fn quantise(
+    mut token: ArrayViewMut2<f64>,
+    mut stored: ArrayViewMut2<f64>,
+    descales: Option<ArrayView1<f64>>,
+    dtype: DType,
 ) {
-    let pairs = cos.ncols();
-    for pair in 0..pairs {
-        let [real, imaginary] =
-            if is_interleaved { [2 * pair, 2 * pair + 1] } else { [pair, pair + pairs] };
-        let [a, b, c, d] =
-            [row[real], row[imaginary], cos[[position, pair]], sin[[position, pair]]]
-                .map(|x| x as f32);
-        (row[real], row[imaginary]) = ((a * c - b * d).into(), (a * d + b * c).into());
+    for (head, (mut row, mut stored)) in
+        token.outer_iter_mut().zip(stored.outer_iter_mut()).enumerate()
+    {
+        let descale = descales.map_or(1.0, |x| x[head]);
+        stored.assign(&row.mapv(|x| round(dtype, f64::from(x as f32 / descale as f32))));
+        row.assign(&(&stored * descale));
     }
 }

@@ -61,10 +61,10 @@ impl Results {
         Self { out, lse, dq, dk, dv, dbias, dsinks, strays: 0 }
     }
 
-    /// Whether all bits agree, those of NaNs aside.
+    /// Whether all bits agree, those of NaNs aside, and as many elements have strayed.
     pub fn is_identical_to(&self, other: &Self) -> bool {
         let same = |(a, b): (&f64, &f64)| a.to_bits() == b.to_bits() || a.is_nan() && b.is_nan();
-        self.elements().zip(other.elements()).all(same)
+        self.strays == other.strays && self.elements().zip(other.elements()).all(same)
     }
 
     fn elements(&self) -> impl Iterator<Item = &f64> {
@@ -138,6 +138,16 @@ impl Call {
             self.kept = dropout.mask(&cpu, shape)?.to_array(&cpu)?.into_dimensionality().ok();
         }
         Ok(self)
+    }
+
+    pub(super) fn is_inference(&self) -> bool {
+        self.filled.is_some() || self.inputs.dtype.is_fp8() || self.parts > 1
+    }
+
+    /// Merges the results over so many parts of the keys. No option may depend on their positions.
+    pub(super) fn in_parts(mut self, parts: usize) -> Self {
+        self.parts = parts;
+        self
     }
 
     pub(super) fn has_its_dropout_mask_on(&self, stream: &Stream) -> Result<bool> {

@@ -1,61 +1,15 @@
 //! The run of a call that has only a forward pass: through a cache, on fp8 inputs, or in parts.
 
-use ndarray::{Array1, Array2, Array4, ArrayRef, ArrayView4, Axis, Dimension, Ix4, s};
+use ndarray::{Array1, Array4, ArrayRef, ArrayView4, Axis, Dimension, Ix4, s};
 
 use super::cache::Filled;
 use super::placement::Placed;
-use super::{Call, Inputs, Random, Results, Slots, round};
+use super::{Call, Inputs, Results, Slots};
 use crate::{
     Append, Attention, CacheLayout, DType, Forward, Partial, Result, Rotary, Stream, Tensor, merge,
 };
 
 impl Call {
-    pub(super) fn is_inference(&self) -> bool {
-        self.filled.is_some() || self.inputs.dtype.is_fp8() || self.parts > 1
-    }
-
-    /// Merges the results over so many parts of the keys. No option may depend on their positions.
-    pub(super) fn in_parts(mut self, parts: usize) -> Self {
-        self.parts = parts;
-        self
-    }
-
-    /// One for each sequence and key head, with which normal numbers fill the range of fp8.
-    pub(super) fn draw_descales(&self, random: &mut Random) -> Result<Array2<f64>> {
-        let shape = (self.reference()?.score_shape()[0], self.shape.kv_heads);
-        Ok(Array2::from_shape_simple_fn(shape, || {
-            round(DType::F32, 0.015 + 0.03 * random.uniform())
-        }))
-    }
-
-    /// Gives fp8 inputs their scales, which moves each to the nearest value that it can then have.
-    pub fn descaled(mut self) -> Result<Self> {
-        let random = &mut Random::new(1);
-        for index in 0..3 {
-            self.descales[index] = Some(self.draw_descales(random)?);
-            let factors = self.descale_of_each(index)?;
-            let dtype = self.inputs.dtype;
-            let tensors = [&mut self.inputs.q, &mut self.inputs.k, &mut self.inputs.v];
-            tensors[index]
-                .zip_mut_with(&factors, |x, factor| *x = round(dtype, *x / factor) * factor);
-        }
-        Ok(self)
-    }
-
-    /// For each element of `q`, `k` or `v`. It is NaN for those that no sequence uses.
-    fn descale_of_each(&self, index: usize) -> Result<Array4<f64>> {
-        let shape = [&self.inputs.q, &self.inputs.k, &self.inputs.v][index].raw_dim();
-        let mut factors = Array4::from_elem(shape, f64::NAN);
-        for head in self.reference()?.heads() {
-            let descale =
-                self.descales[index].as_ref().map_or(1.0, |x| x[[head.sequence, head.key_head]]);
-            factors
-                .slice_mut(if index == 0 { head.query_rows() } else { head.key_rows() })
-                .fill(descale);
-        }
-        Ok(factors)
-    }
-
     pub(super) fn infer(&self, stream: &Stream) -> Result<Results> {
         let (dtype, like_out) = (self.inputs.dtype, self.placements[3]);
         let (batch, queries, heads, _) = self.inputs.q.dim();

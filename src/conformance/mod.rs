@@ -16,6 +16,7 @@ mod cache;
 mod call;
 mod case;
 mod cases;
+mod descales;
 mod inference;
 mod judge;
 mod options;
@@ -30,7 +31,7 @@ mod verdict;
 pub use cache::{Cache, Slots};
 pub use call::{Call, Inputs, Results};
 pub use case::Case;
-pub use judge::{BIAS_LIMIT, ELEMENTS_FOR_BIAS, FP8_LIMIT, Kind, Limits};
+pub use judge::{BIAS_LIMIT, ELEMENTS_FOR_BIAS, Kind, Limits};
 pub use options::Options;
 pub use placement::Placement;
 pub use precision::{

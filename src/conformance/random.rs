@@ -29,6 +29,13 @@ impl Random {
         choices[(self.uniform() * choices.len() as f64).ceil() as usize - 1]
     }
 
+    /// The numbers below `count`, shuffled.
+    pub fn permutation(&mut self, count: usize) -> Vec<usize> {
+        let mut keyed: Vec<_> = (0..count).map(|index| (self.uniform(), index)).collect();
+        keyed.sort_by(|a, b| a.0.total_cmp(&b.0));
+        keyed.into_iter().map(|(_, index)| index).collect()
+    }
+
     /// A number in `(0, 1]`.
     pub fn uniform(&mut self) -> f64 {
         self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);

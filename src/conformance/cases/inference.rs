@@ -6,7 +6,6 @@ use crate::DType::{F8E4M3, F8E4M3Fnuz, F16};
 use crate::conformance::{Cache, Case, FLOAT_DTYPES, FP8_DTYPES, Kind, Shape, Slots};
 
 pub(super) fn cases() -> Vec<Case> {
-    let one_token = Cache { appended: Some(1), ..Cache::default() };
     let cached = [
         Case::new(
             "decode",
@@ -17,8 +16,9 @@ pub(super) fn cases() -> Vec<Case> {
         .through(Cache {
             slots: Slots::Indexed,
             left_padding: 21,
+            appended: Some(1),
             rotary: Some((64, true)),
-            ..one_token
+            ..Cache::default()
         }),
         Case::new(
             "paged-splits",
@@ -36,7 +36,7 @@ pub(super) fn cases() -> Vec<Case> {
             appended: Some(3),
             rotary: Some((12, false)),
             splits: Some(5),
-            ..one_token
+            ..Cache::default()
         }),
         Case::new(
             "chunked-prefill",
@@ -55,7 +55,7 @@ pub(super) fn cases() -> Vec<Case> {
             fp8: Some(F8E4M3),
             slots: Slots::Paged(32),
             appended: Some(40),
-            ..one_token
+            ..Cache::default()
         }),
         Case::new(
             "fnuz-cache",
@@ -68,7 +68,7 @@ pub(super) fn cases() -> Vec<Case> {
             fp8: Some(F8E4M3Fnuz),
             appended: Some(50),
             splits: Some(2),
-            ..one_token
+            ..Cache::default()
         }),
     ];
     let others = [

@@ -14,7 +14,8 @@ use ndarray::{Array, Array4, ShapeBuilder};
 use super::{Case, FP8_DTYPES, Random};
 use crate::DType::{self, BF16, F16, F32};
 
-/// Also every dtype and bucket; whole, partial and empty tiles; and tensors that end in mid-tile.
+/// The cases of [`Case::quick`]. They reach every kind of kernel, dtype and bucket; whole, partial
+/// and empty tiles; and tensors that end in mid-tile.
 pub(super) const QUICK: [(&str, &[DType]); 15] = [
     ("random", &[BF16]),
     ("empty-rows", &[F16]),

@@ -20,7 +20,7 @@ const EPSILONS_PER_ELEMENT: f64 = 2.0;
 /// The relative error of anything in fp32, the LSE included.
 const FP32_LIMIT: f64 = 1e-5;
 /// The relative L2 error of the fp8 forward pass. Rounding its weights once leaves 2.7%.
-pub const FP8_LIMIT: f64 = 3.5e-2;
+const FP8_LIMIT: f64 = 3.5e-2;
 
 /// The kinds of input that the contract sets limits for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -35,7 +35,7 @@ pub enum Kind {
 
 impl Kind {
     /// The limit in fp16 and bf16.
-    pub fn floors(self) -> f64 {
+    fn floors(self) -> f64 {
         match self {
             Self::Random => 2.0,
             Self::Extreme => 3.0,
@@ -180,6 +180,13 @@ fn bias_fault(Measurement { quantity, bias, .. }: &Measurement) -> Option<String
 }
 
 fn lse_fault(got: &Results, exact: &Results, terms: &Results) -> Option<String> {
+    if got.lse.shape() != exact.lse.shape() {
+        return Some(format!(
+            "lse has the shape {:?}, not {:?}",
+            got.lse.shape(),
+            exact.lse.shape()
+        ));
+    }
     let rows = got.lse.indexed_iter().zip(&exact.lse).zip(&terms.lse);
     rows.into_iter().find_map(|(((index, &got), &exact), &terms)| {
         let agrees = got == exact

@@ -26,14 +26,14 @@ pub(super) fn of(
     exact: ArrayView4<f64>,
     terms: &Terms,
 ) -> Vec<Part> {
-    let (outer, inner, heads, keys) = exact.dim();
     match quantity {
         Quantity::Out | Quantity::Dq => of_rows(quantity, call, terms, 1, Head::query_rows),
         Quantity::Dk | Quantity::Dv => {
             of_rows(quantity, call, terms, call.shape.heads / call.shape.kv_heads, Head::key_rows)
         }
         Quantity::Dbias => {
-            let matrices = ndarray::indices((outer, inner)).into_iter();
+            let (sequences, heads, _, keys) = exact.dim();
+            let matrices = ndarray::indices((sequences, heads)).into_iter();
             let part = |(sequence, head)| {
                 let matrix = s![sequence, head, .., ..];
                 // Summed over the keys, the gradient cancels.
@@ -44,7 +44,7 @@ pub(super) fn of(
         }
         Quantity::Dsinks => {
             let part = |matrix| Part { matrix, is_small: true, may_average: false };
-            (0..heads).map(|head| part(s![0, .., head, ..])).collect()
+            (0..exact.dim().2).map(|head| part(s![0, .., head, ..])).collect()
         }
     }
 }

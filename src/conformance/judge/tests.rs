@@ -100,6 +100,14 @@ fn the_lse_is_held_to_fp32_in_every_dtype() {
 }
 
 #[test]
+fn an_lse_that_is_missing_or_cut_short_fails() {
+    let small = Shape::new(3, 5, 64);
+    assert_only_fault(in_bf16(small, |got| got.lse = Default::default()), "lse has the shape");
+    let short = in_bf16(small, |got| got.lse.slice_collapse(s![.., .., ..2]));
+    assert_only_fault(short, "lse has the shape [1, 1, 2], not [1, 1, 3]");
+}
+
+#[test]
 fn a_stray_write_fails() {
     assert_only_fault(in_bf16(LARGE, |got| got.strays = 3), "3 elements were written");
 }
@@ -135,11 +143,12 @@ fn the_gradients_of_a_bias_and_of_sinks_are_judged() {
 }
 
 #[test]
-fn one_bit_makes_results_differ() {
+fn one_bit_or_one_stray_write_makes_results_differ() {
     let shape = Shape::new(3, 5, 4);
     let call = Call::new(shape, Inputs::random(DType::F32, shape, &mut Random::new(0)));
     let (first, mut second) = (call.exact().unwrap(), call.exact().unwrap());
     assert!(first.is_identical_to(&second));
+    assert!(!first.is_identical_to(&Results { strays: 1, ..second.clone() }));
     second.dv[[0, 4, 0, 3]] = second.dv[[0, 4, 0, 3]].next_up();
     assert!(!first.is_identical_to(&second));
 }
