@@ -1,14 +1,14 @@
 //! `check`: the conformance cases on one device.
 
-use crate::conformance::{
-    BIAS_LIMIT, Case, ELEMENTS_FOR_BIAS, Measurement, Quantity, Unit, Verdict,
-};
 use clap::builder::{PossibleValue, PossibleValuesParser};
 use serde_json::{Map, Value, json};
 
 use crate::cli::console::{Console, cell};
 use crate::cli::device::{self, DeviceFlag};
 use crate::cli::failure::{Failure, Result};
+use crate::conformance::{
+    BIAS_LIMIT, Case, ELEMENTS_FOR_BIAS, Measurement, Quantity, Unit, Verdict,
+};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -67,6 +67,7 @@ pub fn main(args: &Args, console: &Console) -> Result<()> {
     console.json(&json!({
         "device": device::to_json(&info),
         "passed": failed.is_empty(),
+        "skipped": left_out.iter().map(|case| case.name).collect::<Vec<_>>(),
         "results": results.iter().map(to_json).collect::<Vec<_>>(),
     }))?;
     match failed.as_slice() {
@@ -132,7 +133,7 @@ fn print_verdict(console: &Console, case: &Case, verdict: &Verdict) -> Result<()
 fn print_legend(console: &Console) -> Result<()> {
     console.text(format_args!(
         "
-Errors:  the worst head's, in floors, where 1 is the exact answer rounded once; relative in fp32.
+Errors:  the worst head's, in floors (1 is the exact answer rounded once); relative in fp32 and fp8.
       *  a small or cancelling result: its worst element, in epsilons of its absolute terms.
 Bias:    the largest <got, exact> / <exact, exact> - 1. It must be within {BIAS_LIMIT} for random
          inputs with {ELEMENTS_FOR_BIAS} elements or more.

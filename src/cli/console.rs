@@ -19,7 +19,7 @@ impl Console {
 
     /// Prints a line of the text report, unless JSON was asked for.
     pub fn text(&self, line: impl Display) -> Result<()> {
-        if self.json { Ok(()) } else { self.print(line.to_string().trim_end()) }
+        if self.json { Ok(()) } else { self.print(line.to_string().trim_end_matches(' ')) }
     }
 
     /// Prints the JSON report, if it was asked for.

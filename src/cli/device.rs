@@ -1,9 +1,9 @@
 //! The `--device` flag, and how reports name a device.
 
-use crate::{Device, DeviceId, DeviceInfo, Stream};
 use serde_json::{Value, json};
 
 use crate::cli::failure::{Failure, Result};
+use crate::{Device, DeviceId, DeviceInfo, Stream};
 
 #[derive(clap::Args)]
 pub struct DeviceFlag {

@@ -4,7 +4,6 @@ use std::fmt::Display;
 use std::path::Path;
 
 use crate::Error;
-
 use crate::cli::console::Console;
 
 pub type Result<T, E = Failure> = std::result::Result<T, E>;

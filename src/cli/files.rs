@@ -26,8 +26,13 @@ fn try_replace(path: &Path, pieces: &[&[u8]]) -> io::Result<()> {
     }
     let behind_links = fs::canonicalize(path).unwrap_or_else(|_| path.into());
     let folder = behind_links.parent().unwrap_or(Path::new("."));
-    let permissions = existing.map_or(Permissions::from_mode(0o666), |old| old.permissions());
+    let kept = existing.map(|old| old.permissions());
+    let permissions = kept.clone().unwrap_or(Permissions::from_mode(0o666));
     let draft = tempfile::Builder::new().permissions(permissions).tempfile_in(folder)?;
+    if let Some(kept) = kept {
+        // Creating the draft has applied the umask to them.
+        draft.as_file().set_permissions(kept)?;
+    }
     write(draft.as_file())?;
     draft.as_file().sync_all()?;
     draft.persist(&behind_links)?;

@@ -3,12 +3,12 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use crate::{CodeObject, KernelInfo, code_objects};
 use serde_json::{Value, json};
 
-use crate::cli::console::Console;
+use crate::cli::console::{Console, cell};
 use crate::cli::failure::{Failure, Result};
 use crate::cli::files;
+use crate::{CodeObject, KernelInfo, code_objects};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -77,7 +77,7 @@ fn print_table(objects: &[CodeObject], console: &Console) -> Result<()> {
         row(
             object.arch,
             kernel.symbol,
-            numbers.map(|number| number.map_or("-".into(), |number| number.to_string())),
+            numbers.map(|number| cell(number, |number| number.to_string())),
         )
     })
 }

@@ -1,8 +1,7 @@
 //! The flags of an attention call that `run` and `bench` share.
 
-use crate::{Alignment, Attention, Dropout};
-
 use crate::cli::failure::{Failure, Result};
+use crate::{Alignment, Attention, Dropout};
 
 /// The keys to the left and to the right; `None` is no limit.
 pub type Window = [Option<usize>; 2];
@@ -37,8 +36,9 @@ pub struct OptionFlags {
 impl OptionFlags {
     /// Refuses a flag that would do nothing.
     pub fn check(&self, has_alibi: bool) -> Result<()> {
-        if self.top_left && !self.causal && self.window.is_none() && !has_alibi {
-            let message = "--top-left does nothing without --causal, --window or ALiBi; drop it";
+        let has_window = self.window.unwrap_or_default() != [None; 2];
+        if self.top_left && !self.causal && !has_window && !has_alibi {
+            let message = "--top-left does nothing without --causal, ALiBi or a --window with a limit; drop it";
             return Err(Failure::Input(message.into()));
         }
         Ok(())

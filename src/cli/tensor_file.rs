@@ -3,15 +3,15 @@
 use std::cmp::Reverse;
 use std::path::Path;
 
-use crate::ndarray::ArrayD;
-use crate::{DType, Element, Stream, Tensor, bf16, f16, host_memory};
 use bytemuck::{BoxBytes, Pod};
+use ndarray::ArrayD;
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensorError, SafeTensors};
 use serde_json::{Map, Value, json};
 
 use crate::cli::failure::{Failure, Result};
 use crate::cli::files;
+use crate::{DType, Element, Stream, Tensor, bf16, f16, host_memory};
 
 const _: () = assert!(cfg!(target_endian = "little"), "elements are copied as the file has them");
 

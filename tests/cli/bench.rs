@@ -31,9 +31,9 @@ fn every_flag_reaches_the_report() {
     assert!(
         (number(&unfused["speedup"]) * seconds / number(&unfused["seconds"]) - 1.0).abs() < 1e-9
     );
-    let peaks: Vec<_> = report["peak_tflops"].as_object().unwrap().values().map(number).collect();
-    let share = number(&result["tflops"]) / peaks[0];
-    assert!(peaks.len() == 1 && (number(&result["share_of_peak"]) / share - 1.0).abs() < 1e-9);
+    let share = number(&result["tflops"]) / number(&result["peak_tflops"]);
+    assert!((number(&result["share_of_peak"]) / share - 1.0).abs() < 1e-9);
+    assert_eq!(result.get("fault"), Some(&Value::Null));
     assert!((0.001..0.0034).contains(&number(&result["error"])), "{result}");
     let tensor_bytes = 2 * 4 * 2 * 16 * (24 * 4 + 40 * 2);
     assert!(number(&result["memory_bytes"]) > f64::from(tensor_bytes), "{result}");
@@ -79,6 +79,31 @@ fn decoding_is_measured_in_bytes_of_the_cache() {
     }
     let text = Shell::new().text("bench --device cpu --seq 8 --head-dim 4 --dtype fp32");
     assert!(text.contains("GB/s") && text.contains(" decode "), "{text}");
+    assert!(text.contains("no pages, no mask\n\n"), "{text}");
+}
+
+#[test]
+fn the_help_gives_the_defaults_of_decoding() {
+    let report = Shell::new().json("bench --device cpu --pass decode --head-dim 1 --dtype fp32");
+    let help = Shell::new().text("bench --help");
+    for (key, words) in [
+        ("heads", "GPU, {} in decoding]"),
+        ("kv_heads", "without --heads, {}]"),
+        ("kv_seq", "without it, {}]"),
+    ] {
+        let words = words.replace("{}", &report["decode"][0][key].to_string());
+        assert!(help.contains(&words), "{words}\n{help}");
+    }
+}
+
+#[test]
+fn threads_are_refused_on_a_gpu_without_the_baseline() {
+    for gpu in common::gpus() {
+        for flags in ["--no-baseline", "--sinks", "--pass decode"] {
+            let line = format!("bench --device {} --threads 2 {flags}", gpu.id());
+            Shell::new().refuses(&line, 2, &["--threads does nothing"]);
+        }
+    }
 }
 
 #[test]
@@ -132,7 +157,8 @@ fn impossible_requests_are_refused() {
     refuses("--bias --bias-gradient --pass forward", 2, &["--bias-gradient does nothing"]);
     refuses("--pass forward --page-size 16", 2, &["--page-size", "do nothing"]);
     refuses("--pass decode --bias", 2, &["decoding has no", "--bias"]);
-    refuses("--pass decode --kv-seq 48 --page-size 24", 2, &["24 slots", "multiple of 16"]);
+    refuses("--seq 48 --page-size 24", 2, &["--page-size 24", "multiple of 16"]);
+    refuses("--pass decode --seq 16 --kv-seq 48", 2, &["--seq does nothing", "--kv-seq"]);
     refuses("--dtype fp8_e4m3", 3, &["gfx942", "the CPU"]);
     refuses("--top-left", 2, &["--top-left does nothing"]);
     refuses("--seq 18446744073709551615", 2, &["18446744073709551615"]);

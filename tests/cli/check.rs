@@ -5,6 +5,7 @@ use std::fs;
 
 use flash_attn_hip::code_objects;
 use flash_attn_hip::conformance::Case;
+use serde_json::json;
 
 use crate::common;
 use crate::shell::Shell;
@@ -15,6 +16,7 @@ fn it_runs_every_case_by_default() {
     cases.retain(|case| case.name != "fp8-forward");
     assert!(text.contains("no kernels for fp8-forward"), "{text}");
     Shell::new().refuses("check --device cpu --only fp8-forward", 3, &["gfx942", "the CPU"]);
+    assert!(text.lines().nth(1) == Some(""), "{text}");
     for case in &cases {
         assert!(text.contains(&format!("\nok   {} ", case.name)), "{text}");
     }
@@ -28,7 +30,7 @@ fn it_reports_floors_and_bias_for_the_chosen_cases_on_the_chosen_device() {
         let report = Shell::new().json(&line);
         assert_eq!(report["device"]["id"], device.id().to_string());
         assert_eq!(report["device"]["simulated"], common::is_simulated(&device));
-        assert_eq!(report["passed"], true);
+        assert_eq!((&report["passed"], &report["skipped"]), (&json!(true), &json!([])));
 
         let results = report["results"].as_array().unwrap();
         let names: Vec<_> = results.iter().map(|result| &result["case"]).collect();
@@ -42,22 +44,18 @@ fn it_reports_floors_and_bias_for_the_chosen_cases_on_the_chosen_device() {
 }
 
 #[test]
+fn the_json_names_the_cases_that_were_left_out() {
+    let report = Shell::new().json("check --device cpu --quick");
+    assert_eq!((&report["passed"], &report["skipped"]), (&json!(true), &json!(["fp8-forward"])));
+}
+
+#[test]
 fn a_misspelt_case_is_refused_with_the_right_name() {
     Shell::new().refuses(
         "check --only causal,key-ofset",
         2,
         &["--only", "key-ofset", "key-offset"],
     );
-}
-
-#[test]
-fn the_manual_lists_every_case() {
-    let manual = include_str!("../../docs/cli.md");
-    for Case { name, catches, .. } in Case::all() {
-        let is_its_row =
-            |row: &str| row.starts_with(&format!("| `{name}` |")) && row.contains(catches);
-        assert!(manual.lines().any(is_its_row), "docs/cli.md lacks {name}: {catches}");
-    }
 }
 
 #[test]

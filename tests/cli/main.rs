@@ -8,6 +8,7 @@ mod check;
 mod common;
 mod doctor;
 mod kernels;
+mod manual;
 mod rocminfo;
 mod run;
 mod shell;

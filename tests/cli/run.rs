@@ -2,9 +2,11 @@
 
 use std::collections::BTreeMap;
 use std::fs;
-use std::os::unix::fs::symlink;
+use std::os::unix::fs::{PermissionsExt, symlink};
 
-use flash_attn_hip::conformance::{Call, Inputs, Kind, Limits, Options, Random, Results, Shape};
+use flash_attn_hip::conformance::{
+    Call, Inputs, Kind, Limits, Options, Random, Results, Shape, round,
+};
 use flash_attn_hip::ndarray::{Array, ArrayRef, Dimension, arr1};
 use flash_attn_hip::{Alignment, DType, Device, Dropout, Stream, Workload, bf16, f16};
 use safetensors::tensor::TensorView;
@@ -19,8 +21,8 @@ type Tensors = BTreeMap<&'static str, Stored>;
 
 fn store<D: Dimension>(dtype: Dtype, values: &ArrayRef<f64, D>) -> Stored {
     let bytes = values.iter().flat_map(|&x| match dtype {
-        Dtype::F16 => f16::from_f64(x).to_le_bytes().to_vec(),
-        Dtype::BF16 => bf16::from_f64(x).to_le_bytes().into(),
+        Dtype::F16 => f16::from_f64(round(DType::F16, x)).to_le_bytes().to_vec(),
+        Dtype::BF16 => bf16::from_f64(round(DType::BF16, x)).to_le_bytes().into(),
         Dtype::F32 => (x as f32).to_le_bytes().into(),
         _ => (x as i64).to_le_bytes()[..dtype.bitsize() / 8].into(),
     });
@@ -258,6 +260,7 @@ fn wrong_options_are_refused() {
     refuses("-o out --seed 7", &["--dropout"]);
     refuses("-o out --dropout-mask", &["--dropout <P>"]);
     refuses("-o out --top-left", &["--top-left does nothing", "--causal"]);
+    refuses("-o out --top-left --window -1,-1", &["--top-left does nothing", "with a limit"]);
 }
 
 #[test]
@@ -271,6 +274,25 @@ fn results_go_through_a_link_and_replace_earlier_ones() {
     assert!(shell.path("link").is_symlink());
     let bytes = fs::read(shell.path("out")).unwrap();
     assert_eq!(SafeTensors::deserialize(&bytes).unwrap().len(), 5);
+}
+
+#[test]
+fn the_umask_applies_to_a_new_file_and_not_to_a_replaced_one() {
+    let shell = Shell::new();
+    save_inputs(&shell, "in", &small_inputs());
+    let mode_after_a_run = || {
+        let script = "umask 027; exec \"$0\" run in -o out --device cpu";
+        let mut command = std::process::Command::new("sh");
+        command.args(["-c", script, env!("CARGO_BIN_EXE_flash-attn-hip")]);
+        let output = command.current_dir(shell.path("")).output().unwrap();
+        assert!(output.status.success(), "{output:?}");
+        fs::metadata(shell.path("out")).unwrap().permissions().mode() & 0o777
+    };
+    assert_eq!(mode_after_a_run(), 0o640);
+    for mode in [0o664, 0o600] {
+        fs::set_permissions(shell.path("out"), fs::Permissions::from_mode(mode)).unwrap();
+        assert_eq!(mode_after_a_run(), mode);
+    }
 }
 
 #[test]

@@ -3,29 +3,14 @@
 use std::num::NonZeroUsize;
 use std::time::Duration;
 
+use ndarray::{Array1, Array2, Array4, s};
+
+use super::accuracy::Accuracy;
 use super::variant::Staged;
-use super::{Args, dtype_parser, timing};
-use crate::conformance::{FP8_DTYPES, Random, Shape, download, round, upload, upload_broadcast};
-use crate::ndarray::{Array1, Array2, Array4, s};
+use super::{Args, timing};
+use crate::conformance::{Random, Shape, download, round, upload, upload_broadcast};
 use crate::reference::Reference;
 use crate::{Append, Attention, CacheLayout, DType, Forward, Result, Stream, Tensor};
-
-#[derive(clap::Args)]
-pub struct CacheFlags {
-    /// Keep the cache in shuffled pages of N slots, a multiple of 16
-    #[arg(long, value_name = "N")]
-    pub page_size: Option<NonZeroUsize>,
-
-    /// Keep the cache in fp8 [default: in the dtype of q]
-    #[arg(long, value_name = "DTYPE", value_parser = dtype_parser(FP8_DTYPES.into()))]
-    cache_dtype: Option<DType>,
-}
-
-impl CacheFlags {
-    pub fn is_set(&self) -> bool {
-        self.page_size.is_some() || self.cache_dtype.is_some()
-    }
-}
 
 pub struct DecodeRow {
     pub shape: Shape,
@@ -34,7 +19,7 @@ pub struct DecodeRow {
     pub time: Duration,
     /// Of the keys and values that the queries see.
     pub bytes_read: f64,
-    pub error: Option<f64>,
+    pub accuracy: Accuracy,
 }
 
 /// Times the step that appends the last of `shape.keys`. Every sequence and head is a copy of one.
@@ -52,13 +37,12 @@ pub fn measure(stream: &Stream, shape: Shape, dtype: DType, args: &Args) -> Resu
     let mut draw = |rows, dim, dtype| random.normals((1, rows, 1, dim)).mapv(|x| round(dtype, x));
     let (q, [k, v]) =
         (draw(1, head_dim, dtype), [head_dim, value_dim].map(|dim| draw(keys, dim, cache_dtype)));
-    let mut order: Vec<_> = (0..entries).map(|page| (random.uniform(), page)).collect();
-    order.sort_by(|a, b| a.0.total_cmp(&b.0));
+    let order = random.permutation(entries);
     let cache = |head: &Array4<f64>| {
         let dim = head.dim().3;
         let mut pages = Array4::zeros((entries, page_size, 1, dim));
         for key in 0..keys - 1 {
-            let place = s![order[key / page_size].1, key % page_size, 0, ..];
+            let place = s![order[key / page_size], key % page_size, 0, ..];
             pages.slice_mut(place).assign(&head.slice(s![0, key, 0, ..]));
         }
         upload_broadcast(stream, cache_dtype, &pages, &[batch, entries, page_size, kv_heads, dim])
@@ -73,7 +57,7 @@ pub fn measure(stream: &Stream, shape: Shape, dtype: DType, args: &Args) -> Resu
     };
     let (mut caches, tokens) =
         ([cache(&k)?, cache(&v)?], [token(&q, heads)?, token(&k, kv_heads)?, token(&v, kv_heads)?]);
-    let table = Array2::from_shape_fn((batch, entries), |(s, n)| (s * entries + order[n].1) as f64);
+    let table = Array2::from_shape_fn((batch, entries), |(s, n)| (s * entries + order[n]) as f64);
     let table = upload(stream, DType::I32, &table)?;
     let lengths = upload(stream, DType::I32, &Array1::from_elem(batch, (keys - 1) as f64))?;
 
@@ -92,15 +76,13 @@ pub fn measure(stream: &Stream, shape: Shape, dtype: DType, args: &Args) -> Resu
     };
     let time = timing::median(|calls| stream.time(|| (0..calls).try_for_each(|_| step())))?;
 
-    let error = args.has_error().then(|| {
-        let exact = options
-            .apply_to_reference(Reference::new(q.view(), k.view(), v.view())?)?
-            .forward()
-            .out;
-        let (got, size) = (download(stream, &out)?, exact.pow2().sum() * (batch * heads) as f64);
-        Result::Ok(((got - &exact).pow2().sum() / size).sqrt())
-    });
+    let mut accuracy = Accuracy::default();
+    if args.has_error() {
+        let reference =
+            options.apply_to_reference(Reference::new(q.view(), k.view(), v.view())?)?;
+        accuracy = Accuracy::of(download(stream, &out)?, &reference.forward().out);
+    }
     let seen = args.variant.visible_scores(Shape { batch: 1, heads: 1, ..shape }).ceil();
     let bytes_read = seen * (batch * kv_heads * (head_dim + value_dim) * cache_dtype.size()) as f64;
-    Ok(DecodeRow { shape, dtype, cache_dtype, time, bytes_read, error: error.transpose()? })
+    Ok(DecodeRow { shape, dtype, cache_dtype, time, bytes_read, accuracy })
 }

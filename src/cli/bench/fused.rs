@@ -2,15 +2,17 @@
 
 use std::time::Duration;
 
-use crate::conformance::{Random, Shape, download_part, round, upload_broadcast};
-use crate::ndarray::{Array4, ArrayD, Slice, s};
-use crate::reference::Reference;
-use crate::{
-    Attention, Backward, DType, Element, Forward, Result, Saved, Stream, Tensor, bf16, f16,
-};
+use ndarray::{Array4, ArrayD, Slice, s};
 
+use super::accuracy::Accuracy;
 use super::variant::{Staged, Variant};
 use super::{Cost, Pass, timing};
+use crate::conformance::{Random, Shape, download_part, round, upload_broadcast};
+use crate::reference::Reference;
+use crate::{
+    Attention, Backward, DType, DeviceId, Element, Forward, Result, Saved, Stream, Tensor, bf16,
+    f16,
+};
 
 /// The error is measured on this many queries. A row of `out` or `dq` depends on no other query.
 pub const CHECKED_QUERIES: usize = 128;
@@ -89,9 +91,9 @@ impl<'a> Fused<'a> {
         })
     }
 
-    /// The relative L2 error that the last run of `pass` left in `out` or `dq`, over some queries of
-    /// the last head. There is none if the exact answer is zero, as `dq` is for one key.
-    pub fn error(&self, pass: Pass) -> Result<Option<f64>> {
+    /// Of the last run of `pass`. The error is that of `out` or `dq`, over some queries of the last
+    /// head.
+    pub fn accuracy(&self, pass: Pass) -> Result<Accuracy> {
         let ([q, k, v, dout], variant) = (&self.head, self.options.variant);
         let [all, keys] = variant.sequences(self.shape).next_back().expect("there is a sequence");
         // The queries at the aligned end keep their diagonal without the others.
@@ -107,13 +109,13 @@ impl<'a> Fused<'a> {
         };
         let last = Slice::from(-1..);
         let got = download_part(self.stream, result, &[last, queries.into(), last, (..).into()])?;
-        let (error, size) = ((got - &exact).pow2().sum(), exact.pow2().sum());
-        Ok((size > 0.0).then(|| (error / size).sqrt()))
+        let heads_differ = self.stream.device().id() != DeviceId::Cpu && !self.heads_agree(pass)?;
+        Ok(Accuracy { heads_differ, ..Accuracy::of(got, &exact) })
     }
 
     /// Whether all heads of the last run's results are equal, as their inputs are. On a busy GPU,
     /// that exposes a race which the few blocks of a small call would miss.
-    pub fn heads_agree(&self, pass: Pass) -> Result<bool> {
+    fn heads_agree(&self, pass: Pass) -> Result<bool> {
         fn agree<T: Element + PartialEq>(whole: ArrayD<T>) -> bool {
             let first = whole.slice(s![..1, .., ..1, ..]).into_dyn();
             first.broadcast(whole.shape()).is_some_and(|copies| copies == whole)

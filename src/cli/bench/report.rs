@@ -2,25 +2,37 @@
 
 use std::time::Duration;
 
-use crate::conformance::Shape;
-use crate::cpu::Peak;
-use crate::{DType, DeviceId, DeviceInfo};
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 
+use super::accuracy::Accuracy;
 use super::decode::DecodeRow;
 use super::fused::CHECKED_QUERIES;
 use super::{Args, Cost, Pass};
 use crate::cli::console::{Console, cell};
 use crate::cli::device;
-use crate::cli::failure::Result;
+use crate::cli::failure::{Failure, Result};
+use crate::conformance::Shape;
+use crate::cpu::Peak;
+use crate::{DType, DeviceId, DeviceInfo};
 
 pub struct Row {
     pub shape: Shape,
     pub dtype: DType,
     pub pass: Pass,
     pub cost: Cost,
-    pub error: Option<f64>,
+    pub accuracy: Accuracy,
     pub unfused: Option<Cost>,
+}
+
+/// One cell of a row, under its title.
+struct Column {
+    title: &'static str,
+    width: usize,
+    value: String,
+}
+
+fn column(title: &'static str, width: usize, value: impl ToString) -> Column {
+    Column { title, width, value: value.to_string() }
 }
 
 /// Prints each row as it is measured.
@@ -37,7 +49,8 @@ pub struct Report<'a> {
 impl<'a> Report<'a> {
     pub fn new(console: &'a Console, device: DeviceInfo, args: &'a Args, dtypes: &[DType]) -> Self {
         let mut peaks: Vec<Peak> = Vec::new();
-        for &dtype in dtypes.iter().filter(|_| device.id == DeviceId::Cpu) {
+        let has_peaks = device.id == DeviceId::Cpu && !args.passes().is_empty();
+        for &dtype in dtypes.iter().filter(|_| has_peaks) {
             if peaks.iter().all(|peak| peak.instruction != Peak::instruction_for(dtype)) {
                 peaks.push(Peak::measure(dtype));
             }
@@ -46,49 +59,24 @@ impl<'a> Report<'a> {
     }
 
     pub fn add(&mut self, row: Row) -> Result<()> {
-        let columns = self.columns(&row);
         if self.rows.is_empty() {
             self.print_setting(row.shape)?;
-            self.print(columns.iter().map(|(title, width, _)| (*title, *width)))?;
         }
-        self.print(columns.iter().map(|(_, width, value)| (value.as_str(), *width)))?;
+        self.print_row(&self.columns(&row), self.rows.is_empty())?;
         self.rows.push(row);
         Ok(())
     }
 
     pub fn add_decode(&mut self, row: DecodeRow) -> Result<()> {
-        let Shape { batch, keys, heads, kv_heads, head_dim, .. } = row.shape;
-        let mut columns = vec![
-            ("keys", 7, keys.to_string()),
-            ("dim", 4, head_dim.to_string()),
-            ("dtype", 6, row.dtype.to_string()),
-            ("cache", 13, row.cache_dtype.to_string()),
-            ("pass", 7, "decode".into()),
-            ("ms", 10, format!("{:.3}", row.time.as_secs_f64() * 1e3)),
-            ("GB/s", 9, cell(self.gigabytes_per_second(&row), three_digits)),
-        ];
-        if self.args.has_error() {
-            columns.push(("error", 8, cell(row.error, |error| format!("{error:.1e}"))));
-        }
         if self.decode_rows.is_empty() {
-            if self.rows.is_empty() {
-                self.print_device()?
-            } else {
-                self.console.text("")?
-            }
-            let pages =
-                self.args.cache.page_size.map_or("no pages".into(), |n| format!("pages of {n}"));
-            let variant = self.args.variant.describe();
-            self.console.text(format_args!(
-                "Decoding: batch {batch}, heads {heads}, key heads {kv_heads}, {pages}, {variant}\n"
-            ))?;
-            self.print(columns.iter().map(|(title, width, _)| (*title, *width)))?;
+            self.print_decode_setting(row.shape)?;
         }
-        self.print(columns.iter().map(|(_, width, value)| (value.as_str(), *width)))?;
+        self.print_row(&self.decode_columns(&row), self.decode_rows.is_empty())?;
         self.decode_rows.push(row);
         Ok(())
     }
 
+    /// Ends the report, and only then fails if a result was wrong.
     pub fn finish(self) -> Result<()> {
         if self.args.has_baseline() && self.rows.iter().any(|row| row.unfused.is_none()) {
             self.console
@@ -100,14 +88,20 @@ impl<'a> Report<'a> {
         if !self.args.no_error && !self.args.has_error() {
             self.console.text("\nThe error is not measured with dropout.")?;
         }
-        let peak = |x: &Peak| (x.instruction.into(), (x.operations_per_second / 1e12).into());
-        self.console.json(&json!({
-            "device": device::to_json(&self.device),
-            "threads": rayon::current_num_threads(),
-            "peak_tflops": self.peaks.iter().map(peak).collect::<Map<_, _>>(),
-            "results": self.rows.iter().map(|row| self.to_json(row)).collect::<Vec<_>>(),
-            "decode": self.decode_rows.iter().map(|row| self.decode_to_json(row)).collect::<Vec<_>>(),
-        }))
+        self.console.json(&self.to_json())?;
+        self.verdict()
+    }
+
+    fn verdict(&self) -> Result<()> {
+        let rows = self.rows.iter().map(|x| (x.accuracy, x.dtype, x.pass.name(), x.shape));
+        let steps = self.decode_rows.iter().map(|x| (x.accuracy, x.dtype, "decode", x.shape));
+        let faults = rows.chain(steps).filter_map(|(accuracy, dtype, pass, shape)| {
+            Some(format!("{}: {dtype} {pass}, {shape}\n", accuracy.fault()?))
+        });
+        match faults.collect::<String>() {
+            faults if faults.is_empty() => Ok(()),
+            faults => Err(Failure::Check(faults + "Run `flash-attn-hip check`, and report both.")),
+        }
     }
 
     fn print_device(&self) -> Result<()> {
@@ -149,40 +143,75 @@ impl<'a> Report<'a> {
         console.text("")
     }
 
-    /// The title, width and value of each column.
-    fn columns(&self, row: &Row) -> Vec<(&'static str, usize, String)> {
-        let milliseconds = |cost: Cost| format!("{:.3}", cost.time.as_secs_f64() * 1e3);
+    fn print_decode_setting(&self, Shape { batch, heads, kv_heads, .. }: Shape) -> Result<()> {
+        if self.rows.is_empty() {
+            self.print_device()?
+        } else {
+            self.console.text("")?
+        }
+        let pages =
+            self.args.cache.page_size.map_or("no pages".into(), |n| format!("pages of {n}"));
+        let variant = self.args.variant.describe();
+        self.console.text(format_args!(
+            "Decoding: batch {batch}, heads {heads}, key heads {kv_heads}, {pages}, {variant}\n"
+        ))
+    }
+
+    fn columns(&self, row: &Row) -> Vec<Column> {
         let mebibytes = |cost: Cost| format!("{:.1}", cost.bytes as f64 / f64::from(1 << 20));
         let mut columns = vec![
-            ("queries", 7, row.shape.queries.to_string()),
-            ("keys", 6, row.shape.keys.to_string()),
-            ("dim", 4, row.shape.head_dim.to_string()),
-            ("dtype", 6, row.dtype.to_string()),
-            ("pass", 9, row.pass.name().into()),
-            ("ms", 10, milliseconds(row.cost)),
-            ("TFLOP/s", 9, cell(self.teraflops(row), three_digits)),
+            column("queries", 7, row.shape.queries),
+            column("keys", 6, row.shape.keys),
+            column("dim", 4, row.shape.head_dim),
+            column("dtype", 6, row.dtype),
+            column("pass", 9, row.pass.name()),
+            column("ms", 10, milliseconds(row.cost.time)),
+            column("TFLOP/s", 9, cell(self.teraflops(row), three_digits)),
         ];
         if let Some(share) = self.share_of_peak(row) {
-            columns.push(("of peak", 8, format!("{:.0}%", 100.0 * share)));
+            columns.push(column("of peak", 8, format!("{:.0}%", 100.0 * share)));
         }
-        columns.push(("MiB", 8, mebibytes(row.cost)));
-        if self.args.has_error() {
-            columns.push(("error", 8, cell(row.error, |error| format!("{error:.1e}"))));
-        }
+        columns.push(column("MiB", 8, mebibytes(row.cost)));
+        columns.extend(self.error_column(row.accuracy));
         if self.args.has_baseline() {
             let speed_up = if self.device.id == DeviceId::Cpu { "speed-up" } else { "over CPU" };
             columns.extend([
-                ("unfused ms", 11, cell(row.unfused, milliseconds)),
-                ("unfused MiB", 12, cell(row.unfused, mebibytes)),
-                (speed_up, 9, cell(self.speed_up(row), |factor| three_digits(factor) + "x")),
+                column("unfused ms", 11, cell(row.unfused, |cost| milliseconds(cost.time))),
+                column("unfused MiB", 12, cell(row.unfused, mebibytes)),
+                column(speed_up, 9, cell(self.speed_up(row), |factor| three_digits(factor) + "x")),
             ]);
         }
         columns
     }
 
-    fn print<'c>(&self, cells: impl Iterator<Item = (&'c str, usize)>) -> Result<()> {
-        let cells: Vec<_> = cells.map(|(text, width)| format!("{text:>width$}")).collect();
-        self.console.text(cells.join(" "))
+    fn decode_columns(&self, row: &DecodeRow) -> Vec<Column> {
+        let mut columns = vec![
+            column("keys", 7, row.shape.keys),
+            column("dim", 4, row.shape.head_dim),
+            column("dtype", 6, row.dtype),
+            column("cache", 13, row.cache_dtype),
+            column("pass", 7, "decode"),
+            column("ms", 10, milliseconds(row.time)),
+            column("GB/s", 9, cell(self.gigabytes_per_second(row), three_digits)),
+        ];
+        columns.extend(self.error_column(row.accuracy));
+        columns
+    }
+
+    fn error_column(&self, Accuracy { error, .. }: Accuracy) -> Option<Column> {
+        self.args.has_error().then(|| column("error", 8, cell(error, |x| format!("{x:.1e}"))))
+    }
+
+    fn print_row(&self, columns: &[Column], with_titles: bool) -> Result<()> {
+        let print = |text: fn(&Column) -> &str| {
+            let cells: Vec<_> =
+                columns.iter().map(|x| format!("{:>1$}", text(x), x.width)).collect();
+            self.console.text(cells.join(" "))
+        };
+        if with_titles {
+            print(|column| column.title)?;
+        }
+        print(|column| &column.value)
     }
 
     /// The time to work out speeds from. A simulator's must not pass for a GPU's.
@@ -198,9 +227,13 @@ impl<'a> Report<'a> {
         )
     }
 
-    fn share_of_peak(&self, row: &Row) -> Option<f64> {
+    fn peak_teraflops(&self, row: &Row) -> Option<f64> {
         let peak = self.peaks.iter().find(|x| x.instruction == Peak::instruction_for(row.dtype))?;
-        Some(self.teraflops(row)? * 1e12 / peak.operations_per_second)
+        Some(peak.operations_per_second / 1e12)
+    }
+
+    fn share_of_peak(&self, row: &Row) -> Option<f64> {
+        Some(self.teraflops(row)? / self.peak_teraflops(row)?)
     }
 
     fn gigabytes_per_second(&self, row: &DecodeRow) -> Option<f64> {
@@ -211,10 +244,20 @@ impl<'a> Report<'a> {
         Some(row.unfused?.time.div_duration_f64(self.real_time(row)?))
     }
 
-    fn to_json(&self, row: &Row) -> Value {
+    fn to_json(&self) -> Value {
+        let results: Vec<_> = self.rows.iter().map(|row| self.row_to_json(row)).collect();
+        let decode: Vec<_> = self.decode_rows.iter().map(|row| self.decode_to_json(row)).collect();
+        json!({
+            "device": device::to_json(&self.device),
+            "threads": rayon::current_num_threads(),
+            "results": results,
+            "decode": decode,
+        })
+    }
+
+    fn row_to_json(&self, row: &Row) -> Value {
         let unfused = row.unfused.map(|cost| {
             json!({
-                "device": DeviceId::Cpu.to_string(),
                 "seconds": cost.time.as_secs_f64(),
                 "memory_bytes": cost.bytes,
                 "speedup": self.speed_up(row),
@@ -225,9 +268,11 @@ impl<'a> Report<'a> {
             "pass": row.pass.name(),
             "seconds": row.cost.time.as_secs_f64(),
             "tflops": self.teraflops(row),
+            "peak_tflops": self.peak_teraflops(row),
             "share_of_peak": self.share_of_peak(row),
             "memory_bytes": row.cost.bytes,
-            "error": row.error,
+            "error": row.accuracy.error,
+            "fault": row.accuracy.fault(),
             "unfused": unfused,
         });
         self.with_setting(figures, row.shape)
@@ -241,7 +286,8 @@ impl<'a> Report<'a> {
             "pass": "decode",
             "seconds": row.time.as_secs_f64(),
             "gigabytes_per_second": self.gigabytes_per_second(row),
-            "error": row.error,
+            "error": row.accuracy.error,
+            "fault": row.accuracy.fault(),
         });
         self.with_setting(figures, row.shape)
     }
@@ -265,8 +311,47 @@ impl<'a> Report<'a> {
     }
 }
 
+fn milliseconds(time: Duration) -> String {
+    format!("{:.3}", time.as_secs_f64() * 1e3)
+}
+
 /// Speeds run from one core's to a large GPU's, so no fixed number of decimals suits them.
 fn three_digits(x: f64) -> String {
     let decimals = (2.0 - x.log10().floor()).clamp(0.0, 6.0) as usize;
     format!("{x:.decimals$}")
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::Parser;
+
+    use super::*;
+    use crate::Device;
+    use crate::cli::{Cli, Command};
+
+    #[test]
+    fn wrong_results_fail_the_run_and_keep_their_rows() {
+        let Command::Bench(args) = Cli::parse_from(["", "bench"]).command else { unreachable!() };
+        let (console, shape, dtype) = (Console::new(true), Shape::new(1, 2, 4), DType::F16);
+        let (pass, time) = (Pass::Forward, Duration::from_millis(1));
+        let row = |heads_differ| {
+            let accuracy = Accuracy { error: Some(1e-4), heads_differ };
+            Row { shape, dtype, pass, cost: Cost { time, bytes: 1 }, accuracy, unfused: None }
+        };
+        let mut report = Report::new(&console, Device::cpu().info(), &args, &[]);
+        report.add(row(false)).unwrap();
+        report.verdict().unwrap();
+
+        report.add(row(true)).unwrap();
+        let accuracy = Accuracy { error: Some(f64::NAN), heads_differ: false };
+        let step = DecodeRow { shape, dtype, cache_dtype: dtype, time, bytes_read: 1.0, accuracy };
+        report.add_decode(step).unwrap();
+        let Err(Failure::Check(message)) = report.verdict() else { panic!("it has passed") };
+        assert!(message.contains("unequal results: fp16 forward"), "{message}");
+        assert!(message.contains("not finite: fp16 decode"), "{message}");
+        let json = report.to_json();
+        assert_eq!(json["results"][0]["fault"], Value::Null);
+        assert_eq!(json["results"][1]["fault"], "heads with equal inputs got unequal results");
+        assert_eq!(json["decode"][0]["fault"], "the results are not finite");
+    }
 }

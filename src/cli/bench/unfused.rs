@@ -6,13 +6,13 @@
 use std::f32::consts::LOG2_E;
 use std::time::Instant;
 
-use crate::Result;
-use crate::conformance::{Random, Shape};
-use crate::ndarray::linalg::general_mat_mul;
-use crate::ndarray::{Array2, ArrayView2, ArrayViewMut2, Axis, aview1};
+use ndarray::linalg::general_mat_mul;
+use ndarray::{Array2, ArrayView2, ArrayViewMut2, Axis, aview1};
 use rayon::prelude::*;
 
 use super::{Cost, Pass, timing};
+use crate::Result;
+use crate::conformance::{Random, Shape};
 
 /// Beyond these, the baseline would dominate the running time or the memory of the command.
 const MOST_OPERATIONS: f64 = 40e9;

@@ -3,13 +3,13 @@
 use std::num::NonZeroUsize;
 use std::ops::Range;
 
-use crate::conformance::{Random, Shape, round, upload_broadcast};
-use crate::ndarray::{Array1, Array4, arr0};
-use crate::reference::Reference;
-use crate::{Attention, DType, Result, Stream, Tensor};
+use ndarray::{Array1, Array4, arr0};
 use serde_json::{Value, json};
 
 use crate::cli::options::OptionFlags;
+use crate::conformance::{Random, Shape, round, upload_broadcast};
+use crate::reference::Reference;
+use crate::{Attention, DType, Result, Stream, Tensor};
 
 const SLOPE: f64 = 1.0 / 256.0;
 const SINK: f64 = 1.0;

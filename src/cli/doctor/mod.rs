@@ -7,11 +7,10 @@ mod rocminfo;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
-use crate::gpu::doctor::{self, Finding, Report};
-
 use crate::cli::console::Console;
 use crate::cli::failure::{Failure, Result};
 use crate::cli::files;
+use crate::gpu::doctor::{self, Finding, Report};
 use rocminfo::Listing;
 
 const EXAMPLES: &str = "\

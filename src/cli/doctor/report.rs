@@ -1,13 +1,13 @@
 //! The text and the JSON of `doctor`.
 
-use crate::gpu::doctor::{Finding, Gpu, Report, Runtime};
-use crate::{Device, code_objects};
 use serde_json::{Map, Value, json};
 
 use super::rocminfo::Listing;
 use crate::cli::console::{Console, cell};
 use crate::cli::device;
 use crate::cli::failure::Result;
+use crate::gpu::doctor::{Finding, Gpu, Report, Runtime};
+use crate::{Device, code_objects};
 
 /// `listing` is what the report was made from, if it is about another machine.
 pub fn print(report: &Report, listing: Option<&Listing>, console: &Console) -> Result<()> {
@@ -110,7 +110,10 @@ fn to_json(report: &Report, listing: Option<&Listing>) -> Value {
             "kernels_load": gpu.loads,
         })
     };
-    let finding = |finding: &Finding| json!({ "severity": severity(finding), "message": finding.what, "fix": finding.fix });
+    let finding = |finding: &Finding| {
+        let Finding { what, fix, .. } = finding;
+        json!({ "severity": severity(finding), "message": what, "fix": fix })
+    };
     let rocminfo = |listing: &Listing| {
         json!({
             "hsa_version": listing.hsa_version,

@@ -4,10 +4,10 @@
 //! lines. What survives is the labels and their order, which no release has changed: a field that
 //! cannot follow the one before it belongs to the next agent.
 
-use crate::gpu::doctor::{Agent, Fault};
 use regex_lite::{Match, Regex};
 
 use super::paste::regex;
+use crate::gpu::doctor::{Agent, Fault};
 
 /// A chip's name. Generic targets, the CPU's `gfx000` and names that are cut short do not match.
 const CHIP: &str = "gfx(?:[6-9]|1[0-9])[0-9][0-9a-f]";

@@ -1,9 +1,8 @@
 //! The tensors that `run` reads, and the call that they describe.
 
-use crate::{Attention, Device, Forward, Output, Saved, Stream, Tensor};
-
 use crate::cli::failure::{Failure, Result};
 use crate::cli::tensor_file::{Kind, TensorFile};
+use crate::{Attention, Device, Forward, Output, Saved, Stream, Tensor};
 
 pub const NAMES: [&str; 13] = [
     "q",

@@ -5,7 +5,6 @@ mod inputs;
 use std::fs;
 use std::path::PathBuf;
 
-use crate::{Gradients, Stream};
 use serde_json::{Map, json};
 
 use crate::cli::console::Console;
@@ -14,6 +13,7 @@ use crate::cli::failure::{Failure, Result};
 use crate::cli::files;
 use crate::cli::options::OptionFlags;
 use crate::cli::tensor_file::{self, TensorFile};
+use crate::{Gradients, Stream};
 use inputs::Inputs;
 
 const AFTER_HELP: &str = "\

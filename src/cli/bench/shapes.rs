@@ -1,0 +1,98 @@
+//! The shapes that `bench` times: those of its flags, or else some that suit the device.
+
+use std::num::NonZeroUsize;
+use std::time::Duration;
+
+use super::fused::Fused;
+use super::{Args, Pass};
+use crate::cli::device;
+use crate::cli::failure::{Failure, Result};
+use crate::conformance::Shape;
+use crate::{DType, Device, DeviceId, Stream};
+
+impl Args {
+    pub(super) fn shapes(&self, stream: &Stream, dtype: DType) -> Result<Vec<Shape>> {
+        let (batch, heads, longest) = match stream.device().info() {
+            info if info.id == DeviceId::Cpu => (1, 8, 2048),
+            info if device::is_simulated(&info) => (1, 2, 128),
+            _ => (2, 16, 8192),
+        };
+        let batch = if self.variant.packed.is_some() { 1 } else { flag_or(self.batch, batch) };
+        let (heads, kv_heads) = self.head_counts(heads, None)?;
+        let shape = |queries, head_dim: &NonZeroUsize| {
+            let (keys, head_dim) = (flag_or(self.kv_seq, queries), head_dim.get());
+            Shape {
+                batch,
+                queries,
+                keys,
+                heads,
+                kv_heads,
+                head_dim,
+                causal: self.variant.flags.causal,
+            }
+        };
+
+        let mut lengths: Vec<_> = self.seq.iter().map(|length| length.get()).collect();
+        if lengths.is_empty() {
+            let widest = self.head_dim.iter().max().expect("the flag has a default");
+            let fused = |length| Fused::new(stream, shape(length, widest), dtype, &self.variant);
+            let length =
+                affordable_length(longest, |length| fused(length)?.time(Pass::Forward, 1))?;
+            lengths = vec![length / 4, length];
+        }
+        let at_length = |length| self.head_dim.iter().map(move |dim| shape(length, dim));
+        Ok(lengths.into_iter().flat_map(at_length).collect())
+    }
+
+    /// By default, a long context of a common model.
+    pub(super) fn decode_shapes(&self, device: &Device) -> Result<Vec<Shape>> {
+        let (batch, heads, keys) = match device.info() {
+            info if info.id == DeviceId::Cpu => (1, 32, 32_768),
+            info if device::is_simulated(&info) => (1, 8, 128),
+            _ => (8, 32, 32_768),
+        };
+        let grouped = (self.heads.is_none()).then_some(heads / 4);
+        let (batch, (heads, kv_heads)) =
+            (flag_or(self.batch, batch), self.head_counts(heads, grouped)?);
+        let lengths: Vec<_> = match (self.kv_seq, &self.seq[..]) {
+            (None, given @ [_, ..]) => given.iter().map(|length| length.get()).collect(),
+            (given, _) => vec![flag_or(given, keys)],
+        };
+        let causal = self.variant.flags.causal;
+        let shape =
+            |keys, head_dim| Shape { batch, queries: 1, keys, heads, kv_heads, head_dim, causal };
+        let at_length = |keys| self.head_dim.iter().map(move |dim| shape(keys, dim.get()));
+        Ok(lengths.into_iter().flat_map(at_length).collect())
+    }
+
+    /// The query heads and the key heads, which are as many unless something says otherwise.
+    fn head_counts(&self, heads: usize, kv_heads: Option<usize>) -> Result<(usize, usize)> {
+        let heads = flag_or(self.heads, heads);
+        let kv_heads = flag_or(self.kv_heads, kv_heads.unwrap_or(heads));
+        if !heads.is_multiple_of(kv_heads) {
+            let message = format!(
+                "--kv-heads {kv_heads} does not divide the {heads} query heads; make --heads a multiple of it"
+            );
+            return Err(Failure::Input(message));
+        }
+        Ok((heads, kv_heads))
+    }
+}
+
+fn flag_or(flag: Option<NonZeroUsize>, default: usize) -> usize {
+    flag.map_or(default, NonZeroUsize::get)
+}
+
+/// The largest power of two up to `longest` at which a forward pass is still quick.
+fn affordable_length(
+    longest: usize,
+    time: impl Fn(usize) -> crate::Result<Duration>,
+) -> Result<usize> {
+    /// Twice the length takes four times as long.
+    const WORTH_DOUBLING: Duration = Duration::from_millis(100);
+    let mut length = 128;
+    while length < longest && time(length)? < WORTH_DOUBLING {
+        length *= 2;
+    }
+    Ok(length)
+}
