@@ -36,8 +36,8 @@ pub(crate) unsafe fn merge(threads: &dyn Threads, merger: &Merger) {
 ///
 /// # Safety
 ///
-/// The unsafe methods check nothing. Each tensor must be valid host memory, and have this row and the
-/// columns asked for; `T` must be its element type. No other thread may touch a row that is written.
+/// The unsafe methods check nothing. Each tensor must be valid host memory, and have this row and
+/// the columns asked for; `T` must be its element type. No other thread may touch a written row.
 #[derive(Clone, Copy)]
 struct Place([usize; 3]);
 
