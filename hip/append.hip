@@ -58,9 +58,9 @@ FLASH_INLINE void append_token(const AppendParams& p, Token token) {
       }
     }
   };
-  write(p.k_cache, p.k_scale, p.head_dim,
+  write(p.k_cache, p.k_descale, p.head_dim,
         [&](u32 column) { return rotated(p, p.k, token, column, slot); });
-  write(p.v_cache, p.v_scale, p.value_dim,
+  write(p.v_cache, p.v_descale, p.value_dim,
         [&](u32 column) { return load(p.format, token.address(p.v, column)); });
 }
 

@@ -46,7 +46,7 @@ struct Rotary {
 struct AppendParams {
   CacheLayout cache;
   Rotary rotary;
-  Elements k, v, k_cache, v_cache, k_scale, v_scale, q, rotated_q;
+  Elements k, v, k_cache, v_cache, k_descale, v_descale, q, rotated_q;
   u64 key_rows, query_rows;  // Over all sequences and heads.
   Grid grid;
   Format format;

@@ -51,12 +51,12 @@ template <class C>
 FLASH_INLINE void store_results(const DecodeParams& p, const GroupWork& work,
                                 const GroupRows<C>& rows, const Tile<C, C::kHeadDim>& out,
                                 const RowState* states) {
-  const u32 batches_on = work.split * p.batch;
-  rows.store(p.out, batches_on, out);
+  const u32 batch_offset = work.split * p.batch;
+  rows.store(p.out, batch_offset, out);
   FLASH_FOR(row, C::kLaneRows) {
-    rows.store(p.state, batches_on, row, kMaximum, states[row].maximum);
-    rows.store(p.state, batches_on, row, kSum, states[row].sum);
-    rows.store(p.lse, batches_on, row, 0, states[row].lse(p.score_unit));
+    rows.store(p.state, batch_offset, row, kMaximum, states[row].maximum);
+    rows.store(p.state, batch_offset, row, kSum, states[row].sum);
+    rows.store(p.lse, batch_offset, row, 0, states[row].lse(p.score_unit));
   }
 }
 
@@ -88,7 +88,7 @@ FLASH_INLINE void decode(const DecodeParams& p) {
   const auto q = lds.keep_first(times_sign<C>(rows.load(p.q), p.scale_sign));
   Slots slots(p.cache, work.sequence);
   const SlotMask<C> mask(p, work, rows, slots.used);
-  const GroupLogits<C> logits(p, work, rows, scale_of(p.k_scale));
+  const GroupLogits<C> logits(p, work, rows, scale_of(p.k_descale));
   OnlineSoftmax<C> softmax(p.log2_factor);
 
   const auto attend = [&](auto stream) {
@@ -111,7 +111,7 @@ FLASH_INLINE void decode(const DecodeParams& p) {
   const GroupRows<C> done(work, work.block_rows);
   FLASH_FOR(row, C::kLaneRows) {
     const float sink = sink_of_split(p, work, slots, done.head[row]);
-    states[row] = softmax.normalise(row, sink, scale_of(p.v_scale), out);
+    states[row] = softmax.normalise(row, sink, scale_of(p.v_descale), out);
   }
   store_results(p, work, done, out, states);
 }

@@ -14,8 +14,8 @@ using ForwardMemory = BlockMemory<C, KeyStream<C, kByRows, kByColumns>>;
 // Softmax needs a unit that does not underflow. Under this one it is flat either way.
 FLASH_INLINE float product_scale_of(const Params& p, const Work& work) {
   constexpr float kLeastUnit = 1e-30f;
-  const float product = fp8_scale(p.q_scale, work.sequence.index, work.kv_head) *
-                        fp8_scale(p.k_scale, work.sequence.index, work.kv_head);
+  const float product = fp8_scale(p.q_descale, work.sequence.index, work.kv_head) *
+                        fp8_scale(p.k_descale, work.sequence.index, work.kv_head);
   return max(product, max(kLeastUnit / p.score_unit, __FLT_MIN__));
 }
 
@@ -55,7 +55,7 @@ FLASH_INLINE void forward(const Params& p) {
   const Work done = recall<C>(p, work);
   const float sink = sink_score(p, done.head, product_scale);
   const float gain =
-      C::kIsFp8 ? fp8_scale(p.v_scale, done.sequence.index, done.kv_head) : kept_gain<C>(p);
+      C::kIsFp8 ? fp8_scale(p.v_descale, done.sequence.index, done.kv_head) : kept_gain<C>(p);
   FLASH_FOR(row, C::kLaneRows) {
     RowState state = softmax.normalise(row, sink, gain, out);
     state.maximum *= product_scale;

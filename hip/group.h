@@ -77,30 +77,31 @@ class GroupRows {
     return tile;
   }
 
-  FLASH_INLINE void store(const Rows& tensor, u32 batches_on,
+  FLASH_INLINE void store(const Rows& tensor, u32 batch_offset,
                           const Tile<C, C::kHeadDim>& tile) const {
     u64 starts[C::kLaneRows];
-    FLASH_FOR(row, C::kLaneRows) starts[row] = start(tensor, batches_on, row);
+    FLASH_FOR(row, C::kLaneRows) starts[row] = start(tensor, batch_offset, row);
     const int columns = tensor.columns;
-    store_chunks(tile, tensor.is_f32, [&](int row, int columns_on, int element_bytes, Chunk chunk) {
-      const int column = column_of(0) + columns_on;
-      if (is_wanted_[row] && column < columns)
-        global_store(starts[row] + u32(column * element_bytes), chunk);
-    });
+    store_chunks(tile, tensor.is_f32,
+                 [&](int row, int column_offset, int element_bytes, Chunk chunk) {
+                   const int column = column_of(0) + column_offset;
+                   if (is_wanted_[row] && column < columns)
+                     global_store(starts[row] + u32(column * element_bytes), chunk);
+                 });
   }
 
   // One of the lanes that share the row writes, if the tensor is wanted.
-  FLASH_INLINE void store(const Elements& tensor, u32 batches_on, int row, int column,
+  FLASH_INLINE void store(const Elements& tensor, u32 batch_offset, int row, int column,
                           float value) const {
     if (!tensor.data || !is_wanted_[row] || Arch::chunk_in_strip() != 0) return;
-    const u32 batch = work_.queries.batch + batches_on;
+    const u32 batch = work_.queries.batch + batch_offset;
     global_store(tensor.address(batch, head[row], work_.queries.first + position[row], column),
                  value);
   }
 
  private:
-  FLASH_INLINE u64 start(const Rows& tensor, u32 batches_on, int row) const {
-    return tensor.address(work_.queries.batch + batches_on, head[row],
+  FLASH_INLINE u64 start(const Rows& tensor, u32 batch_offset, int row) const {
+    return tensor.address(work_.queries.batch + batch_offset, head[row],
                           work_.queries.first + position[row]);
   }
 

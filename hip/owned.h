@@ -10,9 +10,9 @@ FLASH_INLINE u64 head_start(const Rows& tensor, Extent extent, u32 head) {
   return tensor.address(extent.batch, head, extent.first);
 }
 
-// At most `count` of `rows`, of the head at `start`. Offsets are 32 bits wide, so every tile gets
-// its own buffer.
-FLASH_INLINE Buffer window(u64 start, u32 row_stride, Span rows, int count) {
+// A Buffer over at most `count` of `rows`, in the head at `start`. Offsets are 32 bits wide, so
+// every tile gets its own.
+FLASH_INLINE Buffer buffer_over(u64 start, u32 row_stride, Span rows, int count) {
   // Written as a clamp, this would leave the scalar unit.
   const u32 inside = min(rows.begin + count, rows.end) - min(rows.begin, rows.end);
   return {start + u64(u32(rows.begin)) * row_stride, inside * row_stride};
@@ -28,8 +28,8 @@ template <class C>
 class OwnedRows {
  public:
   FLASH_INLINE OwnedRows(const Rows& tensor, const Work& work)
-      : buffer_(window(head_start(tensor, work.owned, work.head), tensor.row_stride,
-                       {work.wave_rows.begin, work.owned.length}, C::kWaveRows)),
+      : buffer_(buffer_over(head_start(tensor, work.owned, work.head), tensor.row_stride,
+                            {work.wave_rows.begin, work.owned.length}, C::kWaveRows)),
         row_stride_(tensor.row_stride),
         is_f32_(C::kIsFp32 || tensor.is_f32),
         head_dim_(tensor.columns),
@@ -64,15 +64,15 @@ class OwnedRows {
 
   // Writes the block's slice of the columns, from a product by columns.
   FLASH_INLINE void store(const Tile<C, C::kSliceDim>& tile) const {
-    store_chunks(tile, is_f32_, [&](int row, int columns_on, int element_bytes, Chunk chunk) {
-      buffer_.store(offset(row, slice_begin_ + columns_on, element_bytes), chunk);
+    store_chunks(tile, is_f32_, [&](int row, int column_offset, int element_bytes, Chunk chunk) {
+      buffer_.store(offset(row, slice_begin_ + column_offset, element_bytes), chunk);
     });
   }
 
  private:
-  // `columns_on` counts from the lane's first column.
-  FLASH_INLINE u32 offset(int row, int columns_on, int element_bytes) const {
-    const int column = first_column_ + columns_on;
+  // `column_offset` counts from the lane's first column.
+  FLASH_INLINE u32 offset(int row, int column_offset, int element_bytes) const {
+    const int column = first_column_ + column_offset;
     const u32 row_offset = (first_row_ + C::row_step(row)) * row_stride_;
     return column < head_dim_ ? row_offset + column * element_bytes : kOutside;
   }

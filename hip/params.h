@@ -110,7 +110,7 @@ struct Params {
   int bias_keys;
 
   // For fp8 tensors: the value of a stored 1, in each sequence and key head. Null is 1.
-  Elements q_scale, k_scale, v_scale;
+  Elements q_descale, k_descale, v_descale;
 };
 
 struct CopyParams {

@@ -59,7 +59,7 @@ class Streamed : public InStages<C, kReading, kOffset> {
     constexpr bool kForgets = C::kPolicy.forgets_work && !C::kOwnsKeys;
     const u64 start = kForgets ? head_start(tensor_, extent_, first_head_) : start_;
     const u32 row_stride = kForgets ? tensor_.row_stride : row_stride_;
-    this->image.fetch(window(start, row_stride, rows, C::kTileRows), stage + kOffset);
+    this->image.fetch(buffer_over(start, row_stride, rows, C::kTileRows), stage + kOffset);
   }
 
   FLASH_INLINE void commit(Lds stage) const { this->image.commit(stage + kOffset); }

@@ -26,7 +26,7 @@ struct QueryRow {
         estimate(true_estimate * power_of_two(lift) * kept_share<C>(p)) {
     const OwnedValues<C> state(p.state, work, row);
     exponent = saved_exponent<C>({state.load(kMaximum), state.load(kSum)}, p.log2_factor);
-    if constexpr (kLiftsDout<C>) dout.change_pairs(row, C::Family::pair_scaler(lift));
+    if constexpr (kLiftsDout<C>) dout.change_words(row, C::Family::pair_scaler(lift));
   }
 
   QueryRow() = default;

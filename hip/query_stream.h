@@ -74,7 +74,7 @@ class QueryStream {
   }
 
   FLASH_INLINE void commit(Lds stage) {
-    if constexpr (kLiftsDout<C>) dout.image.change_pairs(C::Family::pair_scaler(lift_));
+    if constexpr (kLiftsDout<C>) dout.image.change_words(C::Family::pair_scaler(lift_));
     q.commit(stage);
     dout.commit(stage);
     if (wave_ >= 2 || Arch::lane() >= C::kTileRows) return;

@@ -13,7 +13,7 @@ FLASH_INLINE Input<C> times_sign(Input<C> tile, float sign) {
   if (FLASH_RARELY(sign != 1)) {
     constexpr typename C::Element type;
     FLASH_FOR(row, C::kLaneRows)
-    tile.change_pairs(row, [&](u32 word) {
+    tile.change_words(row, [&](u32 word) {
       if constexpr (C::kIsFp8) {
         return sign == 0 ? 0 : negated_fp8(word);
       } else {

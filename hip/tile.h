@@ -78,7 +78,7 @@ struct PackedTile {
 
   // Replaces every word of a row by change(word).
   template <class Change>
-  FLASH_INLINE void change_pairs(int row, Change change) {
+  FLASH_INLINE void change_words(int row, Change change) {
     FLASH_FOR(strip, kStrips) FLASH_FOR(j, 4) chunks[strip][row][j] = change(chunks[strip][row][j]);
   }
 
@@ -115,8 +115,8 @@ FLASH_INLINE PackedTile<C, kColumns> rounded(const Tile<C, kColumns>& tile) {
   return packed;
 }
 
-// Hands the result of a product by columns to store(row, columns_on, element_bytes, chunk), in fp32
-// or rounded to 16 bits. `columns_on` counts from the lane's first column.
+// Hands the result of a product by columns to store(row, column_offset, element_bytes, chunk), in
+// fp32 or rounded to 16 bits. `column_offset` counts from the lane's first column.
 template <class C, int kColumns, class Store>
 FLASH_INLINE void store_chunks(Tile<C, kColumns> tile, bool as_f32, Store store) {
   FLASH_FOR(i, C::kStacked) FLASH_FOR(part, tile.kParts) {

@@ -17,8 +17,8 @@ class UnusedRows {
   // Both leave a null tensor alone.
   FLASH_INLINE void clear(const Rows& tensor) const {
     const Span rows = work_.unused_rows;
-    const Buffer buffer =
-        window(head_start(tensor, work_.owned, work_.head), tensor.row_stride, rows, C::kBlockRows);
+    const Buffer buffer = buffer_over(head_start(tensor, work_.owned, work_.head),
+                                      tensor.row_stride, rows, C::kBlockRows);
     const u32 row_chunks = tensor.columns * (tensor.is_f32 ? 4 : 2) / kChunkBytes;
     for (u32 i = thread_index(); i < (rows.end - rows.begin) * row_chunks; i += C::kThreads) {
       buffer.store(i / row_chunks * tensor.row_stride + i % row_chunks * kChunkBytes, Chunk{});

@@ -34,7 +34,7 @@ struct Work {
 FLASH_INLINE u32 block_index(Grid grid) { return block_y() * grid.width + block_x(); }
 
 template <class C>
-FLASH_INLINE u32 group_size(const Params& p) {
+FLASH_INLINE u32 owned_heads_per_kv_head(const Params& p) {
   return C::kOwnsKeys ? 1 : uniform(p.heads / p.kv_heads);
 }
 
@@ -49,7 +49,7 @@ FLASH_INLINE Work work_on(const Params& p, Sequence sequence, u32 head, u32 tile
           .owned = owned,
           .streamed = C::kOwnsKeys ? sequence.queries : sequence.keys,
           .head = head,
-          .kv_head = u32(uniform(head / group_size<C>(p))),
+          .kv_head = u32(uniform(head / owned_heads_per_kv_head<C>(p))),
           .block_rows = rows.within({0, owned.length}),
           .unused_rows = rows.within({owned.length, owned.room}),
           .wave_rows = {wave_first, wave_first + C::kWaveRows},
@@ -63,7 +63,7 @@ FLASH_INLINE Work find_work(const Params& p, u32 index) {
   using Packed = PackedTiles<C::kBlockRows>;
   const Side& side = C::kOwnsKeys ? p.keys : p.queries;
   const u32 tiles = is_packed(p) ? Packed::count(p, side) : ceil_div(side.rows, C::kBlockRows);
-  const u32 group = group_size<C>(p);
+  const u32 group = owned_heads_per_kv_head<C>(p);
   const u32 blocks_per_kv_head = tiles * group * C::kSlices;
 
   // The hardware deals blocks to the dies in turn. Key heads that do not come out even are spread

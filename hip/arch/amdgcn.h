@@ -77,7 +77,7 @@ FLASH_INLINE int opaque(int value) {
 }
 
 // Has a value computed once and kept, rather than taken apart or folded into its uses.
-FLASH_INLINE u32 kept_whole(u32 value) {
+FLASH_INLINE u32 materialised(u32 value) {
   asm("" : "+v"(value));
   return value;
 }

@@ -47,10 +47,10 @@ class AsyncTile {
       const u64 source = rows.address + (row_offset + column * kElementBytes);
       const Lds target = tile + offset(row + down * kThreadsDown % 32, column);
       FLASH_FOR(across, kLoadsAcross) {
-        const int columns_on = across * kThreadsAcross * kChunk;
-        copy_to_lds_async(source + columns_on * kElementBytes,
-                          row_offset < rows.bytes && column < head_dim_ - columns_on,
-                          target + origin(down * kThreadsDown / 32 * 32, columns_on));
+        const int column_offset = across * kThreadsAcross * kChunk;
+        copy_to_lds_async(source + column_offset * kElementBytes,
+                          row_offset < rows.bytes && column < head_dim_ - column_offset,
+                          target + origin(down * kThreadsDown / 32 * 32, column_offset));
       }
       row_offset += kThreadsDown * row_stride_;
     }

@@ -12,11 +12,11 @@
 
 namespace flash {
 
-template <class Elements>
-struct Unfused : Elements {
+template <class WordMath>
+struct Unfused : WordMath {
   template <class T>
   static FLASH_INLINE float multiply_add(T type, u32 a, u32 b, float sum) {
-    FLASH_FOR(i, kWordElements) sum += Elements::widen(type, a, i) * Elements::widen(type, b, i);
+    FLASH_FOR(i, kWordElements) sum += WordMath::widen(type, a, i) * WordMath::widen(type, b, i);
     return sum;
   }
 };

@@ -15,7 +15,7 @@ struct Rdna4 : SixteenRows<MixedPairs> {
 
   // Or each half would be rounded a second time for `add`.
   static FLASH_INLINE u32 round(fp16, float first, float second) {
-    return kept_whole(f16_pair(first, second));
+    return materialised(f16_pair(first, second));
   }
 
   template <class Combine>

@@ -11,9 +11,9 @@
 
 namespace flash {
 
-// Elements::multiply_add(type, a, b, sum) adds the products of the elements in two words.
-template <class Elements>
-struct RegisterTiles : Elements {
+// WordMath::multiply_add(type, a, b, sum) adds the products of the elements in two words.
+template <class WordMath>
+struct RegisterTiles : WordMath {
   static constexpr int kWaveSize = kLanesPerWave;
   static constexpr int kLanesPerRow = 4;
   static constexpr int kLanesBetweenRows = kLanesPerRow;
@@ -62,7 +62,7 @@ struct RegisterTiles : Elements {
   static FLASH_INLINE Accumulator multiply_add(T type, Operand owned, Fragment streamed,
                                                Accumulator sums) {
     FLASH_FOR(word, 4) FLASH_FOR(i, 4) {
-      sums[i] = Elements::multiply_add(type, owned[word], streamed.columns[i][word], sums[i]);
+      sums[i] = WordMath::multiply_add(type, owned[word], streamed.columns[i][word], sums[i]);
     }
     return sums;
   }

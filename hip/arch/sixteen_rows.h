@@ -11,8 +11,8 @@
 
 namespace flash {
 
-template <class Elements>
-struct SixteenRows : Elements {
+template <class WordMath>
+struct SixteenRows : WordMath {
   static constexpr int kWaveSize = kLanesPerWave;
   static constexpr int kMatrixRows = 16;
   static constexpr int kMatrixColumns = 16;

@@ -52,7 +52,7 @@ class StagedTile {
 
   // Changes what was fetched before it is committed.
   template <class Change>
-  FLASH_INLINE void change_pairs(Change change) {
+  FLASH_INLINE void change_words(Change change) {
     FLASH_FOR(i, kThreadRows) FLASH_FOR(j, 4) chunks_[i][j] = change(chunks_[i][j]);
   }
 

@@ -247,9 +247,9 @@ pub struct Params {
     pub mask: PerScore,
     pub dbias: PerScore,
     pub bias_shape: [u32; 4],
-    pub q_scale: Elements,
-    pub k_scale: Elements,
-    pub v_scale: Elements,
+    pub q_descale: Elements,
+    pub k_descale: Elements,
+    pub v_descale: Elements,
 }
 
 impl Params {
@@ -283,9 +283,9 @@ impl Params {
             alibi_slopes: or_null(&logits.alibi_slopes),
             bias: or_null(&logits.bias),
             mask: or_null(&logits.mask),
-            q_scale: or_null(&problem.descales.q),
-            k_scale: or_null(&problem.descales.k),
-            v_scale: or_null(&problem.descales.v),
+            q_descale: or_null(&problem.descales.q),
+            k_descale: or_null(&problem.descales.k),
+            v_descale: or_null(&problem.descales.v),
             ..Self::zeroed()
         }
     }

@@ -20,7 +20,7 @@ using i32x8 = u32x8;
 
 inline void matrix_scheduling_fence() {}
 inline int opaque(int value) { return value; }
-inline u32 kept_whole(u32 value) { return value; }
+inline u32 materialised(u32 value) { return value; }
 inline float hidden_scalar(float value) { return value; }
 inline Chunk in_accumulation_registers(Chunk chunk) { return chunk; }
 
