@@ -5,6 +5,7 @@
 #pragma once
 
 #include "query_row.h"
+#include "scale_sign.h"
 
 namespace flash {
 

@@ -7,6 +7,7 @@
 
 #include "logits.h"
 #include "query_stream.h"
+#include "scale_sign.h"
 #include "unused.h"
 
 namespace flash {

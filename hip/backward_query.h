@@ -3,6 +3,7 @@
 #pragma once
 
 #include "query_row.h"
+#include "scale_sign.h"
 #include "unused.h"
 
 namespace flash {

@@ -91,6 +91,9 @@ FLASH_INLINE float fmax(float a, float b) { return __builtin_fmaxf(a, b); }
 FLASH_INLINE float fabs(float x) { return __builtin_fabsf(x); }
 FLASH_INLINE float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 
+// Replaces any NaN by the canonical one. Rounding to bf16 by addition could carry a payload away.
+FLASH_INLINE float plain_nan(float value) { return value == value ? value : __builtin_nanf(""); }
+
 FLASH_INLINE float bf16_of_pair(u32 pair, int index) {
   return bit_cast<float>(index == 0 ? pair << 16 : pair & 0xffff0000);
 }

@@ -7,6 +7,8 @@
 
 #include "cache_stream.h"
 #include "logits.h"
+#include "scale_sign.h"
+#include "sink.h"
 #include "slot_mask.h"
 #include "softmax.h"
 

@@ -1,7 +1,8 @@
 // Single elements of a type that is known only at run time, for the kernels that take linear time.
 #pragma once
 
-#include "owned.h"
+#include "config.h"
+#include "params.h"
 
 namespace flash {
 

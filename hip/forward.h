@@ -2,7 +2,10 @@
 #pragma once
 
 #include "dropout.h"
+#include "fp8.h"
 #include "logits.h"
+#include "scale_sign.h"
+#include "sink.h"
 #include "softmax.h"
 #include "unused.h"
 

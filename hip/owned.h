@@ -85,10 +85,6 @@ class OwnedRows {
   int first_row_, first_column_;
 };
 
-// Reads an fp32 value that the caller supplied. A NaN loses its payload, which Arch::round could
-// carry away.
-FLASH_INLINE float plain_nan(float value) { return value == value ? value : __builtin_nanf(""); }
-
 // One of the lane's owned rows in a tensor of a few fp32 values per row.
 template <class C>
 class OwnedValues {

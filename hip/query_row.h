@@ -9,6 +9,7 @@
 #include "dropout.h"
 #include "logits.h"
 #include "range.h"
+#include "sink.h"
 #include "softmax.h"
 
 namespace flash {

@@ -1,29 +1,9 @@
 // Softmax: online in the forward pass, and from the saved state in the backward pass.
 #pragma once
 
-#include "fp8.h"
 #include "owned.h"
-#include "sink.h"
 
 namespace flash {
-
-// Puts the scale's sign into one factor of the scores, which leaves a positive scale for later.
-template <class C>
-FLASH_INLINE Input<C> times_sign(Input<C> tile, float sign) {
-  if (FLASH_RARELY(sign != 1)) {
-    constexpr typename C::Element type;
-    FLASH_FOR(row, C::kLaneRows)
-    tile.change_words(row, [&](u32 word) {
-      if constexpr (C::kIsFp8) {
-        return sign == 0 ? 0 : negated_fp8(word);
-      } else {
-        return Arch::round(type, sign * Arch::widen(type, word, 0),
-                           sign * Arch::widen(type, word, 1));
-      }
-    });
-  }
-  return tile;
-}
 
 FLASH_INLINE float exp2_of_gap(float score, float reference, float log2_factor, float log2_gain) {
   return exp2(fma(score - reference, log2_factor, log2_gain));

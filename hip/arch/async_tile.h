@@ -7,7 +7,7 @@
 
 #include <arch/ptx.h>
 
-#include "arch/policy.h"
+#include "arch/streamed_tile.h"
 
 namespace flash {
 

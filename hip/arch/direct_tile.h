@@ -8,7 +8,7 @@
 #include <arch/amdgcn.h>
 
 #include "arch/mfma.h"
-#include "arch/policy.h"
+#include "arch/streamed_tile.h"
 
 namespace flash {
 

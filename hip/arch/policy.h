@@ -41,19 +41,4 @@ struct Policy {
   int waves_per_simd;
 };
 
-// The ways in which a streamed tile is multiplied.
-enum Reading {
-  kByRows = 1,     // Summing over the head dim, as K for the scores.
-  kByColumns = 2,  // Summing over the tile's rows, as V for the output.
-  kBothWays = kByRows | kByColumns,
-};
-
-// Where a chunk lies in a streamed tile.
-struct Place {
-  int row, column;
-};
-
-// An offset that lies outside every Buffer.
-constexpr unsigned kOutside = 1u << 31;
-
 }  // namespace flash

@@ -6,7 +6,7 @@
 // It serves both makers, so include the chip's primitives first.
 #pragma once
 
-#include "arch/policy.h"
+#include "arch/streamed_tile.h"
 
 namespace flash {
 
