@@ -6,13 +6,13 @@
 
 #include <arch/amdgcn.h>
 
-#include "arch/pairs.h"
 #include "arch/policy.h"
+#include "arch/rdna.h"
 #include "arch/staged_tile.h"
 
 namespace flash {
 
-struct Arch : MixedPairs {
+struct Arch : Rdna {
   static constexpr int kWaveSize = 32;
   static constexpr int kRounds = 1;
   static constexpr int kMatrixRows = 16;
@@ -37,10 +37,6 @@ struct Arch : MixedPairs {
   // column 8 * (lane / 16) + e: a whole chunk.
   static constexpr int row_of_a(int column) {
     return (column & ~15) | (column & 7) << 1 | (column & 8) >> 3;
-  }
-
-  static FLASH_INLINE u32 from_other_half(u32 value) {
-    return __builtin_amdgcn_permlanex16(value, value, 0x76543210, 0xfedcba98, true, false);
   }
 
   static FLASH_INLINE Operand operand(const Chunk* rows) {
@@ -78,11 +74,6 @@ struct Arch : MixedPairs {
                                                Accumulator sums) {
     return __builtin_amdgcn_wmma_f32_16x16x16_bf16_w32(bit_cast<i16x16>(streamed),
                                                        bit_cast<i16x16>(owned), sums);
-  }
-
-  template <class Combine>
-  static FLASH_INLINE float across_row(float value, Combine combine) {
-    return combine(value, bit_cast<float>(from_other_half(bit_cast<u32>(value))));
   }
 
   static constexpr Policy policy(Pass pass, int head_dim, bool general) {

@@ -9,10 +9,6 @@ struct Arch : MfmaFp8<kFp8Fnuz, 1> {
   template <class C, Reading kReading>
   using StreamedTile = StagedTile<Arch, C, kReading>;
 
-  static FLASH_INLINE Fragment read_fragment(Lds origin, auto row_offset) {
-    return read_strip(origin, row_offset);
-  }
-
   // Two instructions, each over half of every lane's chunk.
   static FLASH_INLINE Accumulator multiply_add(fp8, Operand owned, Fragment streamed,
                                                Accumulator sums) {

@@ -19,8 +19,8 @@ struct Arch : MfmaFp8<kFp8Ocp, 2> {
   }
 
   static FLASH_INLINE Fragment read_fragment(Lds origin, auto row_offset) {
-    const Chunk first = read_strip(origin, row_offset);
-    return operand(first, read_strip(origin + kLanesPerRow * kChunkBytes, row_offset));
+    const Chunk first = Mfma::read_fragment(origin, row_offset);
+    return operand(first, Mfma::read_fragment(origin + kLanesPerRow * kChunkBytes, row_offset));
   }
 
   static FLASH_INLINE Accumulator multiply_add(fp8, Operand owned, Fragment streamed,

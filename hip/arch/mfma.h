@@ -35,6 +35,10 @@ struct Mfma : Pairs {
 
   static FLASH_INLINE Operand operand(const Chunk* rows) { return rows[0]; }
 
+  static FLASH_INLINE Fragment read_fragment(Lds origin, auto row_offset) {
+    return lds_load<Chunk>(origin + (row_offset(lane() % 32) + lane() / 32 * kChunkBytes));
+  }
+
   static FLASH_INLINE Operand as_accumulator(Operand x) { return in_accumulation_registers(x); }
 
   // Left to the compiler, what overflows the 256 vector registers would be copied back each trip.

@@ -13,10 +13,6 @@ struct Mfma32x32x8 : Mfma {
   template <class C, Reading kReading>
   using StreamedTile = StagedTile<Mfma32x32x8, C, kReading>;
 
-  static FLASH_INLINE Fragment read_fragment(Lds origin, auto row_offset) {
-    return lds_load<Chunk>(origin + (row_offset(lane() % 32) + lane() / 32 * kChunkBytes));
-  }
-
   // Two instructions, each over half of every lane's chunk.
   template <class T>
   static FLASH_INLINE Accumulator multiply_add(T, Operand owned, Fragment streamed,

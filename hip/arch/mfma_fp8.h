@@ -18,11 +18,6 @@ struct MfmaFp8 : Quads<Mfma, kFormat> {
     return (column & ~28) | (column & 12) << 1 | (column & 16) >> 2;
   }
 
-  static FLASH_INLINE Chunk read_strip(Lds origin, auto row_offset) {
-    return lds_load<Chunk>(origin +
-                           (row_offset(Mfma::lane() % 32) + Mfma::lane() / 32 * kChunkBytes));
-  }
-
   static constexpr Policy policy(Pass, int head_dim, bool) {
     if (head_dim == 256) {
       return {.waves = 4, .tile_rows = 64, .buffers = kBuffers, .waves_per_simd = 1};
