@@ -15,6 +15,7 @@ namespace flash {
 template <class C>
 struct Sheets {
   static constexpr int kCount = C::kTileRows / kSheet;
+  static_assert(kCount * kSheet == C::kTileRows);
 
   FLASH_INLINE Sheets(Slots& slots, Span wanted, int first) : first_(first), wanted_(wanted) {
     FLASH_FOR(n, kCount) starts_[n] = slots.locate(nearest_wanted(n * kSheet) & -kSheet);

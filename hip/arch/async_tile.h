@@ -40,6 +40,7 @@ class AsyncTile {
 
   // Works out every offset anew, since each would otherwise be hoisted into a register.
   FLASH_INLINE void fetch(Buffer rows, Lds tile) const {
+    static_assert(C::kBuffers == 2, "or this would overwrite the tile being read");
     const u32 thread = opaque(thread_index());
     const int row = thread / kThreadsAcross, column = thread % kThreadsAcross * kChunk;
     u32 row_offset = row * row_stride_;

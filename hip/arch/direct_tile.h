@@ -43,6 +43,7 @@ class DirectTile {
   }
 
   FLASH_INLINE void fetch(Buffer rows, Lds tile) const {
+    static_assert(C::kBuffers == 2, "or this would overwrite the tile being read");
     FLASH_FOR(i, kWavePanels) {
       copy_to_lds_async(rows, offsets_[i], tile + (first_panel_ + i) * kPanelBytes);
     }
