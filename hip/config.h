@@ -1,4 +1,4 @@
-// A kernel's sizes, from its family's header in arch/. docs/kernels.md describes that interface.
+// A kernel's sizes, from its family's header in arch/. docs/new-family.md has that interface.
 #pragma once
 
 #include FLASH_FAMILY_HEADER

@@ -62,7 +62,8 @@ FLASH_INLINE void store_results(const DecodeParams& p, const GroupWork& work,
   }
 }
 
-// The first split takes the sink. A NaN in its place spoils the whole row, in any split.
+// The first split takes the sink. Unsound slots give a NaN in its place, in any split, which makes
+// the whole row NaN. Call this after the main loop, which may yet meet a bad page.
 FLASH_INLINE float sink_of_split(const Params& p, const GroupWork& work, const Slots& slots,
                                  u32 head) {
   if (!slots.is_sound) return __builtin_nanf("");

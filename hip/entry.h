@@ -13,6 +13,8 @@
     if (block_index(p.grid) < p.grid.blocks) body<C>(p);                                          \
   }
 
+// Defines flash_<pass>_<dtype>_d<head dim><suffix>, which runs body<C>. C is pasted into two more
+// names: Forward selects Pass::kForward, and takes its size of LDS from ForwardMemory.
 #define ATTENTION_KERNEL(pass, suffix, Argument, C, general, body)    \
   using C = Config<FLASH_DTYPE, FLASH_HEAD_DIM, Pass::k##C, general>; \
   KERNEL(SYMBOL(pass, FLASH_DTYPE, FLASH_HEAD_DIM, suffix), Argument, C, body)

@@ -14,7 +14,7 @@ namespace flash {
 template <class C>
 using ForwardMemory = BlockMemory<C, KeyStream<C, kByRows, kByColumns>>;
 
-// Softmax needs a unit that does not underflow. Under this one it is flat either way.
+// The product of the descales of q and k, kept from underflowing. Softmax is already flat there.
 FLASH_INLINE float product_scale_of(const Params& p, const Work& work) {
   constexpr float kLeastUnit = 1e-30f;
   const float product = fp8_scale(p.q_descale, work.sequence.index, work.kv_head) *

@@ -29,6 +29,7 @@ class Mask {
         {0, work.streamed.length});
     streamed = {seen.is_empty() ? seen.begin : seen.begin & -alignment, seen.end};
     low_ = work.wave_rows.begin + low;
+    // A wave without rows gets a bound that no step reaches, so shows_any is false.
     high_ = work.wave_rows.meets(work.block_rows) ? work.wave_rows.begin + high : -C::kWaveRows;
     whole_ = {low_ + C::kWaveRows - 1, min(high_ + 1, streamed.end) - C::kStepRows + 1};
     whole_.end = max(whole_.end, whole_.begin);
@@ -61,6 +62,7 @@ class Mask {
  private:
   FLASH_INLINE bool shows_all(int first) const {
     if constexpr (C::kPolicy.forgets_work) {
+      // The same test, without holding whole_ in registers.
       return first >= low_ + C::kWaveRows - 1 &&
              first + C::kStepRows <= min(high_ + 1, streamed.end);
     }

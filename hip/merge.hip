@@ -1,4 +1,4 @@
-// Merges results over disjoint keys. src/merger.rs defines the arithmetic.
+// Merges results over disjoint keys. src/problem/merge.rs defines the arithmetic.
 
 #include "format.h"
 #include "softmax.h"

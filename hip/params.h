@@ -1,5 +1,5 @@
 // Kernel arguments. Each struct mirrors its namesake in src/gpu/params.rs, field for field.
-// src/problem.rs says what the values mean.
+// src/problem/mod.rs says what the values mean.
 #pragma once
 
 #include "basics.h"
@@ -42,7 +42,7 @@ struct PerScore {
   u32 is_in_chunks;  // Whether each eight columns are contiguous and aligned.
 };
 
-// A line of i32.
+// A strided array of i32. The stride is in bytes.
 struct Indices {
   u64 data;
   i64 stride;
@@ -50,9 +50,9 @@ struct Indices {
 
 // How the rows of the queries' tensors, or the keys', are divided among sequences.
 struct Side {
-  Indices starts, used;
-  int rows;
-  int longest;
+  Indices starts, used;  // cu_seqlens, and each sequence's rows in use. Either may be null.
+  int rows;              // Of the tensors.
+  int longest;           // A packed sequence is cut to this length.
 };
 
 struct DropoutParams {
@@ -70,9 +70,17 @@ struct Grid {
 // An element type that a kernel learns at run time.
 enum Format : u32 { kFp16, kBf16, kFp32, kFp8Ocp, kFp8Fnuz };
 
-// The columns of Params::state and Params::row_terms.
-enum StateColumn { kMaximum, kSum, kStateColumns };
-enum RowTerm { kEstimate, kResidual, kRoundedResidual, kDoutBound, kRowTerms };
+// The columns of Params::state.
+enum StateColumn { kMaximum, kSum };
+
+// The columns of Params::row_terms, which the dQ phase writes for the kernels after it.
+enum RowTerm {
+  kEstimate,         // dO . O - dLSE. The first term is delta, but for the rounding of O.
+  kResidual,         // What makes the estimate exact.
+  kRoundedResidual,  // How many mean keys dQ holds too many, if the keys are only a part.
+  kDoutBound,        // The largest magnitude in the row of dO.
+  kRowTerms
+};
 
 // The range of Params::patch_keys, which is a power of two.
 constexpr int kLeastPatchKeys = 32, kMostPatchKeys = 128;
@@ -85,13 +93,13 @@ struct Params {
   u32 heads;
   u32 kv_heads;
   Side queries, keys;
-  int left, right;
+  int left, right;  // A query sees so many keys on each side of its diagonal.
   u32 is_bottom_right;
   float scale_sign;  // 1, -1 or 0.
   float scale;
-  float score_unit;   // Positive.
+  float score_unit;   // A logit is a score times this. Positive.
   float log2_factor;  // score_unit * log2(e).
-  int patch_keys;     // Of which one block finds the bias's gradient.
+  int patch_keys;     // The keys in one block's patch of the bias's gradient.
   Rows q, k, v, out, dout, dq, dk, dv, mean_key;
   Elements lse, state, row_terms, dlse, sinks, dsinks;
 

@@ -21,7 +21,7 @@ struct InStages {
   using Image = Arch::StreamedTile<C, kReading>;
   static constexpr int kEnd = kOffset + Image::kBytes;
 
-  // The step's rows as the right side of a product, transposed: head dim by rows.
+  // The step's rows as K^T in Q * K^T. The sum runs along each row, so no data is transposed.
   FLASH_INLINE auto transposed(Step step) const {
     static_assert(kReading & kByRows);
     return [=, this](int depth, int column) {
@@ -29,7 +29,8 @@ struct InStages {
     };
   }
 
-  // The step's rows as the right side of a product: rows by the block's slice of the head dim.
+  // The step's rows as V in P * V, over the block's slice of the head dim. The sum runs down the
+  // rows, so this is the read that needs a transposition.
   FLASH_INLINE auto slice(Step step) const {
     static_assert(kReading & kByColumns);
     return [=, this](int depth, int column) {

@@ -32,7 +32,7 @@ struct QueryRow {
 
   QueryRow() = default;
 
-  // An empty row's has no effect, though the -inf of its LSE may well have made it NaN.
+  // The gradient of the LSE. An empty row gives 0: autograd may have made its gradient NaN.
   FLASH_INLINE float dlse(const Params& p, const Work& work, int row) const {
     if (!p.dlse.data) return 0;
     const float given = OwnedValues<C>(p.dlse, work, row).load(0);

@@ -14,7 +14,7 @@ class QueryStream {
   static constexpr int kNumberBytes = C::kTileRows * sizeof(float);
 
  public:
-  // The first wave brings the first two, and the second the others: one row in each lane.
+  // Per query. Wave 0 loads the exponent's two and wave 1 the other two, one query in each lane.
   enum Number : int { kRowOffset, kRowAddend, kMinusEstimate, kRowResidual, kNumbers };
   static_assert(C::kWaves >= 2 && C::kTileRows <= Arch::kWaveSize);
 
@@ -41,7 +41,7 @@ class QueryStream {
     if constexpr (kLiftsDout<C>) {
       const int own = lift_for(thread_dout_bound());
       int lift = lift_for(0);
-      while (vote_any(own < lift)) --lift;
+      while (vote_any(own < lift)) --lift;  // To the least of the wave's lanes.
       const Lds own_slot = scratch + wave_ * 4;
       if (Arch::lane() == 0) lds_store(own_slot, lift);
       barrier();

@@ -35,7 +35,8 @@ struct Exponent {
   static FLASH_INLINE bool any(bool has_offset) { return C::kIsFp32 || vote_any(has_offset); }
 };
 
-// On some chips a product rounds to fp16 in one instruction, and a bare value in one and a half.
+// v_fma_mix multiplies and rounds to fp16 in one instruction, where converting and packing take
+// one and a half. So where a chip has it, this multiplies by 1.
 template <class C>
 FLASH_INLINE auto rounded_weights(Scores<C> weights) {
   if constexpr (C::kIsFp16 && requires { C::Family::fusing_one(); }) {

@@ -4,7 +4,8 @@
 
 #include "arch/address_spaces.h"
 
-// Declares a kernel and its Geometry. The function's body follows.
+// Declares a kernel and its Geometry, whose fields are the last arguments: rows per block, slices
+// and bytes of LDS. The function's body follows, with the argument as `p`.
 //
 // The body reads its argument in place. By name, every field would be loaded at the start, and
 // most would then wait in spilled scalar registers.
@@ -55,7 +56,8 @@ FLASH_INLINE int uniform(int value) { return __builtin_amdgcn_readfirstlane(valu
 
 FLASH_INLINE int wave_index() { return uniform(thread_index() / kLanesPerWave); }
 
-// All lanes must call wave_index and the next three: on NVIDIA they are warp instructions.
+// All lanes must call wave_index, matrix_scheduling_fence and opaque: on NVIDIA they are warp
+// instructions.
 
 // The compiler moves no instruction across this.
 FLASH_INLINE void scheduling_fence() { __builtin_amdgcn_sched_barrier(0); }

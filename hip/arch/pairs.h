@@ -1,4 +1,4 @@
-// Arithmetic on pairs of 16-bit elements, for AMD chips without bf16 conversions.
+// Arithmetic on pairs of 16-bit elements on AMD chips. gfx950 replaces the rounding to bf16.
 #pragma once
 
 #include <arch/amdgcn.h>

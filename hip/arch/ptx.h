@@ -4,8 +4,10 @@
 
 #include "arch/address_spaces.h"
 
-// Declares a kernel and its Geometry. The function's body follows. Each of a multiprocessor's four
-// quarters counts as a SIMD.
+// Declares a kernel and its Geometry, whose fields are the last arguments: rows per block, slices
+// and bytes of LDS. The function's body follows, with the argument as `p`.
+//
+// Each of a multiprocessor's four quarters counts as a SIMD.
 #define FLASH_KERNEL(name, Argument, threads, waves_per_simd, ...)                                 \
   extern "C" __attribute__((constant, used)) const Geometry name##_geometry = {__VA_ARGS__};       \
   extern "C" __attribute__((global,                                                                \

@@ -13,7 +13,7 @@ struct Rdna4 : SixteenRows<Rdna> {
 
   using Rdna::round;
 
-  // Or each half would be rounded a second time for `add`.
+  // Without the hint, the compiler converts each half a second time for `add`.
   static FLASH_INLINE u32 round(fp16, float first, float second) {
     return materialised(f16_pair(first, second));
   }

@@ -1,4 +1,4 @@
-// A streamed tile that reaches LDS through registers, for chips that cannot transpose on reading.
+// A streamed tile that reaches LDS through registers, where no instruction transposes on reading.
 //
 // Each way of reading it has its own image, laid out as the A operand wants it. A thread loads the
 // same chunk of a few consecutive rows, so that it can transpose them in registers.
@@ -27,7 +27,7 @@ class StagedTile {
 
   static constexpr int kChunks = C::kTileRows * C::kHeadDim / kChunk;
   static constexpr int kThreadRows =
-      max(kChunks / C::kThreads, kReading& kByColumns ? kWordElements : 1);
+      max(kChunks / C::kThreads, (kReading & kByColumns) != 0 ? kWordElements : 1);
   static constexpr int kLoaders = kChunks / kThreadRows;
   static constexpr int kRowGroups = C::kTileRows / kThreadRows;
   // A thread's rows come in runs of consecutive ones.
@@ -105,6 +105,7 @@ class StagedTile {
                      : Arch::row_of_a(line) * pitch;
   }
 
+  // The inverse of Arch::row_of_a: the line of the tile that a row of A reads.
   static constexpr int line_of_a_row(int row) {
     int line = row & ~31;
     FLASH_FOR(bit, 5) line |= row & Arch::row_of_a(1 << bit) ? 1 << bit : 0;

@@ -1,4 +1,5 @@
-// The calls from a simulated lane into the simulator. src/lane.rs mirrors this file.
+// The calls from a simulated lane into the simulator. src/lane.rs mirrors Hooks, and
+// src/instructions.rs mirrors Registers and, in the same order, Instruction.
 #pragma once
 
 #include <cstdint>
