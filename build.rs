@@ -19,7 +19,7 @@ mod table;
 #[path = "build/target.rs"]
 mod target;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::{env, fs};
 
@@ -28,7 +28,8 @@ use rayon::prelude::*;
 use table::Unit;
 use target::Target;
 
-type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
+type Error = Box<dyn std::error::Error + Send + Sync>;
+type Result<T, E = Error> = std::result::Result<T, E>;
 
 fn main() -> ExitCode {
     match build() {
@@ -54,19 +55,25 @@ fn build() -> Result<()> {
     } else {
         Compiler::find_all(setting("FLASH_ATTN_HIP_CLANG"), setting("ROCM_PATH"))?
     };
-    let mut skipped = Vec::new();
+    let (mut skipped, mut first_failure) = (Vec::new(), None);
     for target in &targets {
-        match compilers.iter().find(|compiler| compiler.can_build(target, &out_dir)) {
-            Some(compiler) => {
+        match compiler_for(target, &compilers, &out_dir) {
+            Ok(compiler) => {
                 jobs.extend(Unit::of(target.family).map(|unit| (target, compiler, unit)))
             }
-            None if target.requested => return Err(no_compiler(&[target], &compilers).into()),
-            None => skipped.push(target),
+            Err(failure) if target.requested => {
+                return Err(no_compiler(&[target], &compilers, failure).into());
+            }
+            Err(failure) => {
+                skipped.push(target);
+                first_failure = first_failure.or(failure);
+            }
         }
     }
     if !skipped.is_empty() {
-        let advice = no_compiler(&skipped, &compilers);
-        println!("cargo::warning=building without some GPU kernels; the CPU works. {advice}");
+        let advice = no_compiler(&skipped, &compilers, first_failure);
+        let warning = format!("building without some GPU kernels; the CPU works. {advice}");
+        warning.lines().for_each(|line| println!("cargo::warning={line}"));
         compiler::rerun_when_one_is_installed();
     }
 
@@ -89,15 +96,32 @@ fn setting(name: &str) -> Option<String> {
     env::var(name).ok().filter(|value| !value.trim().is_empty())
 }
 
-fn no_compiler(targets: &[&Target], tried: &[Compiler]) -> String {
+/// The first compiler that builds `target`, or else the error of the first that is new enough.
+fn compiler_for<'a>(
+    target: &Target,
+    compilers: &'a [Compiler],
+    scratch: &Path,
+) -> Result<&'a Compiler, Option<Error>> {
+    let mut first_failure = None;
+    for compiler in compilers.iter().filter(|compiler| compiler.is_new_enough(target)) {
+        match compiler.probe(target, scratch) {
+            Ok(()) => return Ok(compiler),
+            Err(failure) => first_failure = first_failure.or(Some(failure)),
+        }
+    }
+    Err(first_failure)
+}
+
+fn no_compiler(targets: &[&Target], tried: &[Compiler], failure: Option<Error>) -> String {
     let archs: Vec<_> = targets.iter().map(|target| target.arch.as_str()).collect();
     let version = targets.iter().map(|target| target.oldest_clang()).max().unwrap_or_default();
     let tried: Vec<_> = tried.iter().map(Compiler::to_string).collect();
     format!(
         "No compiler here can build {} (found: {}). Install ROCm, or clang and lld {version} or \
          later (`apt install clang-22 lld-22`), or `pip install ziglang`; or name a clang in \
-         FLASH_ATTN_HIP_CLANG. FLASH_ATTN_HIP_ARCHS=none builds for the CPU alone.",
+         FLASH_ATTN_HIP_CLANG. FLASH_ATTN_HIP_ARCHS=none builds for the CPU alone.{}",
         archs.join(", "),
         if tried.is_empty() { "none".into() } else { tried.join(", ") },
+        failure.map(|failure| format!("\n{failure}")).unwrap_or_default(),
     )
 }

@@ -60,11 +60,14 @@ impl Compiler {
         Ok(clangs.chain(zigs.iter().find_map(|zig| Self::identify(zig, true))).collect())
     }
 
+    pub fn is_new_enough(&self, target: &Target) -> bool {
+        self.major >= target.oldest_clang()
+    }
+
     /// Tries the smallest unit, since a clang may lack the backend, the chip, lld, or something
     /// that the family's header uses.
-    pub fn can_build(&self, target: &Target, scratch: &Path) -> bool {
-        self.major >= target.oldest_clang()
-            && self.compile(target, Unit::Utility(Utility::Copy), &scratch.join("probe.co")).is_ok()
+    pub fn probe(&self, target: &Target, scratch: &Path) -> Result<()> {
+        self.compile(target, Unit::Utility(Utility::Copy), &scratch.join("probe.co"))
     }
 
     /// The code object of `unit`, compiled unless `cache` has it for these sources and flags.

@@ -52,11 +52,8 @@ impl Build {
             let program =
                 env::split_paths(&path).map(|folder| folder.join(name)).find(|p| p.exists());
             // A script rather than a link, so that a virtual environment's Python stays in it.
-            let script = format!("#!/bin/sh\nexec '{}' \"$@\"\n", program.unwrap().display());
-            if fs::read_to_string(folder.join(name)).ok().as_ref() != Some(&script) {
-                fs::write(folder.join(name), script).unwrap();
-                Command::new("chmod").arg("+x").arg(folder.join(name)).status().unwrap();
-            }
+            let script = format!("exec '{}' \"$@\"", program.unwrap().display());
+            write_script(&folder.join(name), &script);
         }
         self.env("PATH", folder)
     }
@@ -86,6 +83,15 @@ impl Build {
 
 fn scratch() -> PathBuf {
     Path::new(env!("CARGO_TARGET_TMPDIR")).join("build")
+}
+
+/// Leaves an unchanged script alone, since another build may be running it.
+fn write_script(path: &Path, commands: &str) {
+    let script = format!("#!/bin/sh\n{commands}\n");
+    if fs::read_to_string(path).ok().as_ref() != Some(&script) {
+        fs::write(path, script).unwrap();
+        Command::new("chmod").arg("+x").arg(path).status().unwrap();
+    }
 }
 
 /// ROCm's clang is found whatever the `PATH` says.
@@ -135,6 +141,21 @@ fn bad_settings_are_errors_that_name_them() {
     archs.expect(false, &["FLASH_ATTN_HIP_ARCHS names \"mi250\"", "gfx1101"]);
     let clang = Build::example().env("FLASH_ATTN_HIP_CLANG", "/bin/true");
     clang.expect(false, &["FLASH_ATTN_HIP_CLANG is \"/bin/true\""]);
+}
+
+#[test]
+#[ignore = "builds the crate"]
+fn a_compiler_that_fails_is_quoted() {
+    let clang = scratch().join("failing-clang");
+    fs::create_dir_all(scratch()).unwrap();
+    let script = r#"[ "$1" = --version ] && echo "clang version 99.0.0" && exit
+                    echo "error: the disk is full" >&2 && exit 1"#;
+    write_script(&clang, script);
+    let build = || Build::example().env("FLASH_ATTN_HIP_CLANG", &clang);
+    build().expect(true, &["warning", "error: the disk is full", RESULT]);
+    build()
+        .env("FLASH_ATTN_HIP_ARCHS", "gfx90a")
+        .expect(false, &["No compiler here can build gfx90a", "error: the disk is full"]);
 }
 
 #[test]
