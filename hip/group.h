@@ -82,12 +82,12 @@ class GroupRows {
     u64 starts[C::kLaneRows];
     FLASH_FOR(row, C::kLaneRows) starts[row] = start(tensor, batch_offset, row);
     const int columns = tensor.columns;
-    store_chunks(tile, tensor.is_f32,
-                 [&](int row, int column_offset, int element_bytes, Chunk chunk) {
-                   const int column = column_of(0) + column_offset;
-                   if (is_wanted_[row] && column < columns)
-                     global_store(starts[row] + u32(column * element_bytes), chunk);
-                 });
+    const auto store_chunk = [&](int row, int column_offset, int element_bytes, Chunk chunk) {
+      const int column = column_of(0) + column_offset;
+      if (is_wanted_[row] && column < columns)
+        global_store(starts[row] + u32(column * element_bytes), chunk);
+    };
+    store_chunks(tile, tensor.is_f32, store_chunk);
   }
 
   // One of the lanes that share the row writes, if the tensor is wanted.

@@ -77,7 +77,7 @@ enum StateColumn { kMaximum, kSum };
 enum RowTerm {
   kEstimate,         // dO . O - dLSE. The first term is delta, but for the rounding of O.
   kResidual,         // What makes the estimate exact.
-  kRoundedResidual,  // How many mean keys dQ holds too many, if the keys are only a part.
+  kRoundedResidual,  // The excess of mean keys in dQ, if the keys are only a part.
   kDoutBound,        // The largest magnitude in the row of dO.
   kRowTerms
 };
