@@ -75,7 +75,7 @@ fn eighty_thousand_packed_sequences() {
 }
 
 #[test]
-fn more_sequences_or_heads_than_a_grid_has_rows() {
+fn very_many_sequences_or_heads() {
     for stream in streams() {
         let many = if takes_huge_calls(&stream) { 65_536 } else { 19 };
         for (batch, heads) in [(many, 1), (1, many)] {
