@@ -2,7 +2,6 @@
 
 use std::alloc::{self, Layout};
 use std::collections::BTreeMap;
-use std::ops::Range;
 
 use crate::fault::{Result, fault};
 use crate::sparse;
@@ -63,11 +62,11 @@ impl Memory {
         self.allocations.len()
     }
 
-    /// The allocation that holds the whole access.
-    pub(crate) fn check(&self, address: usize, bytes: usize) -> Result<Range<usize>> {
+    /// Fails unless one allocation holds the whole access.
+    pub(crate) fn check(&self, address: usize, bytes: usize) -> Result<()> {
         let below = self.allocations.range(..=address).next_back();
         match below.map(|(&start, layout)| start..start + layout.size()) {
-            Some(range) if address.saturating_add(bytes) <= range.end => Ok(range),
+            Some(range) if address.saturating_add(bytes) <= range.end => Ok(()),
             Some(range) => Err(fault!(
                 OutOfBounds,
                 "{bytes} bytes at offset {} of an allocation of {}",

@@ -48,6 +48,7 @@ caught! {
     wait_without_barrier on "gfx950" => LdsRace,
     end_before_wait on "gfx950" => MissingWait,
     varying_scalar on "gfx90a" => DivergentWave,
+    varying_quad on "gfx90a" => DivergentWave,
     partial_matrix_product on "gfx90a" => DivergentWave,
     unrepeated_operand on "gfx1101" => DivergentWave,
 }

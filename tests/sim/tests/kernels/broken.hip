@@ -97,6 +97,8 @@ TEST_KERNEL(end_before_wait) {
 
 TEST_KERNEL(varying_scalar) { uniform(thread_index() / (p.broken ? 32 : 64)); }
 
+TEST_KERNEL(varying_quad) { from_quad(Chunk{}, p.broken ? thread_index() % 4 : 0); }
+
 TEST_KERNEL(partial_matrix_product) {
   if (!p.broken || thread_index() % 2)
     Arch::multiply_add(fp16{}, Arch::Operand{}, Arch::Fragment{}, Arch::Accumulator{});
