@@ -14,8 +14,8 @@ shift 6
 exec "$@"
 "#;
 
-/// The exit code and the report, if one was written.
-fn gpu_check(device: &str) -> (Option<i32>, Option<String>) {
+/// The exit code, the report if one was written, and standard error.
+fn gpu_check(device: &str) -> (Option<i32>, Option<String>, String) {
     let folder = tempfile::tempdir().unwrap();
     let sanitizer = folder.path().join("compute-sanitizer");
     fs::write(&sanitizer, SANITIZER).unwrap();
@@ -26,16 +26,16 @@ fn gpu_check(device: &str) -> (Option<i32>, Option<String>) {
         .current_dir(&folder)
         .output()
         .unwrap();
-    let errors = String::from_utf8_lossy(&output.stderr);
+    let errors = String::from_utf8_lossy(&output.stderr).into_owned();
     assert!(!errors.contains("Traceback"), "{errors}");
-    (output.status.code(), fs::read_to_string(folder.path().join("gpu-check.md")).ok())
+    (output.status.code(), fs::read_to_string(folder.path().join("gpu-check.md")).ok(), errors)
 }
 
 fn assert_reports(arch: &str, expected_code: i32, texts: &[&str]) {
     let Some(gpu) = common::simulated(arch) else { return };
-    let (code, report) = gpu_check(&gpu.id().to_string());
+    let (code, report, _) = gpu_check(&gpu.id().to_string());
     let report = report.unwrap();
-    let always = ["rehearsal", "ok   key-offset", "| 2, 1, 64, 128 | causal | backward | ran |"];
+    let always = ["rehearsal", "ok   random", "| 2, 1, 64, 128 | causal | backward | ran |"];
     assert!(always.iter().chain(texts).all(|text| report.contains(text)), "{report}");
     assert_eq!(code, Some(expected_code), "{report}");
     if !report.contains(" passed, ") {
@@ -55,5 +55,7 @@ fn a_sanitizers_finding_fails_and_is_quoted() {
 
 #[test]
 fn the_cpu_never_stands_in() {
-    assert_eq!(gpu_check("cpu"), (Some(2), None));
+    let (code, report, errors) = gpu_check("cpu");
+    assert_eq!((code, report), (Some(2), None));
+    assert!(errors.contains("the device is the CPU\nRun this on a GPU"), "{errors}");
 }
