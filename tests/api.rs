@@ -2,32 +2,14 @@
 
 mod common;
 
-use flash_attn_hip::conformance::{Random, download, upload};
+use common::calls::{assert_blames, random};
+use common::streams;
+use flash_attn_hip::conformance::{Random, download};
 use flash_attn_hip::ndarray::{Array2, Array3, Array4, s};
 use flash_attn_hip::reference::Reference;
 use flash_attn_hip::{
-    Attention, Backward, DType, Device, Dropout, Error, Forward, Result, Saved, Stream, Tensor,
-    TensorView, Workload, bf16,
+    Attention, Backward, DType, Device, Dropout, Forward, Saved, Stream, Tensor, TensorView, bf16,
 };
-
-fn streams() -> Vec<Stream> {
-    common::devices().iter().map(|device| Stream::new(device).unwrap()).collect()
-}
-
-fn random(stream: &Stream, seed: u64, shape: &[usize]) -> Tensor {
-    upload(stream, DType::BF16, &Random::new(seed).normals(shape)).unwrap()
-}
-
-#[track_caller]
-fn assert_refused<T>(result: Result<T>, name: &str, value: &str) {
-    match result.map(drop) {
-        Err(Error::InvalidArgument { argument, reason, fix, .. }) => {
-            assert_eq!(argument, name, "{reason}");
-            assert!(reason.contains(value) && !fix.is_empty(), "{reason}; {fix}");
-        }
-        other => panic!("expected an error about {name}, got {other:?}"),
-    }
-}
 
 #[test]
 fn bad_arguments_are_named_before_anything_is_written() {
@@ -39,19 +21,19 @@ fn bad_arguments_are_named_before_anything_is_written() {
         let mut run = |attention: Attention| attention.run(&stream, Forward::new(&mut out));
 
         let three_heads = zeros(DType::BF16, &[1, 7, 3, 8]);
-        assert_refused(run(Attention::new(&q, &three_heads, &three_heads)), "k", "3 heads");
-        assert_refused(run(Attention::new(&q, &k, &zeros(DType::BF16, &[1, 6, 2, 8]))), "v", "6");
-        assert_refused(run(Attention::new(&q, &k, &zeros(DType::F16, k.shape()))), "v", "fp16");
-        assert_refused(run(Attention::new(&zeros(DType::BF16, &[5, 8]), &k, &k)), "q", "[5, 8]");
-        assert_refused(run(Attention::new(&q, &k, &k).scale(f32::NAN)), "scale", "NaN");
-        assert_refused(run(Attention::new(&k, &k, &k)), "out", "[1, 5, 4, 8]");
+        assert_blames(run(Attention::new(&q, &three_heads, &three_heads)), "k", "3 heads");
+        assert_blames(run(Attention::new(&q, &k, &zeros(DType::BF16, &[1, 6, 2, 8]))), "v", "6");
+        assert_blames(run(Attention::new(&q, &k, &zeros(DType::F16, k.shape()))), "v", "fp16");
+        assert_blames(run(Attention::new(&zeros(DType::BF16, &[5, 8]), &k, &k)), "q", "[5, 8]");
+        assert_blames(run(Attention::new(&q, &k, &k).scale(f32::NAN)), "scale", "NaN");
+        assert_blames(run(Attention::new(&k, &k, &k)), "out", "[1, 5, 4, 8]");
 
         let attention = Attention::new(&q, &k, &k);
         let mut lse = zeros(DType::F32, &[1, 5, 4]);
         let pass = Forward::new(&mut out).lse(&mut lse);
-        assert_refused(attention.run(&stream, pass), "lse", "[1, 5, 4]");
-        assert_refused(out.strided_mut(0, q.shape(), &[0, 0, 8, 1]), "strides", "0");
-        assert_refused(out.strided(1, q.shape(), &[0, 32, 8, 1]), "strides", "offset 1");
+        assert_blames(attention.run(&stream, pass), "lse", "[1, 5, 4]");
+        assert_blames(out.strided_mut(0, q.shape(), &[0, 0, 8, 1]), "strides", "0");
+        assert_blames(out.strided(1, q.shape(), &[0, 32, 8, 1]), "strides", "offset 1");
         assert_eq!(download(&stream, &out).unwrap(), before);
     }
 }
@@ -68,10 +50,10 @@ fn each_wrong_option_is_named_before_anything_is_written() {
         let plain = || Attention::new(&q, &k, &k);
 
         for (cap, shown) in [(0.0, "0"), (-2.0, "-2"), (f32::NAN, "NaN"), (f32::INFINITY, "inf")] {
-            assert_refused(run(plain().softcap(cap)), "softcap", shown);
+            assert_blames(run(plain().softcap(cap)), "softcap", shown);
         }
         for (probability, shown) in [(-0.1, "-0.1"), (1.5, "1.5"), (f32::NAN, "NaN")] {
-            assert_refused(run(plain().dropout(Dropout::new(probability, 0))), "dropout", shown);
+            assert_blames(run(plain().dropout(Dropout::new(probability, 0))), "dropout", shown);
         }
         let tensors: &[(_, _, &[usize], _)] = &[
             ("alibi_slopes", F32, &[2], "[2]"),
@@ -95,13 +77,13 @@ fn each_wrong_option_is_named_before_anything_is_written() {
             ("seed", I32, &[1], "i32"),
         ];
         for &(name, dtype, shape, shown) in tensors {
-            assert_refused(run(with_tensor(plain(), name, &zeros(dtype, shape))), name, shown);
+            assert_blames(run(with_tensor(plain(), name, &zeros(dtype, shape))), name, shown);
         }
         let narrow_values = zeros(BF16, &[2, 7, 2, 6]);
-        assert_refused(run(Attention::new(&q, &k, &narrow_values)), "out", "[2, 5, 4, 8]");
-        assert_refused(run(Attention::new(&q, &narrow_values, &k)), "k", "[2, 7, 2, 6]");
+        assert_blames(run(Attention::new(&q, &k, &narrow_values)), "out", "[2, 5, 4, 8]");
+        assert_blames(run(Attention::new(&q, &narrow_values, &k)), "k", "[2, 7, 2, 6]");
         let starts = zeros(I32, &[3]);
-        assert_refused(run(plain().packed(&starts, &starts)), "q", "batch is 2");
+        assert_blames(run(plain().packed(&starts, &starts)), "q", "batch is 2");
         assert_eq!(download(&stream, &out).unwrap(), before);
     }
 }
@@ -140,7 +122,7 @@ fn options_of_packed_sequences_are_sized_by_their_count() {
             (packed(&starts, &starts).alibi(&slopes), "alibi_slopes", "[1, 2]"),
             (packed(&starts, &starts).bias(&bias), "bias", "[2, 2, 2, 2]"),
         ] {
-            assert_refused(attention.forward(&stream), name, shown);
+            assert_blames(attention.forward(&stream), name, shown);
         }
     }
 }
@@ -172,7 +154,7 @@ fn each_wrong_tensor_of_the_backward_pass_is_named() {
                 "dbias" => Backward::new(saved, &mut dq, &mut dk, &mut dv).dbias(&mut tensor),
                 _ => Backward::new(saved, &mut dq, &mut dk, &mut dv).dsinks(&mut tensor),
             };
-            assert_refused(attention.run(&stream, pass), name, shown);
+            assert_blames(attention.run(&stream, pass), name, shown);
         }
         let untouched = |result| download(&stream, result) == download(&stream, &x);
         assert!([&dq, &dk, &dv].into_iter().all(untouched));
@@ -185,9 +167,9 @@ fn a_wrong_tensor_for_the_dropout_mask_is_named() {
         let dropout = Dropout::new(0.5, 0);
         let mut floats = Tensor::zeros(&stream, DType::F32, &[1, 1, 2, 2]).unwrap();
         let mut matrix = Tensor::zeros(&stream, DType::U8, &[2, 2]).unwrap();
-        assert_refused(dropout.write_mask(&stream, &mut floats), "mask", "fp32");
-        assert_refused(dropout.write_mask(&stream, &mut matrix), "mask", "[2, 2]");
-        assert_refused(Dropout::new(2.0, 0).mask(&stream, [1; 4]), "dropout", "2");
+        assert_blames(dropout.write_mask(&stream, &mut floats), "mask", "fp32");
+        assert_blames(dropout.write_mask(&stream, &mut matrix), "mask", "[2, 2]");
+        assert_blames(Dropout::new(2.0, 0).mask(&stream, [1; 4]), "dropout", "2");
     }
 }
 
@@ -230,7 +212,7 @@ fn an_option_of_another_device_is_refused() {
         ] {
             let on_host = Tensor::zeros(&cpu, dtype, &[1; 4][..axes]).unwrap();
             let attention = with_tensor(Attention::new(&x, &x, &x), name, &on_host);
-            assert_refused(attention.forward(&stream), name, "cpu");
+            assert_blames(attention.forward(&stream), name, "cpu");
         }
     }
 }
@@ -240,26 +222,7 @@ fn a_tensor_of_another_device_is_refused() {
     let host = Array4::<f32>::zeros((1, 2, 1, 8)).mapv(flash_attn_hip::f16::from_f32);
     for gpu in common::gpus() {
         let result = Attention::new(&host, &host, &host).forward(&Stream::new(&gpu).unwrap());
-        assert_refused(result, "q", "cpu");
-    }
-}
-
-#[test]
-fn supports_gives_the_answer_that_the_call_gives() {
-    for stream in streams() {
-        for (dtype, head_dim, expected) in [
-            (DType::F16, 1, true),
-            (DType::BF16, 256, true),
-            (DType::BF16, 257, false),
-            (DType::F16, 0, false),
-            (DType::F32, 64, true),
-            (DType::U8, 64, false),
-        ] {
-            let x = Tensor::zeros(&stream, dtype, &[1, 2, 1, head_dim]).unwrap();
-            let answer = stream.device().supports(Workload::new(dtype, head_dim));
-            assert_eq!(answer.is_ok(), expected, "{dtype} {head_dim} on {stream:?}");
-            assert_eq!(Attention::new(&x, &x, &x).forward(&stream).map(drop), answer);
-        }
+        assert_blames(result, "q", "cpu");
     }
 }
 
@@ -353,7 +316,7 @@ fn a_supplied_workspace_may_hold_anything_at_any_alignment() {
 
         let short = workspace.view_mut().narrow(0, 2..bytes + 1).unwrap();
         let needed = bytes.to_string();
-        assert_refused(attention.run_with_workspace(&stream, pass, short), "workspace", &needed);
+        assert_blames(attention.run_with_workspace(&stream, pass, short), "workspace", &needed);
         let pass = Backward::new(saved, &mut dq, &mut dk, &mut dv);
         let exact = workspace.view_mut().narrow(0, 1..bytes + 1).unwrap();
         attention.run_with_workspace(&stream, pass, exact).unwrap();

@@ -15,10 +15,6 @@ const INFINITY: f64 = f64::INFINITY;
 type Values = (Array4<f64>, Array3<f64>);
 type AddOptions = fn(Attention) -> Attention;
 
-fn streams() -> impl Iterator<Item = Stream> {
-    common::devices().into_iter().map(|device| Stream::new(&device).unwrap())
-}
-
 fn unwritten(stream: &Stream, dtype: DType, shape: &[usize]) -> Tensor {
     upload(stream, dtype, &ArrayD::from_elem(shape, 12345.0)).unwrap()
 }
@@ -70,7 +66,7 @@ fn any_parts_are_summed_in_fp32_and_rounded_once() {
         (2, [1, 0, 2, 8]),
         (2, [1, 3, 2, 0]),
     ];
-    for stream in streams() {
+    for stream in common::streams() {
         let mut random = Random::new(0);
         for ((count, shape), dtype) in sizes.into_iter().zip(FLOAT_DTYPES.into_iter().cycle()) {
             let part = |_| {
@@ -111,7 +107,7 @@ fn empty_rows_are_passed_over_and_nan_shows() {
         (out, lse.mapv(|x| round(DType::F32, x)))
     });
     let text = |(out, lse): &Values| format!("{:?}", out.iter().chain(lse).collect::<Vec<_>>());
-    for stream in streams() {
+    for stream in common::streams() {
         for dtype in FLOAT_DTYPES {
             let got =
                 merged(&stream, &[(dtype, first.clone()), (DType::F32, second.clone())], dtype);
@@ -156,7 +152,7 @@ fn a_merged_state_serves_the_backward_pass() {
         (|call| call.scale(-0.25), plain.clone()),
         (|call| call.scale(-0.25).softcap(2.0), plain.softcap(2.0)),
     ];
-    for stream in streams() {
+    for stream in common::streams() {
         let [q, k, v, on_device] = [&q, &k, &v, &dout].map(|x| upload(&stream, dtype, x).unwrap());
         for (with, reference) in &variants {
             let whole = in_parts(&stream, [&q, &k, &v], *with);
@@ -183,7 +179,7 @@ fn states_keep_count_of_tied_huge_scores() {
     let (q, k) = (Array4::from_elem((1, 1, 1, 8), 4096.0), Array4::from_elem((1, 4, 1, 8), 4096.0));
     let mut v = Array4::zeros(k.dim());
     v.slice_mut(s![.., 0, .., ..]).fill(8.0);
-    for stream in streams() {
+    for stream in common::streams() {
         let [q, k, v] = [&q, &k, &v].map(|x| upload(&stream, DType::BF16, x).unwrap());
         let whole = in_parts(&stream, [&q, &k, &v], |call| call.scale(0.5));
         assert!(download(&stream, &whole.out).unwrap().iter().all(|&x| x == 2.0));
@@ -194,7 +190,7 @@ fn states_keep_count_of_tied_huge_scores() {
 
 #[test]
 fn states_in_other_units_merge_with_a_log_sum_exp() {
-    for stream in streams() {
+    for stream in common::streams() {
         let put = |shape: &[usize], values: &[f64]| {
             upload(&stream, DType::F32, &ArrayD::from_shape_vec(shape, values.into()).unwrap())
                 .unwrap()

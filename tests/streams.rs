@@ -3,7 +3,7 @@
 
 mod common;
 
-use flash_attn_hip::conformance::{Random, download, upload};
+use flash_attn_hip::conformance::download;
 use flash_attn_hip::ndarray::ArrayD;
 use flash_attn_hip::{
     Attention, Backward, DType, Error, Forward, Saved, Stream, Tensor, TensorView, TensorViewMut,
@@ -13,7 +13,7 @@ use flash_attn_hip::{
 const SHAPE: [usize; 4] = [1, 33, 2, 32];
 
 fn random(stream: &Stream, seed: u64) -> Tensor {
-    upload(stream, DType::BF16, &Random::new(seed).normals(SHAPE)).unwrap()
+    common::calls::random(stream, seed, &SHAPE)
 }
 
 fn attend(stream: &Stream, x: &Tensor, out: &mut Tensor) {

@@ -2,6 +2,7 @@
 
 #![allow(dead_code, reason = "each test crate uses its own part of this module")]
 
+pub mod calls;
 pub mod mapping;
 pub mod rerun;
 pub mod simulator;
@@ -10,11 +11,21 @@ use std::io::{self, Write};
 use std::ops::Range;
 use std::{env, thread};
 
-use flash_attn_hip::{Device, DeviceId, Error};
+use flash_attn_hip::{Device, DeviceId, Error, Stream};
 
-/// The CPU and every usable GPU.
+/// The CPU and the GPUs that get every test.
 pub fn devices() -> Vec<Device> {
     [Device::cpu()].into_iter().chain(gpus()).collect()
+}
+
+/// A stream on each of the [`devices`].
+pub fn streams() -> Vec<Stream> {
+    devices().iter().map(|device| Stream::new(device).unwrap()).collect()
+}
+
+/// The CPU and every usable GPU.
+pub fn usable_devices() -> Vec<Device> {
+    [Device::cpu()].into_iter().chain(usable_gpus()).collect()
 }
 
 /// The GPUs that get every test.

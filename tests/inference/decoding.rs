@@ -17,7 +17,7 @@ fn it_matches_one_causal_pass_paged_or_not() {
     let [q, k, v] =
         [(4, 0), (2, 1), (2, 2)].map(|(heads, seed)| normals([2, TOKENS, heads, 128], seed));
     let exact = Reference::new(q.view(), k.view(), v.view()).unwrap().causal(true).forward().out;
-    for device in [vec![flash_attn_hip::Device::cpu()], common::usable_gpus()].concat() {
+    for device in common::usable_devices() {
         let stream = &Stream::new(&device).unwrap();
         let table = indices(stream, (2, 3), &[4, 0, 6, 2, 5, 1]);
         let layouts =

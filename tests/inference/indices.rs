@@ -34,7 +34,7 @@ fn step(device: &Device, second: Second, splits: usize) -> (Result<ArrayD<f64>>,
 }
 
 #[test]
-fn nothing_is_lost() {
+fn a_bad_index_spoils_only_its_own_sequence() {
     let faults = [
         ("lengths", Second { length: 31, ..SOUND }),
         ("lengths", Second { length: -1, ..SOUND }),

@@ -2,17 +2,11 @@
 
 use flash_attn_hip::conformance::download;
 use flash_attn_hip::{
-    Attention, CacheLayout, DType, Device, Dropout, Error, Output, Result, Rotary, Stream, Tensor,
+    Attention, CacheLayout, DType, Device, Dropout, Output, Result, Rotary, Stream, Tensor,
 };
 
+use crate::common::calls::assert_refused;
 use crate::{DTYPE, nans};
-
-#[track_caller]
-fn assert_names<T: std::fmt::Debug>(result: Result<T>, culprit: &str, words: &str) {
-    let error = result.unwrap_err();
-    let is_named = matches!(error, Error::InvalidArgument { argument, .. } if argument == culprit);
-    assert!(is_named && error.to_string().contains(words), "{error}");
-}
 
 #[test]
 fn appending() {
@@ -31,33 +25,33 @@ fn appending() {
     let with = |layout| plain.clone().cached(layout);
     let cached = || with(layout.clone());
 
-    assert_names(append(plain.clone()), "k_cache", "Attention::cached");
-    assert_names(append(with(CacheLayout::new())), "lengths", "none to append after");
-    assert_names(append_to(cached(), [[1, 16, 2, 8]; 2]), "k_cache", "for 2 sequences");
-    assert_names(append_to(cached(), [[2, 16, 1, 8]; 2]), "k_cache", "[2, 16, 2, 8]");
-    assert_names(append_to(cached(), [[2, 16, 2, 8], [2, 15, 2, 8]]), "v_cache", "[2, 16, 2, 8]");
+    assert_refused(append(plain.clone()), "k_cache", "Attention::cached");
+    assert_refused(append(with(CacheLayout::new())), "lengths", "none to append after");
+    assert_refused(append_to(cached(), [[1, 16, 2, 8]; 2]), "k_cache", "for 2 sequences");
+    assert_refused(append_to(cached(), [[2, 16, 1, 8]; 2]), "k_cache", "[2, 16, 2, 8]");
+    assert_refused(append_to(cached(), [[2, 16, 2, 8], [2, 15, 2, 8]]), "v_cache", "[2, 16, 2, 8]");
     let paged = layout.clone().block_table(&table);
-    assert_names(append_to(with(paged.clone()), [[2, 24, 2, 8]; 2]), "k_cache", "multiple of 16");
-    assert_names(append(with(paged.batch_indices(&lengths))), "batch_indices", "block table");
-    assert_names(
+    assert_refused(append_to(with(paged.clone()), [[2, 24, 2, 8]; 2]), "k_cache", "multiple of 16");
+    assert_refused(append(with(paged.batch_indices(&lengths))), "batch_indices", "block table");
+    assert_refused(
         append(with(layout.clone().block_table(&lengths))),
         "block_table",
         "(sequences, pages)",
     );
-    assert_names(append(with(layout.clone().max_splits(0))), "max_splits", "1 to 256");
-    assert_names(append(cached().bias(&ones)), "bias", "with a cache");
-    assert_names(append(cached().dropout(Dropout::new(0.1, 0))), "dropout", "with a cache");
-    assert_names(append(cached().used_keys(&lengths)), "used_keys", "CacheLayout::lengths");
+    assert_refused(append(with(layout.clone().max_splits(0))), "max_splits", "1 to 256");
+    assert_refused(append(cached().bias(&ones)), "bias", "with a cache");
+    assert_refused(append(cached().dropout(Dropout::new(0.1, 0))), "dropout", "with a cache");
+    assert_refused(append(cached().used_keys(&lengths)), "used_keys", "CacheLayout::lengths");
 
     let [fits, wide] = [4, 5].map(|pairs| zeros(DTYPE, &[16, pairs]));
     let rotated = |cos, sin| with(layout.clone().rotary(Rotary::halves(cos, sin)));
-    assert_names(append(rotated(&wide, &wide)), "rotary_cos", "1 to 4 pairs");
-    assert_names(append(rotated(&fits, &wide)), "rotary_sin", "[16, 4]");
-    assert_names(rotated(&fits, &fits).forward(stream), "rotary_cos", "nothing is appended");
+    assert_refused(append(rotated(&wide, &wide)), "rotary_cos", "1 to 4 pairs");
+    assert_refused(append(rotated(&fits, &wide)), "rotary_sin", "[16, 4]");
+    assert_refused(rotated(&fits, &fits).forward(stream), "rotary_cos", "nothing is appended");
 
     let one = x.view().narrow(0, 0..1).unwrap();
     let packed = Attention::new(&one, &one, &one).packed(&starts, &starts);
-    assert_names(
+    assert_refused(
         append(packed.cached(CacheLayout::new().common_length(0))),
         "cu_seqlens_q",
         "cannot be appended",
@@ -70,17 +64,21 @@ fn reading() {
     let [q, half, fp8, other] = [DTYPE, DType::F16, DType::F8E4M3, DType::F8E4M3Fnuz]
         .map(|dtype| Tensor::zeros(stream, dtype, &[1, 1, 2, 8]).unwrap());
     let cached = |q, k, v| Attention::new(q, k, v).cached(CacheLayout::new());
-    assert_names(cached(&q, &half, &half).forward(stream), "k_cache", "make it bf16 or fp8");
-    assert_names(cached(&q, &fp8, &other).forward(stream), "v_cache", "make it fp8_e4m3");
-    assert_names(cached(&fp8, &fp8, &fp8).forward(stream), "q", "beside a cache");
+    assert_refused(cached(&q, &half, &half).forward(stream), "k_cache", "make it bf16 or fp8");
+    assert_refused(cached(&q, &fp8, &other).forward(stream), "v_cache", "make it fp8_e4m3");
+    assert_refused(cached(&fp8, &fp8, &fp8).forward(stream), "q", "beside a cache");
 
     let zero = Tensor::zeros(stream, DType::F32, &[2]).unwrap();
-    assert_names(
+    assert_refused(
         cached(&q, &fp8, &fp8).v_descale(&zero).forward(stream),
         "v_descale",
         "it holds 0",
     );
-    assert_names(cached(&q, &fp8, &fp8).q_descale(&zero).forward(stream), "q_descale", "only fp8");
+    assert_refused(
+        cached(&q, &fp8, &fp8).q_descale(&zero).forward(stream),
+        "q_descale",
+        "only fp8",
+    );
     let output = cached(&q, &q, &q).forward(stream).unwrap();
-    assert_names(cached(&q, &q, &q).backward(stream, &output, &q), "dout", "no backward pass");
+    assert_refused(cached(&q, &q, &q).backward(stream, &output, &q), "dout", "no backward pass");
 }

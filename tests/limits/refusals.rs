@@ -2,23 +2,14 @@
 
 use flash_attn_hip::conformance::download;
 use flash_attn_hip::{
-    Append, Attention, Backward, CacheLayout, DType, Dropout, Error, Forward, Partial, QueryPhase,
-    Result, Saved, Tensor, TensorViewMut, merge,
+    Append, Attention, Backward, CacheLayout, DType, Dropout, Forward, Partial, QueryPhase, Saved,
+    Tensor, TensorViewMut, merge,
 };
 
-use crate::{random, streams};
+use crate::common::calls::{assert_refused, random};
+use crate::common::streams;
 
 const LONGEST_AXIS: usize = 1 << 29;
-
-#[track_caller]
-fn assert_refused<T>(result: Result<T>, name: &str, text: &str) {
-    match result.map(drop) {
-        Err(error @ Error::InvalidArgument { argument, .. }) => {
-            assert!(argument == name && error.to_string().contains(text), "{error}");
-        }
-        other => panic!("expected an error about {name}, got {other:?}"),
-    }
-}
 
 #[test]
 fn sizes_beyond_the_limits() {

@@ -7,7 +7,8 @@ use flash_attn_hip::{
     Stream, Tensor, TensorView, TensorViewMut, merge,
 };
 
-use crate::{common, random, streams};
+use crate::common::calls::random;
+use crate::common::{self, streams};
 
 /// Zeros in bf16, on each device that has room for them.
 fn with_buffer(elements: usize, test: impl Fn(&Stream, &mut Tensor)) {

@@ -75,11 +75,11 @@ fn assert_survives_each_failure(id: DeviceId, expected: &[&str]) {
     reported.extend(fail_each_call(|| Device::open(id).map(drop), |_| {}));
     let stream = Stream::new(&Device::open(id).unwrap()).unwrap();
     allocate(&stream).unwrap();
-    let has_waited = |name: &str| name.ends_with("general") || name.ends_with("decode");
+    let loads_on_first_use = |name: &str| name.ends_with("general") || name.ends_with("decode");
     let objects = flash_attn_hip::code_objects().iter();
     let modules = match id {
         DeviceId::Hip(_) => objects.filter(|x| x.arch == "gfx90a").count(),
-        _ => objects.filter(|x| x.arch == "sm_80" && !has_waited(x.name)).count(),
+        _ => objects.filter(|x| x.arch == "sm_80" && !loads_on_first_use(x.name)).count(),
     };
     let baseline = modules as u64 + 1;
     assert_eq!(live_objects(), baseline, "opening leaked");

@@ -64,7 +64,7 @@ fn sweep_drawn(
     head_dims: RangeInclusive<usize>,
     draw: impl Fn(&mut Trial, usize, &mut Random),
 ) {
-    let mut devices = [vec![Device::cpu()], common::usable_gpus()].concat();
+    let mut devices = common::usable_devices();
     devices.retain(|device| common::runs_bucket(device, *head_dims.end()));
     sweep_on(devices, dtype, |device| {
         let count = trial_count(device, if common::is_sampled(device) { 2 } else { 4 });

@@ -6,12 +6,9 @@ mod dropout;
 mod logits;
 mod sequences;
 
+use common::streams;
 use flash_attn_hip::conformance::{Call, Inputs, Kind, Limits, Options, Random, Results, Shape};
 use flash_attn_hip::{DType, Stream};
-
-fn streams() -> Vec<Stream> {
-    common::devices().iter().map(|device| Stream::new(device).unwrap()).collect()
-}
 
 /// Whether the device has the time for the large form of a call.
 fn takes_large_calls(stream: &Stream) -> bool {

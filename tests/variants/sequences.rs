@@ -64,7 +64,7 @@ fn rows_far_from_any_sequence_are_zero() {
 }
 
 #[test]
-fn eighty_thousand_packed_sequences() {
+fn very_many_packed_sequences() {
     for stream in streams() {
         let count = if takes_huge_calls(&stream) { 80_000 } else { 70 };
         let mut options = Options::default();
