@@ -9,6 +9,7 @@
 #include "dropout.h"
 #include "logits.h"
 #include "range.h"
+#include "sink.h"
 #include "softmax.h"
 
 namespace flash {
@@ -26,12 +27,12 @@ struct QueryRow {
         estimate(true_estimate * power_of_two(lift) * kept_share<C>(p)) {
     const OwnedValues<C> state(p.state, work, row);
     exponent = saved_exponent<C>({state.load(kMaximum), state.load(kSum)}, p.log2_factor);
-    if constexpr (kLiftsDout<C>) dout.change_pairs(row, C::Family::pair_scaler(lift));
+    if constexpr (kLiftsDout<C>) dout.change_words(row, C::Family::pair_scaler(lift));
   }
 
   QueryRow() = default;
 
-  // An empty row's has no effect, though the -inf of its LSE may well have made it NaN.
+  // The gradient of the LSE. An empty row gives 0: autograd may have made its gradient NaN.
   FLASH_INLINE float dlse(const Params& p, const Work& work, int row) const {
     if (!p.dlse.data) return 0;
     const float given = OwnedValues<C>(p.dlse, work, row).load(0);

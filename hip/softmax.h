@@ -1,29 +1,9 @@
 // Softmax: online in the forward pass, and from the saved state in the backward pass.
 #pragma once
 
-#include "fp8.h"
 #include "owned.h"
-#include "sink.h"
 
 namespace flash {
-
-// Puts the scale's sign into one factor of the scores, which leaves a positive scale for later.
-template <class C>
-FLASH_INLINE Input<C> times_sign(Input<C> tile, float sign) {
-  if (FLASH_RARELY(sign != 1)) {
-    constexpr typename C::Element type;
-    FLASH_FOR(row, C::kLaneRows)
-    tile.change_pairs(row, [&](u32 word) {
-      if constexpr (C::kIsFp8) {
-        return sign == 0 ? 0 : negated_fp8(word);
-      } else {
-        return Arch::round(type, sign * Arch::widen(type, word, 0),
-                           sign * Arch::widen(type, word, 1));
-      }
-    });
-  }
-  return tile;
-}
 
 FLASH_INLINE float exp2_of_gap(float score, float reference, float log2_factor, float log2_gain) {
   return exp2(fma(score - reference, log2_factor, log2_gain));
@@ -55,7 +35,8 @@ struct Exponent {
   static FLASH_INLINE bool any(bool has_offset) { return C::kIsFp32 || vote_any(has_offset); }
 };
 
-// On some chips a product rounds to fp16 in one instruction, and a bare value in one and a half.
+// v_fma_mix multiplies and rounds to fp16 in one instruction, where converting and packing take
+// one and a half. So where a chip has it, this multiplies by 1.
 template <class C>
 FLASH_INLINE auto rounded_weights(Scores<C> weights) {
   if constexpr (C::kIsFp16 && requires { C::Family::fusing_one(); }) {

@@ -7,7 +7,7 @@
 
 #include <arch/ptx.h>
 
-#include "arch/policy.h"
+#include "arch/streamed_tile.h"
 
 namespace flash {
 
@@ -40,6 +40,7 @@ class AsyncTile {
 
   // Works out every offset anew, since each would otherwise be hoisted into a register.
   FLASH_INLINE void fetch(Buffer rows, Lds tile) const {
+    static_assert(C::kBuffers == 2, "or this would overwrite the tile being read");
     const u32 thread = opaque(thread_index());
     const int row = thread / kThreadsAcross, column = thread % kThreadsAcross * kChunk;
     u32 row_offset = row * row_stride_;
@@ -47,10 +48,10 @@ class AsyncTile {
       const u64 source = rows.address + (row_offset + column * kElementBytes);
       const Lds target = tile + offset(row + down * kThreadsDown % 32, column);
       FLASH_FOR(across, kLoadsAcross) {
-        const int columns_on = across * kThreadsAcross * kChunk;
-        copy_to_lds_async(source + columns_on * kElementBytes,
-                          row_offset < rows.bytes && column < head_dim_ - columns_on,
-                          target + origin(down * kThreadsDown / 32 * 32, columns_on));
+        const int column_offset = across * kThreadsAcross * kChunk;
+        copy_to_lds_async(source + column_offset * kElementBytes,
+                          row_offset < rows.bytes && column < head_dim_ - column_offset,
+                          target + origin(down * kThreadsDown / 32 * 32, column_offset));
       }
       row_offset += kThreadsDown * row_stride_;
     }

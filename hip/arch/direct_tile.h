@@ -8,7 +8,7 @@
 #include <arch/amdgcn.h>
 
 #include "arch/mfma.h"
-#include "arch/policy.h"
+#include "arch/streamed_tile.h"
 
 namespace flash {
 
@@ -35,14 +35,15 @@ class DirectTile {
     const int lane = Mfma::lane();
     FLASH_FOR(half, 2) {
       const int column = half * kPanelColumns / 2 + lane / 32 * kChunk;
-      by_rows_[half] = kept_whole(offset(Mfma::row_of_a(lane % 32), column));
+      by_rows_[half] = materialised(offset(Mfma::row_of_a(lane % 32), column));
       const int row = lane / 32 * kChunk + half * 4 + lane % 16 / 4;
       const int quad = Mfma::row_of_a(lane % 32 / 16 * 16 + lane % 4 * 4);
-      by_columns_[half] = kept_whole(panel_offset(0, slice_begin) + offset(row, quad));
+      by_columns_[half] = materialised(panel_offset(0, slice_begin) + offset(row, quad));
     }
   }
 
   FLASH_INLINE void fetch(Buffer rows, Lds tile) const {
+    static_assert(C::kBuffers == 2, "or this would overwrite the tile being read");
     FLASH_FOR(i, kWavePanels) {
       copy_to_lds_async(rows, offsets_[i], tile + (first_panel_ + i) * kPanelBytes);
     }

@@ -64,7 +64,7 @@ fn rows_far_from_any_sequence_are_zero() {
 }
 
 #[test]
-fn eighty_thousand_packed_sequences() {
+fn very_many_packed_sequences() {
     for stream in streams() {
         let count = if takes_huge_calls(&stream) { 80_000 } else { 70 };
         let mut options = Options::default();
@@ -75,7 +75,7 @@ fn eighty_thousand_packed_sequences() {
 }
 
 #[test]
-fn more_sequences_or_heads_than_a_grid_has_rows() {
+fn very_many_sequences_or_heads() {
     for stream in streams() {
         let many = if takes_huge_calls(&stream) { 65_536 } else { 19 };
         for (batch, heads) in [(many, 1), (1, many)] {
