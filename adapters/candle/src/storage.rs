@@ -1,0 +1,85 @@
+//! candle's storage as views, and results as its storage. Neither way copies.
+
+use std::convert::Infallible;
+
+use candle_core::op::BackpropOp;
+use candle_core::{CpuStorage, Layout, Shape, Storage, StorageRef, Tensor};
+use flash_attn_hip::TensorView;
+
+use crate::shared::{self, Buffer, Call, Elements, Error, Input};
+
+/// A tensor that nothing can write meanwhile.
+pub struct Locked<'a>(Input, StorageRef<'a>, &'a Layout);
+
+impl<'a> Locked<'a> {
+    pub fn new(input: Input, tensor: &'a Tensor) -> Self {
+        let (storage, layout) = tensor.storage_and_layout();
+        Self(input, storage, layout)
+    }
+
+    pub fn view(&self) -> Result<TensorView<'_>, Error> {
+        view(self.0, &self.1, self.2)
+    }
+}
+
+pub fn with_views<T>(
+    call: &Call<Tensor>,
+    run: impl FnOnce(&Call<TensorView>) -> Result<T, Error>,
+) -> Result<T, Error> {
+    let Ok(locked) = call.try_map(|input, tensor| Ok::<_, Infallible>(Locked::new(input, tensor)));
+    run(&locked.try_map(|_, tensor| tensor.view())?)
+}
+
+fn view<'a>(input: Input, storage: &'a Storage, layout: &Layout) -> Result<TensorView<'a>, Error> {
+    let on_gpu = |device| {
+        let fix = "move it to the CPU, as this adapter cannot reach candle's GPU backends";
+        Err(Error::tensor(input, format!("it is on a {device} device"), fix))
+    };
+    let (offset, shape) = (layout.start_offset(), layout.dims());
+    let strides: &[isize] = bytemuck::cast_slice(layout.stride());
+    match storage {
+        Storage::Cuda(_) => on_gpu("CUDA"),
+        Storage::Metal(_) => on_gpu("Metal"),
+        Storage::Cpu(CpuStorage::F16(x)) => shared::view(input, x, offset, shape, strides),
+        Storage::Cpu(CpuStorage::BF16(x)) => shared::view(input, x, offset, shape, strides),
+        Storage::Cpu(CpuStorage::F32(x)) => shared::view(input, x, offset, shape, strides),
+        Storage::Cpu(CpuStorage::U8(x)) => shared::view(input, x, offset, shape, strides),
+        Storage::Cpu(CpuStorage::I32(x)) => shared::view(input, x, offset, shape, strides),
+        Storage::Cpu(CpuStorage::U32(x)) => {
+            shared::view::<i32>(input, bytemuck::cast_slice(x), offset, shape, strides)
+        }
+        Storage::Cpu(_) => Err(Error::dtype(input, storage.dtype())),
+    }
+}
+
+pub fn into_storage(buffer: Buffer) -> (CpuStorage, Shape) {
+    let storage = match buffer.elements {
+        Elements::F16(elements) => CpuStorage::F16(elements),
+        Elements::BF16(elements) => CpuStorage::BF16(elements),
+        Elements::F32(elements) => CpuStorage::F32(elements),
+    };
+    (storage, buffer.shape.into())
+}
+
+pub fn into_tensor(buffer: Buffer) -> Tensor {
+    let (storage, shape) = into_storage(buffer);
+    Tensor::from_storage(Storage::Cpu(storage), shape, BackpropOp::none(), false)
+}
+
+#[cfg(test)]
+mod tests {
+    use candle_core::{CudaStorage, MetalStorage};
+
+    use super::*;
+
+    /// Without its GPU features, candle has such storage but cannot make a tensor of it.
+    #[test]
+    fn storage_on_a_gpu_is_refused() {
+        for (storage, device) in
+            [(Storage::Cuda(CudaStorage), "CUDA"), (Storage::Metal(MetalStorage), "Metal")]
+        {
+            let error = view(Input::Key, &storage, &Layout::contiguous(4)).unwrap_err().to_string();
+            assert!(error.starts_with(&format!("invalid `k`: it is on a {device} device; move")));
+        }
+    }
+}

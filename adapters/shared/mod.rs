@@ -1,0 +1,11 @@
+//! What does not depend on the framework. Each adapter has a link to this folder, so that it stays
+//! one crate, and none of this becomes an interface between crates.
+
+mod buffer;
+mod call;
+mod error;
+mod settings;
+
+pub use buffer::{Buffer, Elements, view};
+pub use call::{Call, DIFFERENTIABLE, Input};
+pub use error::Error;

@@ -1,0 +1,72 @@
+//! The options that are not tensors.
+
+use flash_attn_hip::{Alignment, Dropout};
+
+use crate::Attention;
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Settings {
+    causal: bool,
+    window: [Option<usize>; 2],
+    alignment: Alignment,
+    scale: Option<f32>,
+    softcap: Option<f32>,
+    dropout: Option<(f32, u64)>,
+}
+
+impl Attention {
+    /// Hides the keys after each query's place on the diagonal: by default, query `i` sees the keys
+    /// up to `i + keys - queries`. A query that sees no key has a zero output and gradient.
+    pub fn causal(mut self, causal: bool) -> Self {
+        self.call.settings.causal = causal;
+        self
+    }
+
+    /// Lets a query see only `left` keys before its place on the diagonal, the key there, and
+    /// `right` keys after it. `None` sets no limit.
+    pub fn window(mut self, left: Option<usize>, right: Option<usize>) -> Self {
+        self.call.settings.window = [left, right];
+        self
+    }
+
+    /// Moves the diagonal.
+    pub fn alignment(mut self, alignment: Alignment) -> Self {
+        self.call.settings.alignment = alignment;
+        self
+    }
+
+    /// Replaces the default scale, `1 / sqrt(dim)`.
+    pub fn scale(mut self, scale: f32) -> Self {
+        self.call.settings.scale = Some(scale);
+        self
+    }
+
+    /// Turns each `x = scale · q·k` into `cap · tanh(x / cap)`, before anything is added to it.
+    pub fn softcap(mut self, cap: f32) -> Self {
+        self.call.settings.softcap = Some(cap);
+        self
+    }
+
+    /// Drops weights after softmax. Use another seed for each layer and step.
+    pub fn dropout(mut self, probability: f32, seed: u64) -> Self {
+        self.call.settings.dropout = Some((probability, seed));
+        self
+    }
+}
+
+impl Settings {
+    pub fn apply(self, plain: flash_attn_hip::Attention<'_>) -> flash_attn_hip::Attention<'_> {
+        let [left, right] = self.window;
+        let mut attention = plain.causal(self.causal).window(left, right).alignment(self.alignment);
+        if let Some(scale) = self.scale {
+            attention = attention.scale(scale);
+        }
+        if let Some(cap) = self.softcap {
+            attention = attention.softcap(cap);
+        }
+        if let Some((probability, seed)) = self.dropout {
+            attention = attention.dropout(Dropout::new(probability, seed));
+        }
+        attention
+    }
+}
