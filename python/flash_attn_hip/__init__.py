@@ -7,8 +7,8 @@ A replacement for `flash_attn`:
     out = flash_attn_func(q, k, v, causal=True)  # (batch, seq, heads, dim)
 
 `scaled_dot_product_attention` replaces PyTorch's, `forward` and `backward` serve arrays without
-autograd, and `transformers.register()` serves Hugging Face models. Importing this package needs no
-GPU, and does not import PyTorch.
+autograd, `transformers.register()` serves Hugging Face models, and `distributed` spreads a sequence
+over GPUs. Importing this package needs no GPU, and does not import PyTorch.
 """
 
 import importlib
@@ -48,6 +48,7 @@ __all__ = [
 
 if TYPE_CHECKING:
     from . import bert_padding as bert_padding
+    from . import distributed as distributed
     from . import ops as ops
     from . import transformers as transformers
 else:
@@ -55,6 +56,6 @@ else:
         from . import ops as ops
 
     def __getattr__(name: str) -> object:
-        if name in ("bert_padding", "ops", "transformers"):
+        if name in ("bert_padding", "distributed", "ops", "transformers"):
             return importlib.import_module(f"{__name__}.{name}")
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

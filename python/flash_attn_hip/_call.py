@@ -39,6 +39,7 @@ class Call(NamedTuple):
 
 # The first fields have gradients, the next ones are also arrays, and the kernels take the next too.
 DIFFERENTIABLE, ARRAYS, NATIVE = 5, 12, 19
+BIAS = Call._fields.index("bias")
 
 
 class Inference(NamedTuple):

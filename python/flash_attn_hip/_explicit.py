@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, TypeVar
 
 from ._arguments import Alignment, backend_for, number, require, settings
 from ._call import Call, invalid
@@ -32,14 +32,15 @@ class Output(Generic[Array]):
         return self._call.seed
 
 
-class Gradients(NamedTuple):
-    """The results of `backward`, each like its input. `dbias` and `dsinks` may be None."""
+@dataclass(frozen=True, eq=False)
+class Gradients(Generic[Array]):
+    """The results of `backward`, each like its input, except that `dsinks` is always float32."""
 
-    dq: Any
-    dk: Any
-    dv: Any
-    dbias: Any
-    dsinks: Any
+    dq: Array
+    dk: Array
+    dv: Array
+    dbias: Array | None
+    dsinks: Array | None
 
 
 def forward(
@@ -84,7 +85,7 @@ def forward(
 
 def backward(
     output: Output[Array], dout: Array, *, dlse: Array | None = None, with_dbias: bool = True
-) -> Gradients:
+) -> Gradients[Array]:
     """Run the backward pass.
 
     Args:
@@ -96,6 +97,9 @@ def backward(
     if not isinstance(output, Output):
         reason = f"it is a {type(output).__name__}"
         raise TypeError(invalid("output", reason, "pass the whole result of `forward`"))
+    if output._state is None:
+        fix = "to train, use float16, bfloat16 or float32"
+        raise ValueError(invalid("output", "its inputs are in fp8", fix))
     require(("dout",), (dout,))
     saved = (output.out, output._state, dout, dlse)
     return Gradients(*backend_for(output._call.q).backward(output._call, saved, bool(with_dbias)))

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any, TypeVar
 
 from ._arguments import backend_for, count, require, settings
 from ._call import Call, Inference, invalid
+from ._lookalike import as_in_flash_attn
 
 Array = TypeVar("Array")
 
@@ -95,4 +95,4 @@ def flash_attn_with_kvcache(
     # Before anything is written, since an array may have none.
     library = backend.namespace(q) if return_softmax_lse else None
     out, lse = backend.infer((k_cache, v_cache) if appends else (), extras, call)
-    return out if library is None else (out, library.where(lse == -math.inf, math.inf, lse))
+    return out if library is None else (out, as_in_flash_attn(library, lse))

@@ -6,7 +6,7 @@ import math
 import operator
 from typing import Any
 
-from ._arguments import Backend, backend_for, require, settings
+from ._arguments import Backend, backend_for, count, require, settings
 from ._call import Call, Inference, invalid
 
 _INPUT_NAMES = {1: ("qkv",), 2: ("q", "kv"), 3: ("q", "k", "v")}
@@ -57,16 +57,22 @@ def attend(
     )
     if library is None:
         return (out, lse) if return_lse else out
-    lse = library.where(lse == -math.inf, math.inf, lse)
+    lse = as_in_flash_attn(library, lse)
     if call.dropout_p == 0:
         return out, lse, library.zeros_like(library.reshape(lse, (-1,))[:0], dtype=library.uint8)
     if packing is None:
         shape = (*lse.shape, inputs[-1].shape[1])
         kept = backend.dropout_mask(q, shape, call.dropout_p, call.seed)
     else:
-        kept = _packed_mask(backend, call, lse, int(packing[2]), int(packing[3]))
+        longest = [count(_PACKING_NAMES[at], packing[at], "pass an integer") for at in (2, 3)]
+        kept = _packed_mask(backend, call, lse, *longest)
     zeros = library.zeros_like(kept, dtype=library.uint8)
     return out, lse, library.where(kept, zeros, zeros + 255)
+
+
+def as_in_flash_attn(library: Any, lse: Any) -> Any:
+    """Give an empty row the LSE +inf."""
+    return library.where(lse == -math.inf, math.inf, lse)
 
 
 def inference_for(block_table: Any, descales: tuple[Any, Any, Any]) -> Inference | None:

@@ -36,6 +36,15 @@ def forward(arrays: _Arrays, settings: _Settings, results: _Arrays, queue: _Queu
 def backward(
     arrays: _Arrays, settings: _Settings, saved: _Arrays, gradients: Sequence[object], queue: _Queue
 ) -> None: ...
+def merge(
+    arrays: _Arrays, settings: _Settings, parts: Sequence[_Arrays], results: _Arrays, queue: _Queue
+) -> None: ...
+def query_phase(
+    arrays: _Arrays, settings: _Settings, saved: _Arrays, results: _Arrays, queue: _Queue
+) -> None: ...
+def key_value_phase(
+    arrays: _Arrays, settings: _Settings, saved: _Arrays, results: _Arrays, queue: _Queue
+) -> None: ...
 def infer(
     arrays: _Arrays,
     settings: _Settings,

@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from . import ops
+from . import _operators
 from ._arguments import check_seed
+from ._autograd import NO_GRADIENTS, WithoutGradients, needs_autograd
 from ._call import ARRAYS, INFERENCE_ARRAYS, Caches, Call, Inference, Shape, invalid
 from ._watchers import is_watched
 
@@ -36,14 +38,14 @@ def forward(call: Call) -> tuple[Any, Any, Any]:
     """Return the output, the LSE and the softmax state."""
     if call.q.element_size() == 1:
         return *infer((), Inference(), call), None
-    out, lse, state = ops.forward(*call)
+    out, lse, state = _operators.forward(*call)
     return out, lse, state
 
 
 def output(call: Call) -> Any:
     """Return only the output."""
     if _is_direct(call[:ARRAYS]) and call.q.element_size() > 1:
-        return ops.compute_output(call)
+        return _operators.compute_output(call)
     return forward(call)[0]
 
 
@@ -51,31 +53,38 @@ def infer(caches: Caches, extras: Inference, call: Call) -> tuple[Any, Any]:
     """Return the output and the LSE of a call that has no gradients."""
     _check_types(("k_cache", "v_cache"), caches)
     _check_types(Inference._fields, extras[:INFERENCE_ARRAYS])
-    operator, arguments = ops.append if caches else ops.infer, (*caches, *extras, *call)
+    operator, arguments = (
+        _operators.append if caches else _operators.infer,
+        (*caches, *extras, *call),
+    )
     arrays = (*caches, *extras[:INFERENCE_ARRAYS], *call[:ARRAYS])
     if _is_direct(arrays):
-        out, lse = ops.compute_inference(len(caches), *arguments)
-    elif not ops.needs_autograd(arrays):
+        out, lse = _operators.compute_inference(len(caches), *arguments)
+    elif not needs_autograd(arrays):
         out, lse = operator(*arguments)
     elif extras.is_cached and call.cu_seqlens_q is None:
         # `flash_attn_with_kvcache` is known to leave autograd out.
         with torch.no_grad():
             out, lse = operator(*arguments)
     elif is_compiling():
-        raise RuntimeError(f"flash_attn_hip: {ops.NO_GRADIENTS}")
+        raise RuntimeError(f"flash_attn_hip: {NO_GRADIENTS}")
     else:
-        out, lse = ops.WithoutGradients.apply(operator, *arguments)
+        out, lse = WithoutGradients.apply(operator, *arguments)
     return out, lse
 
 
 def backward(call: Call, saved: tuple[Any, ...], with_dbias: bool) -> Sequence[Any]:
     """From `(out, state, dout, dlse)`, return a gradient or None for each that can have one."""
-    return ops.spread_gradients(call, with_dbias, ops.backward(*saved, with_dbias, *call))
+    return _operators.spread_gradients(
+        call, with_dbias, _operators.backward(*saved, with_dbias, *call)
+    )
 
 
 def dropout_mask(like: Any, shape: Shape, dropout_p: float, seed: Any) -> Any:
     """Return a boolean tensor that is true where a weight is kept."""
-    return ops.dropout_mask(_seed(like, seed), dropout_p, shape)
+    seed = _seed(like, seed)
+    _check_types(("seed",), (seed,))
+    return _operators.dropout_mask(seed.to(like.device), dropout_p, shape)
 
 
 def namespace(array: Any) -> Any:
@@ -91,7 +100,7 @@ def entries(indices: Any) -> list[int] | None:
 
 def _is_direct(arrays: Sequence[Any]) -> bool:
     """Whether a call may skip the dispatcher, which takes as long as a small call's kernel."""
-    return not (is_compiling() or ops.needs_autograd(arrays) or is_watched(arrays))
+    return not (is_compiling() or needs_autograd(arrays) or is_watched(arrays))
 
 
 def _check_types(names: Sequence[str], arrays: Sequence[Any]) -> None:
@@ -112,7 +121,7 @@ def _seed(like: Tensor, seed: Any) -> Any:
     if seed is None:
         # Drawn on the device, so that a replayed graph gets a new one. A checkpoint repeats it.
         return torch.randint(2**62, (1,), device=like.device)
-    if isinstance(seed, int):
-        signed = (check_seed(seed) + 2**63) % 2**64 - 2**63
+    if isinstance(seed, (int, np.integer)):
+        signed = (check_seed(int(seed)) + 2**63) % 2**64 - 2**63
         return torch.full((1,), signed, dtype=torch.int64, device=like.device)
     return seed

@@ -5,8 +5,18 @@ from __future__ import annotations
 from typing import Any, TypeAlias, TypeVar
 
 from ._arguments import Alignment
-from ._kvcache import flash_attn_with_kvcache as flash_attn_with_kvcache
+from ._kvcache import flash_attn_with_kvcache
 from ._lookalike import attend, inference_for
+
+__all__ = [
+    "flash_attn_func",
+    "flash_attn_kvpacked_func",
+    "flash_attn_qkvpacked_func",
+    "flash_attn_varlen_func",
+    "flash_attn_varlen_kvpacked_func",
+    "flash_attn_varlen_qkvpacked_func",
+    "flash_attn_with_kvcache",
+]
 
 # A PyTorch tensor, a NumPy array, or any array with `__dlpack__`.
 Array = TypeVar("Array")
@@ -173,8 +183,8 @@ def flash_attn_varlen_func(
     Args:
         cu_seqlens_q: int32, `(sequences + 1,)`. Where each sequence starts, and the last one ends.
         cu_seqlens_k: The same for the keys.
-        max_seqlen_q: No sequence has more queries. That is checked on the CPU. The kernels do not
-            rely on it, so on a GPU too small a value does no harm.
+        max_seqlen_q: No sequence has more queries. That is checked on the CPU. Only `S_dmask`
+            relies on it.
         max_seqlen_k: The same for the keys.
         block_table: Says that `k` and `v` are paged caches, as in `flash_attn_with_kvcache`.
             `cu_seqlens_k` then gives only their lengths. There is no backward pass.

@@ -5,7 +5,7 @@ use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::{PyInt, PyTuple};
 
-use crate::errors::invalid;
+use crate::errors::{invalid, missing};
 use crate::operand::{BYTES, FLOAT32, FLOATS, INDICES, INPUTS, Operand, Part, SEED};
 
 /// What `q`, `k` and `v` are called, also when they are stacked, and the bias.
@@ -134,7 +134,7 @@ impl<'py> Call<'py> {
                 attention = add(attention, operand.whole().raised_to(rank).view()?);
             }
         }
-        if let [Some(queries), Some(keys)] = &self.cu_seqlens {
+        if let Some([queries, keys]) = both(["cu_seqlens_q", "cu_seqlens_k"], &self.cu_seqlens)? {
             attention = attention.packed(queries.whole().view()?, keys.whole().view()?);
         }
         if let Some(scale) = scale {
@@ -143,9 +143,19 @@ impl<'py> Call<'py> {
         if softcap != 0.0 {
             attention = attention.softcap(softcap);
         }
-        if let Some(seed) = &self.seed {
+        if dropout_p != 0.0 {
+            let seed = self.seed.as_ref().ok_or_else(|| missing("seed"))?;
             attention = attention.dropout(seed.dropout(dropout_p)?);
         }
         Ok(attention)
+    }
+}
+
+/// Two arguments that mean nothing apart.
+pub fn both<'a, T>(names: [&str; 2], pair: &'a [Option<T>; 2]) -> PyResult<Option<[&'a T; 2]>> {
+    match pair {
+        [Some(first), Some(second)] => Ok(Some([first, second])),
+        [None, None] => Ok(None),
+        [first, _] => Err(missing(names[usize::from(first.is_some())])),
     }
 }

@@ -4,7 +4,7 @@ use std::fmt::Display;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use flash_attn_hip::Error;
-use pyo3::exceptions::{PyRuntimeError, PyValueError};
+use pyo3::exceptions::{PyRuntimeError, PyTypeError, PyValueError};
 use pyo3::{PyErr, PyResult, PyTypeInfo};
 
 /// The arguments that have another name in Python.
@@ -30,6 +30,10 @@ pub fn to_python(mut error: Error) -> PyErr {
 /// An exception in the words of [`Error::InvalidArgument`].
 pub fn invalid<E: PyTypeInfo>(argument: &str, reason: impl Display, fix: impl Display) -> PyErr {
     PyErr::new::<E, _>(format!("invalid `{argument}`: {reason}; {fix}"))
+}
+
+pub fn missing(argument: &str) -> PyErr {
+    invalid::<PyTypeError>(argument, "it is None", "pass an array")
 }
 
 /// `pyo3` would raise a panic as a `BaseException`, which `except Exception` lets through.

@@ -5,7 +5,7 @@ use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
-use crate::call::{Call, Settings};
+use crate::call::{Call, Settings, both};
 use crate::errors::{invalid, without_panic};
 use crate::operand::{FLOAT32, FLOATS, INDICES, INPUTS, Operand};
 use crate::passes::{required, result};
@@ -114,7 +114,7 @@ impl<'py> Extras<'py> {
                 layout = add(layout, indices.whole().view()?);
             }
         }
-        if let [Some(cos), Some(sin)] = &self.rotary {
+        if let Some([cos, sin]) = both(["rotary_cos", "rotary_sin"], &self.rotary)? {
             let rotary = if is_interleaved { Rotary::interleaved } else { Rotary::halves };
             layout = layout.rotary(rotary(cos.whole().view()?, sin.whole().view()?));
         }

@@ -9,6 +9,7 @@ mod dlpack;
 mod errors;
 mod inference;
 mod operand;
+mod partial;
 mod passes;
 mod queue;
 mod threads;
@@ -27,6 +28,8 @@ mod _native {
     use crate::inference::infer;
     #[pymodule_export]
     use crate::operand::describe;
+    #[pymodule_export]
+    use crate::partial::{key_value_phase, merge, query_phase};
     #[pymodule_export]
     use crate::passes::{backward, dropout_mask, forward};
 

@@ -1,16 +1,15 @@
 //! The passes. Each writes arrays that the Python package has just allocated for it.
 
 use flash_attn_hip::{Backward, Forward, Saved, TensorViewMut};
-use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
 use crate::call::{Call, Inputs, Seed, Settings};
-use crate::errors::{invalid, without_panic};
+use crate::errors::{missing, without_panic};
 use crate::operand::{BYTES, FLOAT32, FLOATS, Kind, Operand};
 use crate::queue::Queue;
 
-type Array<'py> = Bound<'py, PyAny>;
+pub type Array<'py> = Bound<'py, PyAny>;
 
 #[pyfunction]
 pub fn forward<'py>(
@@ -32,33 +31,45 @@ pub fn forward<'py>(
     })
 }
 
+/// `out`, `state` and `dout`, and perhaps `dlse`.
+pub struct SavedArrays<'py>([Operand<'py>; 3], Option<Operand<'py>>);
+
+impl<'py> SavedArrays<'py> {
+    pub fn new(call: &Call<'py>, [out, state, dout, dlse]: &[Array<'py>; 4]) -> PyResult<Self> {
+        let out = required(call, "out", FLOATS, out)?;
+        let state = required(call, "state", FLOAT32, state)?;
+        let dout = required(call, "dout", FLOATS, dout)?;
+        Ok(Self([out, state, dout], Operand::beside(call.q(), "dlse", FLOAT32, dlse)?))
+    }
+
+    pub fn view(&self) -> PyResult<Saved<'_>> {
+        let [out, state, dout] = self.0.each_ref().map(|x| x.whole().raised_to(4).view());
+        let saved = Saved::new(out?, state?, dout?);
+        Ok(match &self.1 {
+            Some(dlse) => saved.dlse(dlse.whole().raised_to(3).view()?),
+            None => saved,
+        })
+    }
+}
+
 #[pyfunction]
 pub fn backward<'py>(
     arrays: &Bound<'py, PyTuple>,
     settings: Settings,
-    saved: (Array<'py>, Array<'py>, Array<'py>, Array<'py>),
+    saved: [Array<'py>; 4],
     gradients: [Array<'py>; 5],
     queue: Queue<'py>,
 ) -> PyResult<()> {
     without_panic(|| {
-        let (call, (out, state, dout, dlse)) = (Call::new(arrays, settings)?, saved);
-        let out = required(&call, "out", FLOATS, &out)?;
-        let state = required(&call, "state", FLOAT32, &state)?;
-        let dout = required(&call, "dout", FLOATS, &dout)?;
-        let dlse = Operand::beside(call.q(), "dlse", FLOAT32, &dlse)?;
-        let [out, state, dout] = [&out, &state, &dout].map(|x| x.whole().raised_to(4).view());
-        let mut saved = Saved::new(out?, state?, dout?);
-        if let Some(dlse) = &dlse {
-            saved = saved.dlse(dlse.whole().raised_to(3).view()?);
-        }
-
+        let call = Call::new(arrays, settings)?;
+        let saved = SavedArrays::new(&call, &saved)?;
         let [dq, dk, dv, dbias, dsinks] = gradients;
         let inputs = Inputs::new([dq, dk, dv])?;
         let dbias = Operand::beside(call.q(), "dbias", FLOATS, &dbias)?;
         let dsinks = Operand::beside(call.q(), "dsinks", FLOAT32, &dsinks)?;
         // SAFETY: these arrays are new, and the parts of a stack are disjoint.
         let [dq, dk, dv] = inputs.parts()?.map(|part| unsafe { part.view_mut() });
-        let mut pass = Backward::new(saved, dq?, dk?, dv?);
+        let mut pass = Backward::new(saved.view()?, dq?, dk?, dv?);
         if let Some(dbias) = &dbias {
             pass = pass.dbias(result(dbias, 4)?);
         }
@@ -92,10 +103,6 @@ pub fn required<'py>(
     array: &Array<'py>,
 ) -> PyResult<Operand<'py>> {
     Operand::beside(call.q(), name, kind, array)?.ok_or_else(|| missing(name))
-}
-
-fn missing(name: &str) -> PyErr {
-    invalid::<PyTypeError>(name, "it is None", "pass an array")
 }
 
 pub fn result<'a>(operand: &'a Operand, rank: usize) -> PyResult<TensorViewMut<'a>> {

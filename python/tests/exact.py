@@ -51,13 +51,14 @@ def widened(tensor):
     return tensor.detach().double().requires_grad_(tensor.requires_grad)
 
 
-def assert_close(got, exact):
-    """Within two floors in 16 bits, and 1e-5 in fp32."""
+def assert_close(got, exact, floors=2):
+    """Within some floors in 16 bits, and 1e-5 in fp32."""
     assert got.shape == exact.shape
     got, exact = got.detach(), exact.detach()
     floor = (exact.to(got.dtype).double() - exact).norm()
-    limit = 1e-5 * exact.norm() if got.dtype == torch.float32 else 2 * floor
-    assert (got.double() - exact).norm() <= limit
+    limit = 1e-5 * exact.norm() if got.dtype == torch.float32 else floors * floor
+    error = (got.double() - exact).norm()
+    assert error <= limit, f"{error} is above {limit}"
 
 
 def assert_both_passes(ours, exact, *inputs):

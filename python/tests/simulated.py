@@ -52,10 +52,10 @@ class Array:
     """Has the two methods of DLPack, and nothing else that an array usually has."""
 
     def __init__(self, gpu, tensor):
-        address = gpu.make("allocate", tensor.nbytes)
-        memory = (ctypes.c_char * tensor.nbytes).from_address(address)
-        self.gpu = gpu
-        self.host = torch.frombuffer(memory, dtype=tensor.dtype).view(tensor.shape)
+        size = max(tensor.nbytes, tensor.itemsize)
+        memory = (ctypes.c_char * size).from_address(gpu.make("allocate", size))
+        elements = torch.frombuffer(memory, dtype=tensor.dtype)
+        self.gpu, self.host = gpu, elements[: tensor.numel()].view(tensor.shape)
         self.host.copy_(tensor.detach())
 
     def __dlpack_device__(self):

@@ -10,7 +10,13 @@ import pytest
 import torch
 from exact import assert_close, indices
 
-from flash_attn_hip import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache, ops
+from flash_attn_hip import (
+    _lending,
+    _operators,
+    flash_attn_func,
+    flash_attn_varlen_func,
+    flash_attn_with_kvcache,
+)
 from flash_attn_hip._call import Call, Inference
 
 FP8 = [torch.float8_e4m3fn, torch.float8_e4m3fnuz]
@@ -166,8 +172,8 @@ def test_opcheck(device):
         Inference(indices(3, 5), is_cached=True),
         (*[None] * 9, 0.0, None, 0.0, True, -1, -1, False, False),
     )
-    torch.library.opcheck(ops.append, (*cache, *extras, *Call(q, k, v, *rest)))
-    torch.library.opcheck(ops.infer, (*extras, *Call(q, *cache, *rest)))
+    torch.library.opcheck(_operators.append, (*cache, *extras, *Call(q, k, v, *rest)))
+    torch.library.opcheck(_operators.infer, (*extras, *Call(q, *cache, *rest)))
 
 
 def test_autograd_is_left_out_but_not_misled(device):
@@ -194,7 +200,7 @@ def test_fp8_where_pytorch_cannot_export_it(device, monkeypatch):
     q, *cache = tokens(9)
     cache = [x.to(FP8[1]) for x in cache]
     expected = flash_attn_with_kvcache(q, *cache)
-    monkeypatch.setattr(ops, "to_dlpack", export)
+    monkeypatch.setattr(_lending, "to_dlpack", export)
     assert torch.equal(flash_attn_with_kvcache(q, *cache), expected)
 
 

@@ -34,7 +34,8 @@ def test_both_passes(dtype):
 
     output = ours.forward(*map(array, inputs), bias=array(bias), sinks=array(sinks), **options)
     assert_same((output.out, output.lse), (expected.out, expected.lse))
-    assert_same(ours.backward(output, array(dout), dlse=array(dlse)), gradients)
+    got = ours.backward(output, array(dout), dlse=array(dlse))
+    assert_same((got.dq, got.dk, got.dv, got.dbias, got.dsinks), gradients)
     assert ours.backward(output, array(dout), with_dbias=False).dbias is None
 
 

@@ -8,7 +8,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
 import flash_attn_hip as ours
-from flash_attn_hip import flash_attn_func, ops
+from flash_attn_hip import _operators, flash_attn_func
 from flash_attn_hip._call import Call
 
 pytestmark = pytest.mark.usefixtures("device")
@@ -40,15 +40,15 @@ CALLS = {
 @pytest.mark.parametrize("name", CALLS)
 def test_opcheck(name):
     arguments = CALLS[name]()
-    torch.library.opcheck(ops.forward, tuple(arguments))
+    torch.library.opcheck(_operators.forward, tuple(arguments))
     arguments = [x.detach() if isinstance(x, torch.Tensor) else x for x in arguments]
-    out, lse, state = ops.forward(*arguments)
+    out, lse, state = _operators.forward(*arguments)
     saved = out, state, torch.randn_like(out), torch.randn_like(lse)
-    torch.library.opcheck(ops.backward, (*saved, True, *arguments))
+    torch.library.opcheck(_operators.backward, (*saved, True, *arguments))
 
 
 def test_opcheck_of_the_mask():
-    torch.library.opcheck(ops.dropout_mask, (torch.tensor([7]), 0.5, [2, 3, 4, 5]))
+    torch.library.opcheck(_operators.dropout_mask, (torch.tensor([7]), 0.5, [2, 3, 4, 5]))
 
 
 def results(function, *inputs, seed=0):
@@ -145,7 +145,8 @@ def test_the_explicit_passes_agree_with_autograd():
     output = ours.forward(*inputs, dropout_p=0.5, seed=2**64 - 1)
     dout = torch.randn_like(output.out)
     with torch.no_grad():
-        assert_same(ours.backward(output, dout)[:3], torch.autograd.grad(output.out, inputs, dout))
+        got = ours.backward(output, dout)
+        assert_same((got.dq, got.dk, got.dv), torch.autograd.grad(output.out, inputs, dout))
 
 
 def test_calls_without_gradients_are_still_seen_by_whatever_watches():
