@@ -9,6 +9,8 @@ mod compiler;
 mod embed;
 #[path = "src/gpu/installed.rs"]
 mod installed;
+#[path = "build/search.rs"]
+mod search;
 #[path = "build/selection.rs"]
 mod selection;
 #[path = "build/sources.rs"]
@@ -53,7 +55,7 @@ fn build() -> Result<()> {
     let compilers = if targets.is_empty() {
         Vec::new()
     } else {
-        Compiler::find_all(setting("FLASH_ATTN_HIP_CLANG"), setting("ROCM_PATH"))?
+        search::compilers(setting("FLASH_ATTN_HIP_CLANG"), setting("ROCM_PATH"))?
     };
     let (mut skipped, mut first_failure) = (Vec::new(), None);
     for target in &targets {
@@ -74,7 +76,7 @@ fn build() -> Result<()> {
         let advice = no_compiler(&skipped, &compilers, first_failure);
         let warning = format!("building without some GPU kernels; the CPU works. {advice}");
         warning.lines().for_each(|line| println!("cargo::warning={line}"));
-        compiler::rerun_when_one_is_installed();
+        search::rerun_when_one_is_installed();
     }
 
     let threads = env::var("NUM_JOBS").ok().and_then(|jobs| jobs.parse().ok()).unwrap_or(1);

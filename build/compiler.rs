@@ -1,10 +1,9 @@
-//! Finding a clang that targets GPUs, and running it. `tests/machine_code.rs` includes this
-//! file too.
+//! Running a clang that targets GPUs. `tests/machine_code.rs` includes this file too.
 
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::Command;
-use std::{env, fmt, fs};
+use std::{fmt, fs};
 
 use crate::sources;
 use crate::table::{Unit, Utility, Vendor};
@@ -38,28 +37,10 @@ pub struct Compiler {
     is_zig: bool,
     /// The first line of `--version`.
     version: String,
-    major: u32,
+    pub major: u32,
 }
 
 impl Compiler {
-    /// The `named` compiler, or those on this machine, best first: ROCm's, the system's, zig's.
-    pub fn find_all(named: Option<String>, rocm_path: Option<String>) -> Result<Vec<Self>> {
-        if let Some(path) = named {
-            let is_zig = Path::new(&path)
-                .file_name()
-                .is_some_and(|name| name == "zig" || name == "python-zig");
-            let wrong =
-                || format!("FLASH_ATTN_HIP_CLANG is {path:?}, which is no clang and no zig");
-            return Ok(vec![Self::identify(&[&path], is_zig).ok_or_else(wrong)?]);
-        }
-        let rocm = rocm_path.into_iter().chain(["/opt/rocm".into()]).flat_map(|root| {
-            ["llvm/bin/clang", "lib/llvm/bin/clang"].map(|clang| format!("{root}/{clang}"))
-        });
-        let clangs = rocm.chain(system_clangs()).filter_map(|path| Self::identify(&[&path], false));
-        let zigs: [&[&str]; 3] = [&["python3", "-m", "ziglang"], &["python-zig"], &["zig"]];
-        Ok(clangs.chain(zigs.iter().find_map(|zig| Self::identify(zig, true))).collect())
-    }
-
     pub fn is_new_enough(&self, target: &Target) -> bool {
         self.major >= target.oldest_clang()
     }
@@ -139,34 +120,6 @@ impl fmt::Display for Compiler {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "`{}` (clang {})", self.launcher.join(" "), self.major)
     }
-}
-
-/// Has Cargo run this script again once a program appears on the `PATH`.
-pub fn rerun_when_one_is_installed() {
-    println!("cargo::rerun-if-env-changed=PATH");
-    for folder in search_path().filter(|folder| folder.ends_with("bin") && folder.is_dir()) {
-        println!("cargo::rerun-if-changed={}", folder.display());
-    }
-}
-
-/// `clang` and every `clang-N` on the `PATH`, newest first.
-fn system_clangs() -> Vec<String> {
-    let mut versions: Vec<u32> = search_path()
-        .flat_map(|folder| fs::read_dir(folder).into_iter().flatten().flatten())
-        .filter_map(|entry| entry.file_name().to_str()?.strip_prefix("clang-")?.parse().ok())
-        .collect();
-    versions.sort_unstable();
-    versions.dedup();
-    versions
-        .iter()
-        .rev()
-        .map(|version| format!("clang-{version}"))
-        .chain(["clang".into()])
-        .collect()
-}
-
-fn search_path() -> impl Iterator<Item = PathBuf> {
-    env::split_paths(&env::var_os("PATH").unwrap_or_default()).collect::<Vec<_>>().into_iter()
 }
 
 /// The standard output of a command that succeeds.

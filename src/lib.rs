@@ -62,6 +62,7 @@
 //! [`Stream::from_raw`], [`TensorView::from_raw`] and [`TensorViewMut::from_raw`] wrap a
 //! framework's stream and device pointers. With a workspace of [`Attention::workspace_size`] bytes,
 //! [`Attention::run_with_workspace`] then only queues kernels: it neither allocates nor waits.
+//! The example `raw_pointers` does that for both passes.
 //!
 //! # Parts of a sequence
 //!

@@ -9,6 +9,10 @@ use std::process::{Command, Output};
 use std::sync::{Mutex, PoisonError};
 use std::{env, fs};
 
+use flash_attn_hip::bf16;
+use flash_attn_hip::ndarray::Array4;
+use flash_attn_hip::reference::Reference;
+
 /// What the example prints, after the device.
 const RESULT: &str = "|out| = 63, |dq| = 12";
 
@@ -22,8 +26,12 @@ struct Build {
 impl Build {
     /// Builds and runs the example, on a machine without a GPU.
     fn example() -> Self {
+        Self::of_example("quickstart")
+    }
+
+    fn of_example(name: &str) -> Self {
         let mut command = Command::new(env!("CARGO"));
-        command.args(["run", "--locked", "--no-default-features", "--example", "quickstart"]);
+        command.args(["run", "--locked", "--no-default-features", "--example", name]);
         command
             .env("CARGO_TARGET_DIR", scratch().join("target"))
             .env("CARGO_PROFILE_DEV_OPT_LEVEL", "0");
@@ -136,6 +144,24 @@ fn the_ziglang_package_is_compiler_enough() {
 
 #[test]
 #[ignore = "builds the crate"]
+fn a_cluster_with_an_old_rocm_gets_the_newest_clang() {
+    let (rocm, used) = (scratch().join("rocm-5.7"), scratch().join("rocm-5.7/was-used"));
+    fs::create_dir_all(rocm.join("llvm/bin")).unwrap();
+    let version = r#"[ "$1" = --version ] && echo "AMD clang version 17.0.0" && exit"#;
+    write_script(
+        &rocm.join("llvm/bin/clang"),
+        &format!("{version}\n: >'{}'; exit 1", used.display()),
+    );
+    let _ = fs::remove_file(&used);
+    if common::simulated("gfx90a").is_some() {
+        let build = Build::example().env("ROCM_PATH", rocm).env("FLASH_ATTN_HIP_ARCHS", "gfx90a");
+        build.on_simulated("gfx90a").expect(true, &["on hip:0", RESULT]);
+        assert!(!used.exists());
+    }
+}
+
+#[test]
+#[ignore = "builds the crate"]
 fn bad_settings_are_errors_that_name_them() {
     let archs = Build::example().env("FLASH_ATTN_HIP_ARCHS", "gfx90a,mi250");
     archs.expect(false, &["FLASH_ATTN_HIP_ARCHS names \"mi250\"", "gfx1101"]);
@@ -156,6 +182,29 @@ fn a_compiler_that_fails_is_quoted() {
     build()
         .env("FLASH_ATTN_HIP_ARCHS", "gfx90a")
         .expect(false, &["No compiler here can build gfx90a", "error: the disk is full"]);
+}
+
+#[test]
+#[ignore = "builds the crate"]
+fn the_example_of_raw_pointers_agrees_with_float64() {
+    // Its inputs, which lie heads first.
+    let [q, k, v, dout] = [0.1, 0.2, 0.3, 0.4].map(|frequency: f32| {
+        let wave = (0..2 * 64 * 64).map(|index| bf16::from_f32((frequency * index as f32).sin()));
+        let wave = Array4::from_shape_vec((1, 2, 64, 64), wave.map(f64::from).collect());
+        wave.unwrap().permuted_axes([0, 2, 1, 3])
+    });
+    let exact = Reference::new(q.view(), k.view(), v.view()).unwrap().causal(true);
+    let (out, gradients) = (exact.forward().out, exact.backward(dout.view()).unwrap());
+    if common::simulated("gfx90a").is_some() {
+        let build = Build::of_example("raw_pointers").env("FLASH_ATTN_HIP_ARCHS", "gfx90a");
+        let (_, log) = build.on_simulated("gfx90a").run();
+        let norms = log.lines().filter_map(|line| line.split_once("| = ")?.1.parse().ok());
+        let norms: Vec<f64> = norms.collect();
+        assert_eq!(norms.len(), 4, "{log}");
+        for (norm, exact) in norms.iter().zip([out, gradients.dq, gradients.dk, gradients.dv]) {
+            assert!((norm / exact.pow2().sum().sqrt() - 1.0).abs() < 0.005, "{log}");
+        }
+    }
 }
 
 #[test]
