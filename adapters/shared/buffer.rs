@@ -58,7 +58,7 @@ impl Buffer {
             DType::BF16 => zeros(shape).map(Elements::BF16),
             _ => zeros(shape).map(Elements::F32),
         };
-        let elements = elements.ok_or_else(|| Error::OutOfMemory(shape.into()))?;
+        let elements = elements.ok_or_else(|| Error::OutOfMemory { shape: shape.into() })?;
         Ok(Self { shape: shape.into(), elements })
     }
 

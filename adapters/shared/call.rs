@@ -7,7 +7,7 @@ use flash_attn_hip::{Attention, Backward, DType, Device, Forward, Saved, Stream,
 use super::settings::Settings;
 use super::{Buffer, Error};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Input {
     Query,
     Key,

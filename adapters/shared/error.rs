@@ -23,8 +23,12 @@ pub enum Error {
     },
 
     /// A result could not be allocated.
-    #[error("out of memory for a result of the shape {0:?}; free some, or use smaller tensors")]
-    OutOfMemory(Vec<usize>),
+    #[error("out of memory for a result of the shape {shape:?}; free some, or use less")]
+    #[non_exhaustive]
+    OutOfMemory {
+        /// The shape of the result.
+        shape: Vec<usize>,
+    },
 }
 
 impl Error {

@@ -6,7 +6,7 @@ mod storage;
 
 use burn::backend::DispatchTensor;
 use burn::tensor::{Bool, DType, FloatDType, Int, Tensor};
-pub use flash_attn_hip::Alignment;
+pub use flash_attn_hip::{self, Alignment};
 pub use shared::Error;
 use shared::{Call, Input};
 

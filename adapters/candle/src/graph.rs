@@ -9,23 +9,23 @@
 //! ```
 //!
 //! Going back, each `Emit` leaves its gradient with the [`Record`], the last `Link` runs the fused
-//! pass, and each `Link` collects the gradient of its input.
+//! pass, and each `Link` collects the gradient of its input. The gradient of the chain carries the
+//! [`Tickets`] for what was left, since several traversals of one graph can be under way at once.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
-use std::thread::{self, ThreadId};
 
 use candle_core::{CpuStorage, CustomOp1, CustomOp2, Device, Error, Layout, Result, Shape, Tensor};
 use flash_attn_hip::Saved;
 
 use crate::shared::{Buffer, Call, DIFFERENTIABLE, Input};
-use crate::storage::{Locked, into_storage, into_tensor, with_views};
+use crate::storage::{Locked, into_storage, into_tensor};
 
 const NAME: &str = "flash-attn-hip";
 
 /// Runs the forward pass, and returns the output and the log-sum-exp.
 pub fn record(call: Call<Tensor>) -> Result<(Tensor, Tensor)> {
-    let [out, lse, state] = with_views(&call, |views| views.forward())?;
+    let [out, lse, state] = Locked::new(call.tensors.values()).views(&call)?.forward()?;
     let is_tracked = |input: &Input| call.tensors.get(input).is_some_and(Tensor::track_op);
     let tracked: Vec<_> = DIFFERENTIABLE.into_iter().filter(is_tracked).collect();
     if tracked.is_empty() {
@@ -35,7 +35,7 @@ pub fn record(call: Call<Tensor>) -> Result<(Tensor, Tensor)> {
         Record { call, tracked, state, out: OnceLock::new(), in_transit: Mutex::default() };
     let record = Arc::new(record);
 
-    let mut chain = Tensor::new(&[0f32; 2], &Device::Cpu)?;
+    let mut chain = Tensor::new(&[0f64; 2], &Device::Cpu)?;
     for &input in &record.tracked {
         let link = Link { record: record.clone(), input };
         chain = chain.apply_op2(&record.call.tensors[&input], link)?;
@@ -54,41 +54,37 @@ struct Record {
     tracked: Vec<Input>,
     state: Buffer,
     out: OnceLock<Tensor>,
-    /// Several threads may go back through one graph at once.
-    in_transit: Mutex<HashMap<ThreadId, InTransit>>,
+    in_transit: Mutex<InTransit>,
 }
+
+/// For the gradients of the output and the log-sum-exp. 0 stands for none.
+type Tickets = [u64; 2];
 
 #[derive(Default)]
 struct InTransit {
-    of_results: [Option<Tensor>; 2],
-    of_inputs: BTreeMap<Input, Buffer>,
+    last_ticket: u64,
+    of_results: HashMap<u64, Tensor>,
+    of_inputs: HashMap<(Tickets, Input), Buffer>,
 }
 
 impl Record {
-    fn in_transit<T>(&self, exchange: impl FnOnce(&mut InTransit) -> T) -> T {
-        exchange(lock(&self.in_transit).entry(thread::current().id()).or_default())
-    }
-
-    /// `arrived` is not 0 for each result that this traversal has left a gradient for. Any other
-    /// is a leftover of one that failed on its way.
-    fn run_backward(&self, arrived: &[f32]) -> Result<()> {
-        let take = |index: usize| {
-            self.in_transit(|x| x.of_results[index].take()).filter(|_| arrived[index] != 0.0)
-        };
+    fn run_backward(&self, tickets: Tickets) -> Result<()> {
+        let [dout, dlse] = tickets.map(|ticket| lock(&self.in_transit).of_results.remove(&ticket));
         let out = self.out.get().ok_or_else(out_of_order)?;
-        let (dout, dlse) = (take(0).map_or_else(|| out.zeros_like(), Ok)?, take(1));
+        let dout = dout.map_or_else(|| out.zeros_like(), Ok)?;
 
-        let locked = |tensor| Locked::new(Input::Query, tensor);
-        let (out, dout, dlse) = (locked(out), locked(&dout), dlse.as_ref().map(locked));
-        let mut gradients = with_views(&self.call, |views| {
-            let mut saved = Saved::new(out.view()?, self.state.view(), dout.view()?);
-            if let Some(dlse) = &dlse {
-                saved = saved.dlse(dlse.view()?);
+        let locked = Locked::new(self.call.tensors.values().chain([out, &dout]).chain(&dlse));
+        let result = |tensor| locked.view(Input::Query, tensor);
+        let mut saved = Saved::new(result(out)?, self.state.view(), result(&dout)?);
+        if let Some(dlse) = &dlse {
+            saved = saved.dlse(result(dlse)?);
+        }
+        let is_tracked = |input| self.tracked.contains(&input);
+        for (input, gradient) in locked.views(&self.call)?.backward(saved, is_tracked)? {
+            if is_tracked(input) {
+                lock(&self.in_transit).of_inputs.insert((tickets, input), gradient);
             }
-            views.backward(saved, |input| self.tracked.contains(&input))
-        })?;
-        gradients.retain(|input, _| self.tracked.contains(input));
-        self.in_transit(|x| x.of_inputs = gradients);
+        }
         Ok(())
     }
 }
@@ -118,13 +114,15 @@ impl CustomOp2 for Link {
         _: &Tensor,
         _: &Tensor,
         _: &Tensor,
-        arrived: &Tensor,
+        carried: &Tensor,
     ) -> Result<(Option<Tensor>, Option<Tensor>)> {
+        let numbers: Vec<f64> = carried.to_vec1()?;
+        let tickets = [0, 1].map(|index| numbers[index] as u64);
         if self.record.tracked.last() == Some(&self.input) {
-            self.record.run_backward(&arrived.to_vec1()?)?;
+            self.record.run_backward(tickets)?;
         }
-        let gradient = self.record.in_transit(|x| x.of_inputs.remove(&self.input));
-        Ok((Some(arrived.clone()), Some(into_tensor(gradient.ok_or_else(out_of_order)?))))
+        let gradient = lock(&self.record.in_transit).of_inputs.remove(&(tickets, self.input));
+        Ok((Some(carried.clone()), Some(into_tensor(gradient.ok_or_else(out_of_order)?))))
     }
 }
 
@@ -150,10 +148,12 @@ impl CustomOp1 for Emit {
             let fix = "unset CANDLE_GRAD_DO_NOT_DETACH, or use unfused attention";
             return Err(Error::msg(format!("{NAME} has no second derivative; {fix}")));
         }
-        self.record.in_transit(|x| x.of_results[self.index] = Some(gradient.clone()));
-        let mut arrived = [0f32; 2];
-        arrived[self.index] = 1.0;
-        Tensor::new(&arrived, &Device::Cpu).map(Some)
+        let InTransit { last_ticket, of_results, .. } = &mut *lock(&self.record.in_transit);
+        *last_ticket += 1;
+        of_results.insert(*last_ticket, gradient.clone());
+        let mut carried = [0f64; 2];
+        carried[self.index] = *last_ticket as f64;
+        Tensor::new(&carried, &Device::Cpu).map(Some)
     }
 }
 

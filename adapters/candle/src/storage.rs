@@ -1,33 +1,44 @@
 //! candle's storage as views, and results as its storage. Neither way copies.
 
-use std::convert::Infallible;
+use std::collections::{BTreeMap, HashMap};
+use std::ptr;
 
 use candle_core::op::BackpropOp;
-use candle_core::{CpuStorage, Layout, Shape, Storage, StorageRef, Tensor};
+use candle_core::{CpuStorage, Layout, Shape, Storage, StorageRef, Tensor, TensorId};
 use flash_attn_hip::TensorView;
 
 use crate::shared::{self, Buffer, Call, Elements, Error, Input};
 
-/// A tensor that nothing can write meanwhile.
-pub struct Locked<'a>(Input, StorageRef<'a>, &'a Layout);
-
-impl<'a> Locked<'a> {
-    pub fn new(input: Input, tensor: &'a Tensor) -> Self {
-        let (storage, layout) = tensor.storage_and_layout();
-        Self(input, storage, layout)
-    }
-
-    pub fn view(&self) -> Result<TensorView<'_>, Error> {
-        view(self.0, &self.1, self.2)
-    }
+/// Tensors that nothing can write meanwhile.
+///
+/// Each storage is locked once, since a second lock would wait behind a writer that waits for the
+/// first. They are locked in the order of their addresses.
+pub struct Locked<'a> {
+    addresses: HashMap<TensorId, *const Storage>,
+    storages: BTreeMap<*const Storage, StorageRef<'a>>,
 }
 
-pub fn with_views<T>(
-    call: &Call<Tensor>,
-    run: impl FnOnce(&Call<TensorView>) -> Result<T, Error>,
-) -> Result<T, Error> {
-    let Ok(locked) = call.try_map(|input, tensor| Ok::<_, Infallible>(Locked::new(input, tensor)));
-    run(&locked.try_map(|_, tensor| tensor.view())?)
+impl<'a> Locked<'a> {
+    pub fn new(tensors: impl Iterator<Item = &'a Tensor>) -> Self {
+        let lock = |tensor: &'a Tensor| tensor.storage_and_layout().0;
+        let (mut addresses, mut distinct) = (HashMap::new(), BTreeMap::new());
+        for tensor in tensors {
+            let address = ptr::from_ref::<Storage>(&lock(tensor));
+            addresses.insert(tensor.id(), address);
+            distinct.insert(address, tensor);
+        }
+        let storages = distinct.into_iter().map(|(address, tensor)| (address, lock(tensor)));
+        Self { addresses, storages: storages.collect() }
+    }
+
+    /// `tensor` must be one of them.
+    pub fn view(&self, input: Input, tensor: &Tensor) -> Result<TensorView<'_>, Error> {
+        view(input, &self.storages[&self.addresses[&tensor.id()]], tensor.layout())
+    }
+
+    pub fn views(&self, call: &Call<Tensor>) -> Result<Call<TensorView<'_>>, Error> {
+        call.try_map(|input, tensor| self.view(input, tensor))
+    }
 }
 
 fn view<'a>(input: Input, storage: &'a Storage, layout: &Layout) -> Result<TensorView<'a>, Error> {

@@ -85,6 +85,36 @@ fn a_failed_backward_pass_leaves_nothing_behind() -> Result<()> {
     Ok(())
 }
 
+/// Goes back through another loss in the middle of a traversal, as a `rayon` thread may.
+struct Interruption(Tensor);
+
+impl CustomOp1 for Interruption {
+    fn name(&self) -> &'static str {
+        "interruption"
+    }
+
+    fn cpu_fwd(&self, storage: &CpuStorage, layout: &Layout) -> Result<(CpuStorage, Shape)> {
+        WithoutBackward.cpu_fwd(storage, layout)
+    }
+
+    fn bwd(&self, _: &Tensor, _: &Tensor, gradient: &Tensor) -> Result<Option<Tensor>> {
+        self.0.backward().map(|_| Some(gradient.clone()))
+    }
+}
+
+#[test]
+fn one_thread_may_go_back_through_one_graph_twice_at_once() -> Result<()> {
+    let x = variable([1, 9, 2, 8]);
+    let (out, lse) = Attention::new(&x, &x, &x).forward_with_lse()?;
+    let (of_out, of_lse) = (out.sum_all()?, lse.sum_all()?);
+    let expected = gradient(&(&of_out + &of_lse)?, &x);
+    let interrupted = out.apply_op1(Interruption(lse.sqr()?.sum_all()?))?.sum_all()?;
+    for loss in [(&interrupted + &of_lse)?, (&of_lse + &interrupted)?] {
+        assert_eq!(gradient(&loss, &x), expected);
+    }
+    Ok(())
+}
+
 #[test]
 fn empty_tensors_work() -> Result<()> {
     let x = variable([1, 9, 2, 8]);
