@@ -70,7 +70,8 @@ def main() -> None:
     """Print rank 0's figures."""
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--tokens", type=int, default=8192, help="default: %(default)s")
-    tokens, on_gpu = parser.parse_args().tokens, torch.cuda.is_available()
+    tokens = parser.parse_args().tokens
+    on_gpu = torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"])
     if on_gpu:
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
         torch.set_default_device("cuda")
@@ -82,7 +83,8 @@ def main() -> None:
     for attend in ring_attention, ulysses_attention:
         seconds, peak = measure(attend, tokens, on_gpu)
         if dist.get_rank() == 0:
-            print(f"{attend.__name__}: {seconds:.3g} s, {peak / 2**20:.0f} MiB")
+            device = "GPUs" if on_gpu else "the CPU"
+            print(f"{attend.__name__} on {device}: {seconds:.3g} s, {peak / 2**20:.0f} MiB")
     dist.destroy_process_group()
 
 

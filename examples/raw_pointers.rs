@@ -78,9 +78,10 @@ struct Allocation {
 }
 
 impl Allocation {
-    /// `strides` must be those of a dense tensor, with its axes in any order.
     fn new(hip: &Framework, dtype: DType, shape: &[usize], strides: &[usize]) -> Result<Self> {
-        let data = hip.allocate(shape.iter().product::<usize>() * dtype.size())?;
+        let reach = |(size, stride): (&usize, &usize)| size.saturating_sub(1) * stride;
+        let last: usize = shape.iter().zip(strides).map(reach).sum();
+        let data = hip.allocate((last + 1) * dtype.size())?;
         let strides = strides.iter().map(|stride| stride.cast_signed()).collect();
         Ok(Self { data, dtype, shape: shape.into(), strides })
     }
@@ -137,7 +138,7 @@ impl Framework {
     fn allocate(&self, bytes: usize) -> Result<Pointer> {
         let mut data = null_mut();
         // SAFETY: it writes only `data`.
-        unsafe { hip!(self.hip, hipMalloc(&mut data => &mut Pointer, bytes.max(1) => usize))? };
+        unsafe { hip!(self.hip, hipMalloc(&mut data => &mut Pointer, bytes => usize))? };
         Ok(data)
     }
 

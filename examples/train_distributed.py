@@ -2,7 +2,7 @@
 
     torchrun --standalone --nproc-per-node=2 examples/train_distributed.py
 
-Each rank takes one GPU, or runs on the CPU if PyTorch sees none.
+Each rank takes one GPU, or runs on the CPU if there are too few.
 """
 
 from __future__ import annotations
@@ -50,11 +50,12 @@ def main() -> None:
     arguments = parser.parse_args()
 
     device = torch.device("cpu")
-    if torch.cuda.is_available():
+    if torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"]):
         device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
         torch.cuda.set_device(device)
     # With gloo beside RCCL or NCCL, the ranks compare their calls without waiting for a GPU.
     dist.init_process_group("gloo" if device.type == "cpu" else "cpu:gloo,cuda:nccl")
+    print(f"rank {dist.get_rank()} runs on {device}")
 
     # The same seed gives every rank the same batches.
     torch.manual_seed(0)

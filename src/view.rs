@@ -39,7 +39,8 @@ impl<'a> TensorView<'a> {
     ///
     /// Every element that `shape` and `strides` reach from `data` must be initialised memory that
     /// `device` can read. Nothing may free or write it during `'a`, nor afterwards until the work
-    /// that was queued with this view has run.
+    /// that was queued with this view has run. Work on the call's own stream counts in the order in
+    /// which it was queued, here and for [`TensorViewMut::from_raw`].
     pub unsafe fn from_raw(
         device: DeviceId,
         data: *const c_void,

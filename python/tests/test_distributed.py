@@ -5,6 +5,7 @@ import pytest
 import simulated
 import torch
 import torch.distributed as dist
+import torch.distributed._functional_collectives as collectives
 from cluster import on_ranks
 from torch.utils.checkpoint import checkpoint
 
@@ -177,6 +178,19 @@ def test_autocast_checkpoints_and_compiling_change_no_bit(attend):
         torch.compile(under_autocast, backend="aot_eager"),
     ):
         assert all(map(torch.equal, both_passes(function), expected))
+
+
+@both
+@on_ranks(2)
+def test_results_of_asynchronous_collectives_are_taken(attend):
+    def both_passes(prepare):
+        x = torch.randn(1, 8, 2, 8, generator=torch.Generator().manual_seed(0))
+        q = prepare(x).requires_grad_()
+        out = attend(q, prepare(x), prepare(x), causal=True)
+        return out, *torch.autograd.grad(out, q, prepare(x))
+
+    lazy = both_passes(lambda x: collectives.all_reduce(x, "max", dist.group.WORLD))
+    assert all(map(torch.equal, lazy, both_passes(torch.clone)))
 
 
 @on_ranks(2, 4)

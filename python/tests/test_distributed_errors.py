@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from cluster import on_ranks
+from torch._subclasses import FakeTensorMode
 
 from flash_attn_hip.distributed import ring_attention, shard, ulysses_attention, unshard
 
@@ -39,6 +40,7 @@ def test_one_odd_rank_is_an_error_on_all(attend):
         ({"q": ones()[0]}, ValueError, "invalid `q`: its shape is [8, 4, 16]"),
         ({"q": ones(dim=300), "k": ones(dim=300)}, RuntimeError, "the head dim is 300"),
         ({"k": ones().numpy()}, TypeError, "invalid `k`: it is a ndarray"),
+        ({"k": FakeTensorMode().from_tensor(ones())}, TypeError, "`k`: it is a FakeTensor; pass"),
         ({"k": ones().double()}, TypeError, "invalid `k`: it is float64"),
         ({"q": ones().to(torch.float8_e4m3fn)}, TypeError, "`q`: it is torch.float8_e4m3fn"),
         ({"q": ones(device="meta")}, ValueError, "invalid `q`: it is on meta, and the group has"),

@@ -56,7 +56,7 @@ def ring_attention(
         return_lse: Returns `(out, lse)`, both differentiable. The LSE is
             `(batch, heads, queries / ranks)`.
     """
-    ranks = Group(group)
+    ranks = Group(group, q)
     options = dropout_p, softmax_scale, softcap, causal, window_size
     call = agree_on_call(ranks, "ring_attention", (q, k, v, sinks, None), options)
     out, lse = Ring.apply(ranks, *call)
@@ -84,7 +84,7 @@ def ulysses_attention(
     The number of ranks must divide the query heads. There may be any number of key heads.
     `alibi_slopes` are those of all heads, and the same on every rank.
     """
-    ranks = Group(group)
+    ranks = Group(group, q)
     options = dropout_p, softmax_scale, softcap, causal, window_size
     call = agree_on_call(ranks, "ulysses_attention", (q, k, v, sinks, alibi_slopes), options)
     check_heads(ranks, call)

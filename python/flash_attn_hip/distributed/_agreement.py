@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from .. import _tensors
-from .._arguments import settings
+from .._arguments import require, settings
 from .._call import ARRAYS, NATIVE, Call, invalid, result_shapes
 from ._group import Group
 
@@ -54,6 +54,20 @@ def check_tensor(name: str, value: object) -> None:
         raise TypeError(invalid(name, f"it is a {type(value).__name__}", "pass a PyTorch tensor"))
 
 
+def with_own_memory(name: str, tensor: Tensor) -> Tensor:
+    """Resolve a lazy tensor, such as the result of an asynchronous collective."""
+    check_tensor(name, tensor)
+    tensor = tensor.clone() if _is_wrapper(tensor) else tensor.resolve_neg()
+    if _is_wrapper(tensor):
+        fix = "pass a plain tensor, such as that of `to_local()`"
+        raise TypeError(invalid(name, f"it is a {type(tensor).__name__}", fix))
+    return tensor
+
+
+def _is_wrapper(tensor: Tensor) -> bool:
+    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
 def describe(tensor: Tensor | None) -> str:
     """Say all that must be the same on every rank."""
     return (
@@ -68,23 +82,25 @@ def agree_on_call(
     options: tuple[float, float | None, float, bool, tuple[int, int]],
 ) -> Call:
     """Check `q`, `k`, `v`, the sinks and the slopes on all ranks, and apply autocast."""
-    q, k, v, sinks, slopes = arrays
     with agreement(group, function) as described:
-        for name, tensor in zip("qkv", arrays, strict=False):
-            check_tensor(name, tensor)
+        names = "q", "k", "v", "sinks", "alibi_slopes"
+        require(names, arrays[:3])
+        given = [(name, x) for name, x in zip(names, arrays, strict=True) if x is not None]
+        present: dict[str, Any] = {name: with_own_memory(name, x) for name, x in given}
+        for name, tensor in present.items():
             group.check_carries(name, tensor)
             if tensor.is_floating_point() and tensor.element_size() == 1:
                 fix = "convert it to float16, bfloat16 or float32"
                 raise TypeError(invalid(name, f"it is {tensor.dtype}", fix))
+        q, k, v = (present[name] for name in "qkv")
         result_shapes("qkv", (q.shape, k.shape, v.shape), is_packed=False)
-        present = {"q": q, "k": k, "v": v, "sinks": sinks, "alibi_slopes": slopes}
         blank = Call._make([None] * ARRAYS + [*settings(*options, "bottom_right")])
         call = _tensors.prepare(blank._replace(**present))
         # Without queries a call does no work, but makes every check and follows autocast.
         trial = _tensors.output(call._replace(q=q[:, :0]))
         call = call._replace(q=q.to(trial.dtype), k=k.to(trial.dtype), v=v.to(trial.dtype))
 
-        described |= {name: describe(getattr(call, name)) for name in present}
+        described |= {name: describe(getattr(call, name)) for name in names}
         described |= zip(_OPTIONS, map(str, call[ARRAYS:NATIVE]), strict=False)
         # A rank that left out the backward pass would leave the others waiting in theirs.
         described["requires_grad"] = str(trial.requires_grad)

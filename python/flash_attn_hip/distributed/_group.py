@@ -12,9 +12,9 @@ from .._call import invalid
 
 
 class Group:
-    """A process group that this process belongs to."""
+    """A process group that this process belongs to, for a call on the device of `like`."""
 
-    def __init__(self, group: dist.ProcessGroup | None) -> None:
+    def __init__(self, group: dist.ProcessGroup | None, like: object) -> None:
         if not dist.is_initialized():
             fix = "call `torch.distributed.init_process_group` first"
             raise RuntimeError(invalid("group", "this process has no process group", fix))
@@ -25,6 +25,8 @@ class Group:
             fix = "pass a `ProcessGroup`, such as that of `DeviceMesh.get_group`"
             raise TypeError(invalid("group", f"it is a {type(group).__name__}", fix))
         self._group = group
+        # It need not be the current one, which NCCL would take.
+        self._gpu = like.device if isinstance(like, Tensor) and like.is_cuda else None
         self.rank, self.size = dist.get_rank(group), dist.get_world_size(group)
         self._backends = dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))
 
@@ -39,7 +41,7 @@ class Group:
     def gather_texts(self, text: bytes, size: int) -> list[bytes]:
         """Return each rank's text of up to `size` bytes. Only without gloo does a GPU carry it."""
         own = torch.frombuffer(bytearray(text.ljust(size)), dtype=torch.uint8)
-        gathered = self.gather(own if "cpu" in self._backends else own.cuda())
+        gathered = self.gather(own if "cpu" in self._backends else own.cuda(self._gpu))
         return [row.tobytes() for row in gathered.cpu().numpy()]
 
     def gather(self, tensor: Tensor) -> Tensor:
@@ -63,7 +65,8 @@ class Group:
         received = [tensor.new_empty(tensor.shape) for tensor in tensors]
         operations = [dist.P2POp(dist.isend, _bytes(x), following, self._group) for x in tensors]
         operations += [dist.P2POp(dist.irecv, _bytes(x), previous, self._group) for x in received]
-        requests = dist.batch_isend_irecv(operations)
+        with torch.cuda.device_of(tensors[0]):
+            requests = dist.batch_isend_irecv(operations)
 
         def wait() -> Sequence[Tensor]:
             while requests:

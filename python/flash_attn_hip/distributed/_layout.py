@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from .._call import invalid
-from ._agreement import agreement, check_tensor, describe
+from ._agreement import agreement, check_tensor, describe, with_own_memory
 from ._group import Group
 
 
@@ -57,7 +57,7 @@ def shard(x: Tensor, group: ProcessGroup | None = None, *, dim: int = 1) -> Tens
         group: The ranks that share the sequence; by default all.
         dim: The axis of the sequence, whose length the number of ranks must divide.
     """
-    ranks = Group(group)
+    ranks = Group(group, x)
     length = _length(x, dim)
     if length % ranks.size:
         reason = f"{ranks.size} ranks cannot share the {length} tokens of its axis {dim} evenly"
@@ -70,11 +70,12 @@ def unshard(x: Tensor, group: ProcessGroup | None = None, *, dim: int = 1) -> Te
     """Undo `shard`: gather the whole sequence, in its order, on every rank.
 
     The gradient of `x` is this rank's shard of the result's gradient. That is right if all ranks go
-    on to compute the same loss.
+    on to compute the same loss, and sum the gradients of the weights that came before.
     """
-    ranks = Group(group)
+    ranks = Group(group, x)
     with agreement(ranks, "unshard") as described:
         _length(x, dim)
+        x = with_own_memory("x", x)
         ranks.check_carries("x", x)
         described |= {"x": describe(x), "dim": str(dim % x.ndim)}
     whole: Tensor = _Unshard.apply(x, ranks, dim)

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from .._call import Call
 from . import _passes
+from ._agreement import with_own_memory
 from ._blocks import Block, blocks
 from ._function import restore, save, spread
 from ._group import Group
@@ -41,7 +42,8 @@ class Ring(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> Any:
         """Run both rounds."""
-        (group, call, out, state), (dout, dlse) = restore(context), gradients
+        group, call, out, state = restore(context)
+        dout, dlse = map(with_own_memory, ("dout", "dlse"), gradients)
         dq, row_terms = _query_round(group, call, (out, state, dout, dlse))
         dk, dv = _key_value_round(group, call, (state, dout, row_terms))
         dsinks = None
