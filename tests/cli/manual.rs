@@ -52,10 +52,11 @@ fn it_names_every_flag() {
 }
 
 #[test]
-fn it_lists_every_case() {
+fn the_page_of_cases_lists_every_case() {
+    let page = include_str!("../../docs/cases.md");
     for Case { name, catches, .. } in Case::all() {
         let is_its_row =
             |row: &str| row.starts_with(&format!("| `{name}` |")) && row.contains(catches);
-        assert!(MANUAL.lines().any(is_its_row), "docs/cli.md lacks {name}: {catches}");
+        assert!(page.lines().any(is_its_row), "docs/cases.md lacks {name}: {catches}");
     }
 }
