@@ -64,7 +64,8 @@ impl Runtime {
         let device = |chip| Device { chip, memory: Memory::default(), fault: None };
         Self {
             streams: (0..chips.len()).map(|device| (device, Stream::new(device))).collect(),
-            last_handle: chips.len(),
+            // Real runtimes reserve the stream handles 1 and 2.
+            last_handle: chips.len().max(2),
             devices: chips.into_iter().map(device).collect(),
             events: HashMap::new(),
             modules: HashMap::new(),
