@@ -29,9 +29,8 @@ def test_both_passes(gpu):
     assert output.out.__dlpack_device__() == (gpu.kind, gpu.index)
     assert_close(peek(output.out), expected)
     gradients = ours.backward(output, Array(gpu, dout))
-    for got, wanted in zip(
-        gradients[:3], torch.autograd.grad(expected, wide, dout.double()), strict=True
-    ):
+    expected = torch.autograd.grad(expected, wide, dout.double())
+    for got, wanted in zip((gradients.dq, gradients.dk, gradients.dv), expected, strict=True):
         assert_close(peek(got), wanted)
 
 
@@ -60,6 +59,9 @@ def test_the_fp8_forward_pass_and_its_refusal():
     out = peek(ours.flash_attn_func(*[Array(gpu, x)] * 3, **descales))
     expected = exact.attention(*[x.double() * 0.05] * 3)[0]
     assert out.dtype == torch.bfloat16 and (out - expected).norm() < 0.035 * expected.norm()
+    output = ours.forward(*[Array(gpu, x)] * 3)
+    with pytest.raises(ValueError, match="`output`: its inputs are in fp8; to train"):
+        ours.backward(output, output.out)
     with pytest.raises(RuntimeError, match="not gfx1101"):
         ours.flash_attn_func(*[Array(Gpu("gfx1101"), x)] * 3)
 

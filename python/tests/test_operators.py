@@ -47,6 +47,14 @@ def test_opcheck(name):
     torch.library.opcheck(_operators.backward, (*saved, True, *arguments))
 
 
+def test_an_option_without_its_partner_is_not_ignored():
+    x = torch.ones(4, 2, 8)
+    with pytest.raises(TypeError, match="`seed`: it is None"):
+        _operators.forward(*call(*[x[None]] * 3, dropout_p=0.5))
+    with pytest.raises(TypeError, match="`cu_seqlens_k`: it is None"):
+        _operators.forward(*call(x, x, x, cu_seqlens_q=indices(0, 4)))
+
+
 def test_opcheck_of_the_mask():
     torch.library.opcheck(_operators.dropout_mask, (torch.tensor([7]), 0.5, [2, 3, 4, 5]))
 
