@@ -1,27 +1,15 @@
 //! Which GPUs there are, which one is the default, and why there is none.
 
 use std::cmp::Reverse;
-use std::env;
 use std::io::ErrorKind;
 use std::path::Path;
 
 use super::runtime::{Runtime, named_library};
 use super::table::Vendor;
-use super::{catalog, chip, installed};
+use super::{catalog, chip, installed, visibility};
 use crate::{DeviceId, DeviceInfo, Error, Result};
 
 pub(super) const AMD_DRIVER: &str = "/dev/kfd";
-
-/// The variables that hide a vendor's GPUs. HIP obeys CUDA's too.
-pub(super) fn filters(vendor: Vendor) -> &'static [&'static str] {
-    const ALL: [&str; 4] = [
-        "CUDA_VISIBLE_DEVICES",
-        "HIP_VISIBLE_DEVICES",
-        "ROCR_VISIBLE_DEVICES",
-        "GPU_DEVICE_ORDINAL",
-    ];
-    if vendor == Vendor::Amd { &ALL } else { &ALL[..1] }
-}
 
 /// Every GPU. It is an error if the machine has some and the runtimes reach none.
 pub(crate) fn list() -> Result<Vec<DeviceInfo>> {
@@ -42,16 +30,11 @@ fn list_of(vendor: Vendor) -> Result<Vec<DeviceInfo>> {
         Vendor::Amd => Path::new(AMD_DRIVER).exists() && !installed::amd_archs().is_empty(),
         Vendor::Nvidia => installed::has_nvidia_gpu(),
     };
+    let expects_one = has_gpu && !visibility::hides_all(vendor);
     match Runtime::get(vendor) {
-        Ok(runtime) if runtime.device_count == 0 && has_gpu => {
-            if vendor == Vendor::Amd {
-                check_driver(Path::new(AMD_DRIVER))?;
-            }
-            let is_on_purpose = filters(vendor).iter().any(|name| env::var_os(name).is_some());
-            if is_on_purpose { Ok(Vec::new()) } else { Err(sees_no_device(vendor)) }
-        }
+        Ok(runtime) if runtime.device_count == 0 && expects_one => Err(sees_no_device(vendor)),
         Ok(runtime) => runtime.gpus(),
-        Err(error) if has_gpu || named_library(vendor).is_some() => Err(error),
+        Err(error) if expects_one || named_library(vendor).is_some() => Err(error),
         Err(_) => Ok(Vec::new()),
     }
 }

@@ -20,6 +20,7 @@ mod staging;
 mod stream;
 #[allow(dead_code, reason = "build.rs and the simulator use the rest")]
 mod table;
+mod visibility;
 
 pub use catalog::{CodeObject, KernelInfo, code_objects};
 pub(crate) use context::Context;

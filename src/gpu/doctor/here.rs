@@ -7,7 +7,7 @@ use super::{Finding, Gpu, Report, Runtime, environment};
 use crate::gpu::discover::{self, AMD_DRIVER};
 use crate::gpu::runtime::{self, named_library};
 use crate::gpu::table::Vendor;
-use crate::gpu::{chip, installed};
+use crate::gpu::{chip, installed, visibility};
 use crate::{Device, DeviceInfo, Error, Result};
 
 const OLDEST_HIP: [i32; 2] = [5, 7];
@@ -141,7 +141,7 @@ impl Stack {
                 listed.join(", ")
             ),
         };
-        let filters = discover::filters(self.vendor);
+        let filters = visibility::filters(self.vendor);
         let filter = environment.iter().find(|(name, _)| filters.contains(&name.as_str()));
         let fix = match (filter, self.vendor) {
             (Some((name, value)), _) => {
