@@ -150,7 +150,7 @@ fn a_merged_state_serves_the_backward_pass() {
     let plain = Reference::new(q.view(), k.view(), v.view()).unwrap().scale(-0.25);
     let variants: [(AddOptions, _); 2] = [
         (|call| call.scale(-0.25), plain.clone()),
-        (|call| call.scale(-0.25).softcap(2.0), plain.softcap(2.0)),
+        (|call| call.scale(-0.25).softcap(2.0), plain.softcap(2.0).unwrap()),
     ];
     for stream in common::streams() {
         let [q, k, v, on_device] = [&q, &k, &v, &dout].map(|x| upload(&stream, dtype, x).unwrap());

@@ -93,7 +93,7 @@ fn the_options_apply_in_order() -> Result<()> {
     let [mask, kept] = [[1.0, 7.0, 0.0], [1.0, 0.0, 1.0]].map(|x| per_key(x).mapv(|x| x as u8));
     let (slopes, bias, sinks) = (arr1(&[0.25]), per_key([5.0, 6.0, 7.0]), arr1(&[4.0]));
     let reference =
-        over(&inputs).scale(0.5).softcap(2.0).alibi(slopes.view())?.bias(bias.view())?;
+        over(&inputs).scale(0.5).softcap(2.0)?.alibi(slopes.view())?.bias(bias.view())?;
     let reference = reference.mask(mask.view())?.sinks(sinks.view())?.dropout(0.2, kept.view())?;
 
     let first = f64::exp(2.0 * f64::tanh(0.75) - 0.5 + 5.0);
@@ -178,7 +178,7 @@ fn assert_derivatives(
 #[test]
 fn the_gradients_under_every_option_match_finite_differences() -> Result<()> {
     let grouped = Shape::new(4, 6, 3).heads(4, 2);
-    assert_derivatives(grouped.batch(2), [2, 4, 4, 6], |r| Ok(r.softcap(0.8)))?;
+    assert_derivatives(grouped.batch(2), [2, 4, 4, 6], |r| r.softcap(0.8))?;
     assert_derivatives(grouped.batch(2).causal(), [1, 4, 1, 6], |r| {
         r.scale(-0.7).used_queries(&[4, 2])?.used_keys(&[3, 5])
     })?;
@@ -186,7 +186,7 @@ fn the_gradients_under_every_option_match_finite_differences() -> Result<()> {
         Ok(r.window(Some(1), Some(2)).alignment(TopLeft).scale(0.0))
     })?;
     assert_derivatives(Shape::new(9, 8, 3).heads(2, 1), [4, 1, 3, 4], |r| {
-        r.softcap(2.0).packed(&[1, 1, 4, 6, 8], &[0, 2, 6, 6, 8])?.used_keys(&[2, 3, 0, 2])
+        r.softcap(2.0)?.packed(&[1, 1, 4, 6, 8], &[0, 2, 6, 6, 8])?.used_keys(&[2, 3, 0, 2])
     })
 }
 
@@ -235,17 +235,25 @@ fn shapes_that_do_not_fit_are_errors() {
 
     let reference = Reference::new(q.view(), k.view(), v.view()).unwrap();
     assert!(reference.backward(v.view()).unwrap_err().to_string().starts_with("invalid `dout`"));
+
+    let vast = Array4::zeros((1 << 60, 0, 1, 1));
+    let refusal = Reference::new(vast.view(), vast.view(), vast.view()).unwrap_err();
+    assert!(refusal.to_string().contains("out of memory"), "{refusal}");
 }
 
 #[test]
 fn options_that_do_not_fit_are_errors() {
     let inputs = random_inputs(Shape::new(2, 3, 4).heads(4, 2), &mut Random::new(0));
     let (three, short) = (arr1(&[0.0; 3]), Array4::zeros((1, 1, 2, 2)));
-    let bytes = short.mapv(|_| 1);
+    let (bytes, five_heads) = (short.mapv(|_| 1), Array4::zeros((1, 5, 2, 3)));
     for (name, result) in [
         ("cu_seqlens_q", over(&inputs).packed(&[0, 2, 1], &[0, 1, 2])),
         ("cu_seqlens_k", over(&inputs).packed(&[0, 2], &[0, 4])),
         ("cu_seqlens_k", over(&inputs).packed(&[0, 2], &[0, 1, 2])),
+        ("cu_seqlens_q", over(&inputs).used_keys(&[1]).unwrap().packed(&[0, 2], &[0, 3])),
+        ("softcap", over(&inputs).softcap(0.0)),
+        ("dropout", over(&inputs).dropout(2.0, bytes.slice(s![.., .., ..1, ..1]))),
+        ("bias", over(&inputs).bias(five_heads.view())),
         ("used_queries", over(&inputs).used_queries(&[-1])),
         ("used_keys", over(&inputs).used_keys(&[1, 1])),
         ("alibi_slopes", over(&inputs).alibi(three.view())),

@@ -191,7 +191,7 @@ impl Call {
             reference = reference.used_keys(lengths)?;
         }
         if let Some(cap) = options.softcap {
-            reference = reference.softcap(cap.into());
+            reference = reference.softcap(cap.into())?;
         }
         if let Some(slopes) = &options.alibi {
             reference = reference.alibi(slopes.view())?;

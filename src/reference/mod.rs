@@ -66,7 +66,7 @@ impl<'a> Reference<'a> {
         }
         expect_shape("k", k.shape(), &[batch, keys, kv_heads, dim])?;
         expect_shape("v", v.shape(), &[batch, keys, kv_heads, v.dim().3])?;
-        let sequences = Sequences::whole(batch, queries, keys);
+        let sequences = Sequences::whole(batch, queries, keys)?;
         Ok(Self { q, k, v, sequences, options: Options::default() })
     }
 

@@ -48,9 +48,13 @@ impl<'a> Reference<'a> {
     }
 
     /// Turns each `x = scale · q·k` into `cap · tanh(x / cap)`.
-    pub fn softcap(mut self, cap: f64) -> Self {
+    pub fn softcap(mut self, cap: f64) -> Result<Self> {
+        if !(cap > 0.0 && cap.is_finite()) {
+            let fix = "use a positive, finite cap, or leave it out";
+            return Err(Error::invalid("softcap", format!("it is {cap}"), fix));
+        }
         self.options.softcap = Some(cap);
-        self
+        Ok(self)
     }
 
     /// Adds `-slope` times the distance from the diagonal: `(heads,)` or `(sequences, heads)`.
@@ -80,6 +84,10 @@ impl<'a> Reference<'a> {
     /// Drops the weights where `kept` is 0, and divides the others by `1 - probability`. `kept` is
     /// shaped like a bias, and [`Dropout::mask`](crate::Dropout::mask) gives the one of a seed.
     pub fn dropout(mut self, probability: f64, kept: ArrayView4<'a, u8>) -> Result<Self> {
+        if !(0.0..=1.0).contains(&probability) {
+            let reason = format!("its probability is {probability}");
+            return Err(Error::invalid("dropout", reason, "use one from 0 to 1"));
+        }
         self.options.dropout = Some((probability, kept));
         self.checked()
     }
@@ -117,7 +125,13 @@ impl<'a> Reference<'a> {
 
     fn expect_per_score(&self, name: &'static str, shape: &[usize]) -> Result<()> {
         let needed = self.score_shape();
-        if shape.iter().zip(needed).all(|(&size, needed)| size == 1 || size >= needed) {
+        // Rows and columns past the longest sequence are padding.
+        let fits = |axis: usize| {
+            shape[axis] == 1
+                || shape[axis] == needed[axis]
+                || axis >= 2 && shape[axis] > needed[axis]
+        };
+        if (0..4).all(fits) {
             return Ok(());
         }
         let fix = format!("make it {needed:?}, with 1 for any axis to broadcast");

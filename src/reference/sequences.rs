@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::{Reference, expect_shape};
-use crate::{Error, Result};
+use crate::{Error, Result, host_memory};
 
 /// The rows that each sequence uses.
 #[derive(Clone, Debug)]
@@ -11,11 +11,18 @@ pub(super) struct Sequences {
     pub queries: Vec<Range<usize>>,
     pub keys: Vec<Range<usize>>,
     pub are_packed: bool,
+    are_shortened: bool,
 }
 
 impl Sequences {
-    pub fn whole(batch: usize, queries: usize, keys: usize) -> Self {
-        Self { queries: vec![0..queries; batch], keys: vec![0..keys; batch], are_packed: false }
+    pub fn whole(batch: usize, queries: usize, keys: usize) -> Result<Self> {
+        let all = |rows| {
+            let mut ranges = host_memory::room_for(batch)?;
+            ranges.resize(batch, 0..rows);
+            Ok(ranges)
+        };
+        let (queries, keys) = (all(queries)?, all(keys)?);
+        Ok(Self { queries, keys, are_packed: false, are_shortened: false })
     }
 
     pub fn count(&self) -> usize {
@@ -31,6 +38,10 @@ impl Sequences {
 impl Reference<'_> {
     /// Splits the batch of 1 into sequences, at these rows.
     pub fn packed(mut self, cu_seqlens_q: &[i32], cu_seqlens_k: &[i32]) -> Result<Self> {
+        if self.sequences.are_shortened {
+            let fix = "call `packed` before `used_queries` and `used_keys`";
+            return Err(Error::invalid("cu_seqlens_q", "it follows the used lengths", fix));
+        }
         let (_, queries, heads, dim) = self.q.dim();
         expect_shape("q", self.q.shape(), &[1, queries, heads, dim])?;
         expect_shape("cu_seqlens_k", &[cu_seqlens_k.len()], &[cu_seqlens_q.len()])?;
@@ -38,6 +49,7 @@ impl Reference<'_> {
             queries: split("cu_seqlens_q", cu_seqlens_q, queries)?,
             keys: split("cu_seqlens_k", cu_seqlens_k, self.k.dim().1)?,
             are_packed: true,
+            are_shortened: false,
         };
         self.checked()
     }
@@ -45,12 +57,14 @@ impl Reference<'_> {
     /// Ends each sequence after this many queries.
     pub fn used_queries(mut self, lengths: &[i32]) -> Result<Self> {
         shorten("used_queries", &mut self.sequences.queries, lengths)?;
+        self.sequences.are_shortened = true;
         Ok(self)
     }
 
     /// Ends each sequence after this many keys.
     pub fn used_keys(mut self, lengths: &[i32]) -> Result<Self> {
         shorten("used_keys", &mut self.sequences.keys, lengths)?;
+        self.sequences.are_shortened = true;
         Ok(self)
     }
 }

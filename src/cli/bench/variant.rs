@@ -201,7 +201,7 @@ impl<'a> Staged<'a> {
         let mut reference =
             reference.causal(flags.causal).window(left, right).alignment(flags.alignment());
         if let Some(cap) = flags.softcap {
-            reference = reference.softcap(cap.into());
+            reference = reference.softcap(cap.into())?;
         }
         if self.variant.alibi {
             reference = reference.alibi(self.slope.view())?;

@@ -124,7 +124,7 @@ impl Options {
             it = it.used_keys(used)?;
         }
         if let Some(cap) = self.softcap {
-            it = it.softcap(cap.into());
+            it = it.softcap(cap.into())?;
         }
         if let Some(slopes) = &slopes {
             it = it.alibi(slopes.slice(s![.., .., 0, 0]))?;
