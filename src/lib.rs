@@ -73,8 +73,8 @@
 //! # Stability
 //!
 //! What these pages show is stable. Hidden items, the wording of errors and the last bits of results
-//! may change in any release. [`ndarray`], [`f16`](struct@f16) and [`bf16`] are re-exported because
-//! they appear in signatures, so their major versions are a part of this crate's.
+//! may change in any release. Types and traits of [`ndarray`], `half`, `bytemuck` and `rayon` appear
+//! in the API, so their major versions are a part of this crate's.
 
 #![cfg_attr(
     not(feature = "cli"),

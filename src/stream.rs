@@ -83,7 +83,8 @@ impl Stream {
             return Ok(());
         }
         let reason = format!("it is on {device} but the stream is on {own}");
-        let fix = format!("use a stream of {device}, or copy it with `Tensor::from_array`");
+        let copy = if device == DeviceId::Cpu { "" } else { "`Tensor::to_array` and " };
+        let fix = format!("use a stream of {device}, or copy it with {copy}`Tensor::from_array`");
         Err(Error::invalid(argument, reason, fix))
     }
 

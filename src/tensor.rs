@@ -142,11 +142,8 @@ impl Tensor {
             let reason = format!(
                 "{strides:?} with the shape {shape:?} at offset {offset} leaves the tensor"
             );
-            return Err(Error::invalid(
-                "strides",
-                reason,
-                format!("stay within its {len} elements"),
-            ));
+            let name = if offset > len { "offset" } else { "strides" };
+            return Err(Error::invalid(name, reason, format!("stay within its {len} elements")));
         }
         Ok(self.view().moved(offset as isize, layout))
     }

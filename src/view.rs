@@ -114,8 +114,10 @@ impl<'a> TensorViewMut<'a> {
     /// Every element that `shape` and `strides` reach from `data` must be memory that `device` can
     /// write. Nothing else may free, read or write it during `'a`, nor afterwards until the work
     /// that was queued with this view has run. Other views in the same call need no such promise: a
-    /// call in which a result overlaps itself or another tensor is refused. A cache for
-    /// [`Append`](crate::Append) is also read, so it must be initialised.
+    /// call in which a result overlaps itself or another tensor is refused.
+    ///
+    /// It may hold any bits. But host memory is borrowed as slices, so it must not be what Rust
+    /// knows as uninitialised, such as the spare capacity of a `Vec`.
     pub unsafe fn from_raw(
         device: DeviceId,
         data: *mut c_void,
@@ -123,8 +125,7 @@ impl<'a> TensorViewMut<'a> {
         shape: &[usize],
         strides: &[isize],
     ) -> Result<Self> {
-        // SAFETY: the caller promises exclusive access, and only a cache is read before it is
-        // written.
+        // SAFETY: the caller's promise includes that of a view to read.
         unsafe { TensorView::from_raw(device, data, dtype, shape, strides) }.map(Self)
     }
 
@@ -140,6 +141,10 @@ impl<'a> TensorViewMut<'a> {
 
     /// Splits the view before `index` along `axis`, so that one tensor can take several results.
     pub fn split_at(self, axis: usize, index: usize) -> Result<(Self, Self)> {
+        if let Some(size) = self.0.shape().get(axis).filter(|&&size| index > size) {
+            let reason = format!("it is {index}, past axis {axis} of {:?}", self.0.shape());
+            return Err(Error::invalid("index", reason, format!("keep it from 0 to {size}")));
+        }
         let front = self.0.clone().narrow(axis, 0..index)?;
         let size = self.0.shape()[axis];
         Ok((Self(front), self.narrow(axis, index..size)?))

@@ -34,6 +34,8 @@ fn bad_arguments_are_named_before_anything_is_written() {
         assert_blames(attention.run(&stream, pass), "lse", "[1, 5, 4]");
         assert_blames(out.strided_mut(0, q.shape(), &[0, 0, 8, 1]), "strides", "0");
         assert_blames(out.strided(1, q.shape(), &[0, 32, 8, 1]), "strides", "offset 1");
+        assert_blames(out.strided(161, &[], &[]), "offset", "offset 161");
+        assert_blames(out.view_mut().split_at(1, 6), "index", "it is 6");
         assert_eq!(download(&stream, &out).unwrap(), before);
     }
 }

@@ -19,7 +19,7 @@ pub enum Error {
         /// What is wrong, with the offending value.
         reason: String,
         /// What to do about it.
-        fix: &'static str,
+        fix: String,
     },
 
     /// A result could not be allocated.
@@ -32,8 +32,8 @@ pub enum Error {
 }
 
 impl Error {
-    pub(crate) fn tensor(input: Input, reason: String, fix: &'static str) -> Self {
-        Self::Tensor { argument: input.name(), reason, fix }
+    pub(crate) fn tensor(input: Input, reason: String, fix: &str) -> Self {
+        Self::Tensor { argument: input.name(), reason, fix: fix.into() }
     }
 
     pub(crate) fn dtype(input: Input, dtype: impl std::fmt::Debug) -> Self {

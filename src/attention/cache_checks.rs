@@ -186,8 +186,11 @@ fn check_length(
 ) -> Result<usize> {
     let (appended, capacity) = (cache.appended(), problem.keys);
     if length < 0 || length + appended as i128 > capacity as i128 {
-        let name =
-            if matches!(cache.lengths, Lengths::Gaps(_)) { "cu_seqlens_k" } else { "lengths" };
+        let name = match cache.lengths {
+            Lengths::Same(_) => "common_length",
+            Lengths::Each(_) => "lengths",
+            Lengths::Gaps(_) => "cu_seqlens_k",
+        };
         let more = if appended > 0 {
             format!(", and {appended} more are appended")
         } else {

@@ -181,14 +181,15 @@ impl CheckPass for Backward<'_> {
 
 /// The first half of the backward pass: `dq`, and the row terms that [`KeyValuePhase`] needs.
 ///
-/// The row terms are fp32, `(batch, heads, queries, 4)`. Below, dS is the gradient of the logits,
-/// and delta is a row's sum of its weights times their gradients.
+/// The row terms are fp32, `(batch, heads, queries, 4)`. Their shape and the last column below are
+/// stable. What they hold may change, so give them only to the release that wrote them. Here dS is
+/// the gradient of the logits, and delta is a row's sum of its weights times their gradients.
 ///
 /// | Index | Term | Over parts of the keys |
 /// |---|---|---|
 /// | 0 | `dout · out - dlse`, an estimate of delta | the same in each |
 /// | 1 | what the estimate lacks: the row sum of dS | adds up |
-/// | 2 | the row sum of dS as it was rounded | adds up |
+/// | 2 | the row sum of dS as it was rounded | adds up, and [corrects `dq`](Self::partial_keys) |
 /// | 3 | the largest magnitude in the row of `dout` | the same in each |
 #[derive(Debug)]
 #[must_use]
