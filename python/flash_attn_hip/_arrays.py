@@ -77,7 +77,7 @@ def backward(call: Call, saved: tuple[Any, ...], with_dbias: bool) -> Sequence[A
 
 def dropout_mask(like: Any, shape: Shape, dropout_p: float, seed: Any) -> Any:
     """Return a boolean array that is true where a weight is kept."""
-    mask = _new(like, shape, "bool", _native.describe("q", like)[2])
+    mask = _new(like, shape, "bool", _native.describe("like", like)[2])
     _native.dropout_mask(dropout_p, _seed(seed), mask, _queue())
     return _adopt(like, mask)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 Shape = tuple[int, ...]
@@ -70,6 +70,14 @@ Caches = tuple[Any, ...]
 def invalid(argument: str, reason: str, fix: str) -> str:
     """Word an error as the Rust library does."""
     return f"invalid `{argument}`: {reason}; {fix}"
+
+
+def reworded(error: Exception, names: Mapping[str, str], about_axes: str) -> Exception:
+    """Suit an error of `flash_attn_func` to a function with other names and axes."""
+    message = str(error)
+    for theirs, ours in names.items():
+        message = message.replace(f"`{theirs}`", f"`{ours}`")
+    return type(error)(message + (f" ({about_axes})" if "(batch, " in message else ""))
 
 
 def input_names(call: Sequence[Any]) -> tuple[str, ...]:

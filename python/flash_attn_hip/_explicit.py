@@ -12,7 +12,7 @@ from ._call import Call, invalid
 Array = TypeVar("Array")
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Output(Generic[Array]):
     """The results of `forward`. It holds on to the inputs: leave them unchanged until `backward`.
 
@@ -32,7 +32,7 @@ class Output(Generic[Array]):
         return self._call.seed
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Gradients(Generic[Array]):
     """The results of `backward`, each like its input, except that `dsinks` is always float32."""
 
@@ -80,7 +80,8 @@ def forward(
     arrays = (q, k, v, bias, sinks, mask, alibi_slopes, *starts, seqused_q, seqused_k, seed)
     backend = backend_for(q)
     call = backend.prepare(Call(*arrays, *others))
-    return Output(*backend.forward(call), call)
+    out, lse, state = backend.forward(call)
+    return Output(out=out, lse=lse, _state=state, _call=call)
 
 
 def backward(
@@ -101,8 +102,9 @@ def backward(
         fix = "to train, use float16, bfloat16 or float32"
         raise ValueError(invalid("output", "its inputs are in fp8", fix))
     require(("dout",), (dout,))
-    saved = (output.out, output._state, dout, dlse)
-    return Gradients(*backend_for(output._call.q).backward(output._call, saved, bool(with_dbias)))
+    call, saved = output._call, (output.out, output._state, dout, dlse)
+    dq, dk, dv, dbias, dsinks = backend_for(call.q).backward(call, saved, bool(with_dbias))
+    return Gradients(dq=dq, dk=dk, dv=dv, dbias=dbias, dsinks=dsinks)
 
 
 def dropout_mask(like: Array, shape: Sequence[int], dropout_p: float, seed: int | Array) -> Array:

@@ -7,10 +7,12 @@ import operator
 from typing import Any
 
 from ._arguments import Backend, backend_for, count, require, settings
-from ._call import Call, Inference, invalid
+from ._call import Call, Inference, invalid, reworded
 
 _INPUT_NAMES = {1: ("qkv",), 2: ("q", "kv"), 3: ("q", "k", "v")}
 _PACKING_NAMES = ("cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k")
+_NAMES_IF_STACKED = {name: name[:-2] for name in _PACKING_NAMES}
+_NAMES_IF_PAGED = {"k_cache": "k", "v_cache": "v", "cache_seqlens": "seqused_k"}
 
 
 def attend(
@@ -42,9 +44,8 @@ def attend(
     if packing is not None:
         starts = packing[:2]
         require(_PACKING_NAMES, starts)
-        for side in (0, 1):
-            if (seqused_q, seqused_k)[side] is None:
-                _check_longest(backend, _PACKING_NAMES[side + 2], packing[side + 2], packing[side])
+        for side, used in ((0, seqused_q), (1, seqused_k)):
+            _check_longest(backend, _PACKING_NAMES[side + 2], packing[side + 2], starts[side], used)
     arrays = (q, k, v, bias, sinks, mask, alibi_slopes, *starts, seqused_q, seqused_k, None)
     others = settings(dropout_p, softmax_scale, softcap, causal, window_size, alignment)
     call = backend.prepare(Call(*arrays, *others))
@@ -70,6 +71,15 @@ def attend(
     return out, lse, library.where(kept, zeros, zeros + 255)
 
 
+def attend_packed(inputs: tuple[Any, ...], *others: Any) -> Any:
+    """Run `attend`, with errors in the words of the functions for packed sequences."""
+    try:
+        return attend(inputs, *others)
+    except (TypeError, ValueError) as error:
+        names = _NAMES_IF_STACKED if len(inputs) == 1 else _NAMES_IF_PAGED
+        raise reworded(error, names, "without the batch axis") from None
+
+
 def as_in_flash_attn(library: Any, lse: Any) -> Any:
     """Give an empty row the LSE +inf."""
     return library.where(lse == -math.inf, math.inf, lse)
@@ -82,16 +92,14 @@ def inference_for(block_table: Any, descales: tuple[Any, Any, Any]) -> Inference
     return Inference(None, None, None, block_table, None, None, *descales, block_table is not None)
 
 
-def _check_longest(backend: Backend, name: str, claimed: Any, cu_seqlens: Any) -> None:
-    starts = backend.entries(cu_seqlens)
+def _check_longest(backend: Backend, name: str, claimed: Any, starts: Any, used: Any) -> None:
+    indices = starts if used is None else used
+    entries = backend.entries(indices)
     # The kernels' own checks name what else may be wrong with the indices.
-    if starts is None or claimed is None or cu_seqlens.ndim != 1:
+    if entries is None or claimed is None or indices.ndim != 1:
         return
-    try:
-        claimed = operator.index(claimed)
-    except TypeError:
-        raise TypeError(invalid(name, f"it is {claimed!r}", "pass an integer")) from None
-    longest = max(map(operator.sub, starts[1:], starts), default=0)
+    claimed = count(name, claimed, "pass an integer")
+    longest = max(map(operator.sub, entries[1:], entries) if used is None else entries, default=0)
     if claimed < longest:
         reason = f"it is {claimed}, but a sequence has {longest} tokens"
         raise ValueError(invalid(name, reason, f"pass {longest} or more"))

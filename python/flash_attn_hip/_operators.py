@@ -18,6 +18,7 @@ from ._call import (
     NATIVE,
     Call,
     Inference,
+    Shape,
     inference_shapes,
     input_names,
     invalid,
@@ -72,10 +73,14 @@ def _new(like: Tensor, shape: Sequence[int], heads_first: bool, dtype: Any = Non
     return like.new_empty_strided(shape, (heads * seq * dim, dim, seq * dim, 1), dtype=dtype)
 
 
-def _allocate_forward(*call: Any) -> tuple[Tensor, Tensor, Tensor]:
-    q, names = call[0], input_names(call)
+def _result_shapes(call: Sequence[Any]) -> tuple[Shape, Shape]:
+    names = input_names(call)
     shapes = [tensor.shape for tensor in call[: len(names)]]
-    out, rows = result_shapes(names, shapes, call[_CU_SEQLENS] is not None)
+    return result_shapes(names, shapes, call[_CU_SEQLENS] is not None)
+
+
+def _allocate_forward(*call: Any) -> tuple[Tensor, Tensor, Tensor]:
+    q, (out, rows) = call[0], _result_shapes(call)
     lse = q.new_empty(rows, dtype=torch.float32)
     return _new(q, out, call[_HEADS_FIRST]), lse, lse.new_empty((*rows, 2))
 
@@ -88,11 +93,7 @@ def _compute_forward(*call: Any) -> tuple[Tensor, Tensor, Tensor]:
 
 def compute_output(call: tuple[Any, ...]) -> Tensor:
     """Run the forward pass without the dispatcher, for its output alone."""
-    names = input_names(call)
-    shapes = [tensor.shape for tensor in call[: len(names)]]
-    out = _new(
-        call[0], result_shapes(names, shapes, call[_CU_SEQLENS] is not None)[0], call[_HEADS_FIRST]
-    )
+    out = _new(call[0], _result_shapes(call)[0], call[_HEADS_FIRST])
     _native.forward(
         lend(call[:ARRAYS]), call[ARRAYS:NATIVE], (to_dlpack(out), None, None), queue(out)
     )

@@ -7,7 +7,7 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from ._arguments import backend_for, number
-from ._call import Call, invalid
+from ._call import Call, invalid, reworded
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -78,15 +78,8 @@ def scaled_dot_product_attention(
     try:
         out: Tensor = backend.output(backend.prepare(call)).transpose(1, 2)
     except (TypeError, ValueError) as error:
-        raise type(error)(_in_our_words(str(error))) from None
+        raise reworded(error, _NAMES, "with heads and seq swapped") from None
     return out if rank == 4 else out.reshape((*batch, *out.shape[1:])[-rank:])
-
-
-def _in_our_words(message: str) -> str:
-    """Rename the arguments in an error of `flash_attn_func`."""
-    for theirs, ours in _NAMES.items():
-        message = message.replace(f"`{theirs}`", f"`{ours}`")
-    return message + (" (with heads and seq swapped)" if "(batch, " in message else "")
 
 
 def _broadcast(

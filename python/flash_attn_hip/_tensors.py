@@ -75,6 +75,7 @@ def infer(caches: Caches, extras: Inference, call: Call) -> tuple[Any, Any]:
 
 def backward(call: Call, saved: tuple[Any, ...], with_dbias: bool) -> Sequence[Any]:
     """From `(out, state, dout, dlse)`, return a gradient or None for each that can have one."""
+    _check_types(("dout", "dlse"), saved[2:])
     return _operators.spread_gradients(
         call, with_dbias, _operators.backward(*saved, with_dbias, *call)
     )

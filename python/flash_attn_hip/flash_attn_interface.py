@@ -6,7 +6,7 @@ from typing import Any, TypeAlias, TypeVar
 
 from ._arguments import Alignment
 from ._kvcache import flash_attn_with_kvcache
-from ._lookalike import attend, inference_for
+from ._lookalike import attend, attend_packed, inference_for
 
 __all__ = [
     "flash_attn_func",
@@ -70,7 +70,8 @@ def flash_attn_func(
         bias: Added to the scaled and capped scores, and differentiable. It has the dtype of `q` or
             float32, and broadcasts to `(batch, heads, queries, keys)`.
         mask: Boolean, and broadcast like a bias. False hides a key.
-        sinks: `(heads,)`. One more logit in each row, which has no value. Differentiable.
+        sinks: `(heads,)`, float32 or in PyTorch 16 bits. One more logit in each row, which has no
+            value. Differentiable.
         seqused_q: int32, `(batch,)`. Each sequence ends after so many queries; the rest get zeros.
         seqused_k: The same for the keys.
         alignment: The diagonal puts the last query on the last key, or the first on the first.
@@ -85,8 +86,8 @@ def flash_attn_func(
         The output, like `q` with the head dim of `v`. An LSE is float32, `(batch, heads, queries)`.
 
     Raises:
-        TypeError: An argument has the wrong type or dtype.
-        ValueError: An argument has the wrong shape, device or value.
+        TypeError: An argument has a type or a dtype that no call takes.
+        ValueError: Shapes, dtypes, devices or values do not fit together.
         RuntimeError: The device cannot run the call.
     """
     tail = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, return_attn_probs
@@ -193,7 +194,7 @@ def flash_attn_varlen_func(
     extras = bias, mask, sinks, seqused_q, seqused_k, alignment, return_lse
     packing = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
     inference = inference_for(block_table, (q_descale, k_descale, v_descale))
-    return attend((q, k, v), packing, *tail, *extras, inference)
+    return attend_packed((q, k, v), packing, *tail, *extras, inference)
 
 
 def flash_attn_varlen_qkvpacked_func(
@@ -221,7 +222,7 @@ def flash_attn_varlen_qkvpacked_func(
     tail = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, return_attn_probs
     extras = bias, mask, sinks, seqused_q, seqused_k, alignment, return_lse
     packing = cu_seqlens, cu_seqlens, max_seqlen, max_seqlen
-    return attend((qkv,), packing, *tail, *extras)
+    return attend_packed((qkv,), packing, *tail, *extras)
 
 
 def flash_attn_varlen_kvpacked_func(
@@ -252,4 +253,4 @@ def flash_attn_varlen_kvpacked_func(
     tail = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, return_attn_probs
     extras = bias, mask, sinks, seqused_q, seqused_k, alignment, return_lse
     packing = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
-    return attend((q, kv), packing, *tail, *extras)
+    return attend_packed((q, kv), packing, *tail, *extras)

@@ -8,8 +8,8 @@ use pyo3::types::{PyInt, PyTuple};
 use crate::errors::{invalid, missing};
 use crate::operand::{BYTES, FLOAT32, FLOATS, INDICES, INPUTS, Operand, Part, SEED};
 
-/// What `q`, `k` and `v` are called, also when they are stacked, and the bias.
-pub const NAMES: [&str; 8] = ["q", "k", "v", "qkv", "kv", "k_cache", "v_cache", "bias"];
+/// The arguments whose dtype and device a result can take.
+pub const NAMES: [&str; 9] = ["q", "k", "v", "qkv", "kv", "k_cache", "v_cache", "bias", "like"];
 
 /// `q`, `k` and `v`, or their gradients: apart, as `q` and `kv`, or as `qkv`.
 pub struct Inputs<'py>(Operand<'py>, [Option<Operand<'py>>; 2]);

@@ -8,12 +8,13 @@ use pyo3::exceptions::{PyRuntimeError, PyTypeError, PyValueError};
 use pyo3::{PyErr, PyResult, PyTypeInfo};
 
 /// The arguments that have another name in Python.
-const RENAMED: [(&str, &str); 8] = [
+const RENAMED: [(&str, &str); 9] = [
     ("scale", "softmax_scale"),
     ("dropout", "dropout_p"),
     ("used_queries", "seqused_q"),
     ("used_keys", "seqused_k"),
     ("lengths", "cache_seqlens"),
+    ("common_length", "cache_seqlens"),
     ("batch_indices", "cache_batch_idx"),
     ("left_padding", "cache_leftpad"),
     ("max_splits", "num_splits"),

@@ -188,7 +188,8 @@ impl<'a> Part<'a> {
     /// The elements must be writable, and in no view of another call.
     pub unsafe fn view_mut(&self) -> PyResult<TensorViewMut<'a>> {
         let (operand, Layout { data, shape, strides }) = (self.operand, &self.layout);
-        // SAFETY: as in `view`, with the caller's promise.
+        // SAFETY: as in `view`, with the caller's promise. Even an `empty` array holds some bits,
+        // since it comes from outside Rust.
         unsafe { TensorViewMut::from_raw(operand.device, *data, operand.dtype(), shape, strides) }
             .map_err(to_python)
     }

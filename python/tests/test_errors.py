@@ -14,6 +14,10 @@ PACKED = dict.fromkeys("qkv", X[0]) | {
     "max_seqlen_q": 5,
     "max_seqlen_k": 4,
 }
+PAGED = dict.fromkeys("kv", X.repeat(1, 2, 1, 1)) | {
+    "block_table": indices(0, 1)[:, None],
+    "max_seqlen_k": 32,
+}
 
 
 @pytest.mark.parametrize(
@@ -66,7 +70,10 @@ def test_batched(change, error, text):
         ({"cu_seqlens_k": indices(0, 4)}, ValueError, "`cu_seqlens_k`: its shape is"),
         ({"max_seqlen_q": 4}, ValueError, "`max_seqlen_q`: it is 4, but a sequence has 5"),
         ({"max_seqlen_k": 4.5}, TypeError, "`max_seqlen_k`: it is 4.5"),
-        ({"block_table": indices(0)}, ValueError, r"`k_cache`: .*\(batch or pages, slots"),
+        ({"max_seqlen_k": 2, "seqused_k": indices(3, 1)}, ValueError, "a sequence has 3"),
+        ({"k": X[0, ..., :8]}, ValueError, r"`k`: .* \(without the batch axis\)"),
+        ({"block_table": indices(0)}, ValueError, r"`k`: .*\(batch or pages, slots"),
+        (PAGED | {"seqused_k": indices(1, 17)}, ValueError, "`seqused_k`: .* the length 17"),
     ],
 )
 def test_packed(change, error, text):
@@ -77,6 +84,11 @@ def test_packed(change, error, text):
 def test_pytorchs_function_has_its_own_names():
     with pytest.raises(ValueError, match=r"`attn_mask`: its shape is \[1, 1, 3, 3\]"):
         ours.scaled_dot_product_attention(X, X, X, torch.ones(3, 3))
+
+
+def test_a_packed_stack_has_one_name_for_both_sides():
+    with pytest.raises(ValueError, match="`max_seqlen`: it is 4"):
+        ours.flash_attn_varlen_qkvpacked_func(torch.zeros(8, 3, 4, 16), indices(0, 3, 8), 4)
 
 
 def test_a_stack_of_the_wrong_height():
@@ -103,3 +115,7 @@ def test_the_explicit_passes():
         ours.backward(x, x)
     with pytest.raises(ValueError, match="`dout`: its shape is"):
         ours.backward(ours.forward(x, x, x), x[:1])
+    with pytest.raises(TypeError, match="`dout`: it is a ndarray"):
+        ours.backward(ours.forward(X, X, X), x)
+    with pytest.raises(TypeError, match="`like`: it is int"):
+        ours.dropout_mask(x.astype(int), (1, 1, 1, 1), 0.5, 0)

@@ -4,7 +4,6 @@ import inspect
 import math
 
 import exact
-import ml_dtypes
 import numpy as np
 import pytest
 import torch
@@ -205,6 +204,7 @@ def test_fp8_where_pytorch_cannot_export_it(device, monkeypatch):
 
 
 def test_numpy_arrays():
+    ml_dtypes = pytest.importorskip("ml_dtypes")
     q, k, v = (x.numpy() for x in tokens(5))
     cache = np.zeros((2, 2, 8, 2, 64), ml_dtypes.float8_e4m3fn)
     out = flash_attn_with_kvcache(q, *cache, k, v, cache_seqlens=np.int64(0))
