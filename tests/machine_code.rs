@@ -172,7 +172,7 @@ fn main_loops_have_their_products_wide_loads_and_waits() {
 
 /// Builds as `build.rs` would: every unit in the full run, and otherwise a sample.
 fn check_old_clang(version: u32) {
-    // One version's scheduler has hung on these kernels.
+    // An old compiler's scheduler can hang on such kernels.
     let launcher = ["timeout", "300", &format!("clang-{version}")];
     let Some(compiler) = Compiler::identify(&launcher, false) else {
         return common::skip(&format!(

@@ -49,6 +49,8 @@ fn the_package_runs_the_main_job() {
     let report = shell(&unpacked, "cargo run --release -- bench");
     assert!(["simulated gfx90a", "backward"].iter().all(|x| report.contains(x)), "{report}");
     assert!(shell(&unpacked, "cargo run --release -- doctor").contains("hip:0"));
+    let install = "cargo install --locked --path . --root . && bin/flash-attn-hip kernels";
+    assert!(shell(&unpacked, install).contains("gfx90a"));
 }
 
 #[test]
