@@ -12,6 +12,7 @@ mod manual;
 mod rocminfo;
 mod run;
 mod shell;
+mod stable;
 
 use std::fs::File;
 use std::io;
