@@ -25,6 +25,9 @@ const FLAGS: &[&str] = &[
 ];
 
 const AMD_FLAGS: &[&str] = &["-x", "hip", "--no-gpu-bundle-output"];
+/// On RDNA 3 a dual-issue pair can read a register before its value has arrived, and no released
+/// clang keeps clear of the pairs that do.
+const NO_DUAL_ISSUE: &[&str] = &["-mllvm", "-amdgpu-enable-vopd=0"];
 /// PTX 7.0 is the first with sm_80, so every driver for such a chip takes it. The empty toolkit
 /// path keeps an installed toolkit from raising that version.
 const NVIDIA_FLAGS: &[&str] =
@@ -99,6 +102,9 @@ impl Compiler {
         // Version 6 needs ROCm 6.3, but generic targets exist in no other.
         let abi = format!("-mcode-object-version={}", if target.is_generic() { 6 } else { 5 });
         clang.args(AMD_FLAGS).arg(&abi).arg(source);
+        if target.family.name == "gfx11" {
+            clang.args(NO_DUAL_ISSUE);
+        }
         if !self.is_zig {
             return run(clang.arg("-o").arg(output)).map(drop);
         }

@@ -52,7 +52,7 @@ impl Product {
             ("gfx11" | "gfx12", "fp16") => Self::Matrix("v_wmma_f32_16x16x16_f16"),
             ("gfx11" | "gfx12", "bf16") => Self::Matrix("v_wmma_f32_16x16x16_bf16"),
             ("gfx942", "fp8") => Self::Matrix("v_mfma_f32_32x32x16_fp8_fp8"),
-            ("gfx950", "fp8") => Self::Matrix("v_mfma_scale_f32_32x32x64_f8f6f4"),
+            ("gfx950", "fp8") => Self::Matrix("v_mfma_f32_32x32x64_f8f6f4"),
             ("gfx12", "fp8") => Self::Matrix("v_wmma_f32_16x16x16_fp8_fp8"),
             ("gfx906" | "gfx103x", "fp16") => Self::Vector(&["dot2_f32_f16", "dot2c_f32_f16"]),
             ("gfx803", _) => Self::Vector(&["v_mac_f32", "v_mad_f32"]),

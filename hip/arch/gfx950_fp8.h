@@ -25,11 +25,13 @@ struct Arch : MfmaFp8<kFp8Ocp, 2> {
 
   static FLASH_INLINE Accumulator multiply_add(fp8, Operand owned, Fragment streamed,
                                                Accumulator sums) {
-    // The instruction also takes other formats, and a biased exponent as each side's scale.
-    constexpr int kE4m3 = 0, kTimesOne = 127;
+    // The builtin also takes other formats, and a scale for each side. Two scales of 0 ask for the
+    // instruction that has none. A scale of 1 would not do: clang 20 and 21 put it in a scalar
+    // register, where the chip looks for it in the wrong bits.
+    constexpr int kE4m3 = 0, kUnscaled = 0;
     return __builtin_amdgcn_mfma_scale_f32_32x32x64_f8f6f4(bit_cast<i32x8>(streamed),
                                                            bit_cast<i32x8>(owned), sums, kE4m3,
-                                                           kE4m3, 0, kTimesOne, 0, kTimesOne);
+                                                           kE4m3, 0, kUnscaled, 0, kUnscaled);
   }
 };
 

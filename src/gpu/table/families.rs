@@ -133,7 +133,7 @@ pub const FAMILIES: &[Family] = &[
             "gfx1100", "gfx1101", "gfx1102", "gfx1103", "gfx1150", "gfx1151", "gfx1152", "gfx1153",
         ],
         generic: Some("gfx11-generic"),
-        oldest_clang: 16,
+        oldest_clang: 17,
         is_default: true,
     },
     Family {
@@ -144,7 +144,7 @@ pub const FAMILIES: &[Family] = &[
         vendor: Vendor::Amd,
         chips: &["gfx1200", "gfx1201"],
         generic: Some("gfx12-generic"),
-        oldest_clang: 19,
+        oldest_clang: 20,
         is_default: false,
     },
     Family {

@@ -79,7 +79,7 @@ inline u32 pack_fp8(float first, float second, u32 old, bool is_high) {
                                                         a_scale, b_byte, b_scale)            \
   [&] {                                                                                      \
     static_assert(a_format == 0 && b_format == 0, "only e4m3 is modelled");                  \
-    static_assert(a_byte == 0 && b_byte == 0 && a_scale == 127 && b_scale == 127,            \
+    static_assert(a_byte == 0 && b_byte == 0 && a_scale == 0 && b_scale == 0,                \
                   "and no scales");                                                          \
     return SIM_EXECUTE(flash::f32x16, kMfma32x32x64Fp8, a, b, c);                            \
   }()
