@@ -141,7 +141,8 @@ struct DropoutMaskParams {
   u32 queries;
   u32 heads;
   u32 keys;
-  u32 padding;
+  u32 packed_sequences;
+  Indices starts;  // cu_seqlens_q if the queries are packed, or else null.
 };
 
 // Exported beside each kernel as <symbol>_geometry, so that the host sizes the grid from what was
@@ -156,6 +157,7 @@ static_assert(sizeof(Rows) == 40 && sizeof(Elements) == 40 && sizeof(Side) == 40
 static_assert(__builtin_offsetof(Params, q) == 136 && __builtin_offsetof(Params, lse) == 496);
 static_assert(__builtin_offsetof(Params, dropout) == 752 && sizeof(Params) == 1088);
 static_assert(__builtin_offsetof(CopyParams, sequence) == 96 && sizeof(CopyParams) == 120);
-static_assert(__builtin_offsetof(DropoutMaskParams, grid) == 64 && sizeof(DropoutMaskParams) == 88);
+static_assert(__builtin_offsetof(DropoutMaskParams, grid) == 64);
+static_assert(sizeof(DropoutMaskParams) == 104);
 
 }  // namespace flash

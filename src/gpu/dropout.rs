@@ -1,6 +1,6 @@
 //! The launch that writes a dropout mask.
 
-use super::params::{DropoutMaskParams, Grid};
+use super::params::{DropoutMaskParams, Grid, or_null};
 use super::table::Utility;
 use super::{Stream, Use};
 use crate::Result;
@@ -29,7 +29,8 @@ pub(crate) unsafe fn write_dropout_mask(
         queries: queries as u32,
         heads: heads as u32,
         keys: keys as u32,
-        padding: 0,
+        packed_sequences: 0,
+        starts: or_null(&None),
     };
     // SAFETY: the kernel reads the seed and writes within the mask's shape.
     stream.queue(uses, |_| unsafe { stream.launch(kernel, params.grid.dimensions(), params) })

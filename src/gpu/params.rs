@@ -318,14 +318,15 @@ pub struct DropoutMaskParams {
     pub queries: u32,
     pub heads: u32,
     pub keys: u32,
-    pub padding: u32,
+    pub packed_sequences: u32,
+    pub starts: Indices,
 }
 
 const _: () = {
     assert!(size_of::<Rows>() == 40 && size_of::<Elements>() == 40 && size_of::<Side>() == 40);
     assert!(offset_of!(Params, q) == 136 && offset_of!(Params, lse) == 496);
     assert!(offset_of!(Params, dropout) == 752 && size_of::<Params>() == 1088);
-    assert!(offset_of!(DropoutMaskParams, grid) == 64 && size_of::<DropoutMaskParams>() == 88);
+    assert!(offset_of!(DropoutMaskParams, grid) == 64 && size_of::<DropoutMaskParams>() == 104);
     assert!(offset_of!(CopyParams, sequence) == 96 && size_of::<CopyParams>() == 120);
 };
 
