@@ -17,6 +17,25 @@ struct Summed {
       : begin(own), end(is_broadcast ? count : own + 1) {}
 };
 
+// The first packed sequence from `index` on that may have more than `rows` rows.
+//
+// Sequences that end within `rows` of where this one starts are all too short, and a binary search
+// passes over them. Otherwise each patch of one long sequence would look at each of many short
+// ones, in quadratic time. The result is at least `index`, even if the starts are garbage.
+FLASH_INLINE u32 skip_short(const Params& p, const Side& side, u32 index, int rows) {
+  const int reach = detail::start_of(p, side, index) + rows;
+  if (detail::start_of(p, side, index + 1) > reach) return index;
+  for (u32 beyond = p.sequences + 1; beyond - index > 1;) {
+    const u32 middle = (index + beyond) / 2;
+    if (detail::start_of(p, side, middle) <= reach) {
+      index = middle;
+    } else {
+      beyond = middle;
+    }
+  }
+  return index;
+}
+
 // kBlockRows queries by p.patch_keys keys of one matrix of the gradient, as a few steps of scores.
 template <class C>
 class BiasPatch {
@@ -45,6 +64,25 @@ class BiasPatch {
 
   FLASH_INLINE Span keys() const {
     return {first_key, sums_keys() ? p_.keys.rows : first_key + p_.patch_keys};
+  }
+
+  // The first sequence from `index` on that may reach the patch.
+  FLASH_INLINE u32 next_sequence(u32 index) const {
+    if (!is_packed(p_) || p_.bias_sequences > 1) return index;
+    return skip_short(p_, p_.keys, skip_short(p_, p_.queries, index, tile * C::kBlockRows),
+                      first_key);
+  }
+
+  // The tiles of a sequence's queries that lie in the patch, and that see any of its keys.
+  FLASH_INLINE Span tiles(const Sequence& of) const {
+    const Span seen = keys().within({0, of.keys.length});
+    const int diagonal = of.diagonal(p_), first_query = tile * C::kBlockRows;
+    const int end = p_.bias_queries == 1 ? of.queries.length : first_query + C::kBlockRows;
+    const Span seeing =
+        Span{seen.begin - diagonal - p_.right, seen.end - diagonal + p_.left}.within(
+            {first_query, min(end, of.queries.length)});
+    if (seen.is_empty() || seeing.is_empty()) return {0, 0};
+    return {seeing.begin / C::kBlockRows, (seeing.end - 1) / C::kBlockRows + 1};
   }
 
   // `first` is a multiple of kStepRows.
@@ -167,11 +205,13 @@ FLASH_INLINE void backward_bias(const Params& p) {
   const Summed sequences(p.bias_sequences == 1, patch.sequence, p.sequences);
   const Summed heads(p.bias_heads == 1, patch.head, p.heads);
   for (u32 index = sequences.begin; index < sequences.end; ++index) {
+    index = patch.next_sequence(index);
+    if (index == sequences.end) break;
     const Sequence sequence = sequence_at(p, index);
-    const Summed tiles(p.bias_queries == 1, patch.tile,
-                       ceil_div(sequence.queries.length, C::kBlockRows));
+    const Span tiles = patch.tiles(sequence);
+    if (tiles.is_empty()) continue;
     for (u32 head = heads.begin; head < heads.end; ++head) {
-      for (u32 tile = tiles.begin; tile < tiles.end; ++tile) {
+      for (int tile = tiles.begin; tile < tiles.end; ++tile) {
         add_to_patch<C>(p, lds, work_on<C>(p, sequence, head, tile), patch);
       }
     }
