@@ -7,6 +7,8 @@ mod code_object;
 mod compiler;
 #[path = "build/embed.rs"]
 mod embed;
+#[path = "build/errata/mod.rs"]
+mod errata;
 #[path = "src/gpu/installed.rs"]
 mod installed;
 #[path = "build/search.rs"]
@@ -26,6 +28,7 @@ use std::process::ExitCode;
 use std::{env, fs};
 
 use compiler::Compiler;
+use errata::Refusal;
 use rayon::prelude::*;
 use table::Unit;
 use target::Target;
@@ -50,46 +53,42 @@ fn build() -> Result<()> {
     let unusable = |error| format!("FLASH_ATTN_HIP_CACHE is {cache:?}, which is unusable: {error}");
     fs::create_dir_all(&cache).map_err(unusable)?;
 
-    let mut jobs = Vec::new();
     let targets = selection::choose()?;
     let compilers = if targets.is_empty() {
         Vec::new()
     } else {
         search::compilers(setting("FLASH_ATTN_HIP_CLANG"), setting("ROCM_PATH"))?
     };
-    let (mut skipped, mut first_failure) = (Vec::new(), None);
-    for target in &targets {
-        match compiler_for(target, &compilers, &out_dir) {
-            Ok(compiler) => {
-                jobs.extend(Unit::of(target.family).map(|unit| (target, compiler, unit)))
+    let threads = env::var("NUM_JOBS").ok().and_then(|jobs| jobs.parse().ok()).unwrap_or(1);
+    let attempts = rayon::ThreadPoolBuilder::new().num_threads(threads).build()?.install(|| {
+        let attempt = |target| build_target(target, &compilers, &cache, &out_dir);
+        targets.par_iter().with_max_len(1).map(attempt).collect::<Result<Vec<_>>>()
+    })?;
+
+    let (mut catalog, mut skipped, mut reasons) = (String::new(), Vec::new(), Vec::new());
+    for (target, Attempt { entries, rejections }) in targets.iter().zip(attempts) {
+        match entries {
+            Some(entries) => catalog += &entries,
+            None if target.requested => {
+                return Err(no_compiler(&[target], &compilers, &rejections).into());
             }
-            Err(failure) if target.requested => {
-                return Err(no_compiler(&[target], &compilers, failure).into());
-            }
-            Err(failure) => {
+            None => {
                 skipped.push(target);
-                first_failure = first_failure.or(failure);
+                // One target's are enough to read.
+                reasons = if reasons.is_empty() { rejections } else { reasons };
             }
         }
     }
     if !skipped.is_empty() {
-        let advice = no_compiler(&skipped, &compilers, first_failure);
-        let warning = format!("building without some GPU kernels; the CPU works. {advice}");
-        warning.lines().for_each(|line| println!("cargo::warning={line}"));
+        let advice = no_compiler(&skipped, &compilers, &reasons);
+        warn(&format!("building without some GPU kernels; the CPU works. {advice}"));
         search::rerun_when_one_is_installed();
     }
+    Ok(fs::write(out_dir.join("catalog.rs"), format!("[\n{catalog}]\n"))?)
+}
 
-    let threads = env::var("NUM_JOBS").ok().and_then(|jobs| jobs.parse().ok()).unwrap_or(1);
-    let built = rayon::ThreadPoolBuilder::new().num_threads(threads).build()?.install(|| {
-        jobs.par_iter()
-            .with_max_len(1)
-            .map(|&(target, compiler, unit)| {
-                let bytes = compiler.compile_cached(target, unit, &cache, &out_dir)?;
-                embed::entry(target, unit, &bytes, &out_dir)
-            })
-            .collect::<Result<Vec<_>>>()
-    })?;
-    Ok(fs::write(out_dir.join("catalog.rs"), format!("[\n{}]\n", built.concat()))?)
+fn warn(message: &str) {
+    message.lines().for_each(|line| println!("cargo::warning={line}"));
 }
 
 /// An environment variable that the build depends on. Empty counts as unset.
@@ -98,32 +97,61 @@ fn setting(name: &str) -> Option<String> {
     env::var(name).ok().filter(|value| !value.trim().is_empty())
 }
 
-/// The first compiler that builds `target`, or else the error of the first that is new enough.
-fn compiler_for<'a>(
-    target: &Target,
-    compilers: &'a [Compiler],
-    scratch: &Path,
-) -> Result<&'a Compiler, Option<Error>> {
-    let mut first_failure = None;
-    for compiler in compilers.iter().filter(|compiler| compiler.is_new_enough(target)) {
-        match compiler.probe(target, scratch) {
-            Ok(()) => return Ok(compiler),
-            Err(failure) => first_failure = first_failure.or(Some(failure)),
-        }
-    }
-    Err(first_failure)
+struct Attempt {
+    /// The target's part of the catalog, if any compiler built it.
+    entries: Option<String>,
+    /// Why each compiler before that one did not.
+    rejections: Vec<String>,
 }
 
-fn no_compiler(targets: &[&Target], tried: &[Compiler], failure: Option<Error>) -> String {
+/// Builds every unit with the first compiler that knows `target` and keeps its chips' rules.
+fn build_target(
+    target: &Target,
+    compilers: &[Compiler],
+    cache: &Path,
+    out_dir: &Path,
+) -> Result<Attempt> {
+    let (arch, oldest) = (&target.arch, target.oldest_clang());
+    let units: Vec<_> = Unit::of(target.family).collect();
+    let mut rejections = Vec::new();
+    for compiler in compilers {
+        if compiler.major < oldest {
+            rejections.push(format!("{compiler} is too old: {arch} needs clang {oldest} or later"));
+            continue;
+        }
+        let entry = |&unit| {
+            let bytes = compiler.compile_cached(target, unit, cache, out_dir)?;
+            embed::entry(target, unit, &bytes, out_dir)
+        };
+        let built = match compiler.probe(target, out_dir) {
+            Ok(()) => units.par_iter().with_max_len(1).map(entry).collect(),
+            Err(refusal) if refusal.is::<Refusal>() => Err(refusal),
+            Err(failure) => {
+                rejections.push(failure.to_string());
+                continue;
+            }
+        };
+        match built {
+            Ok(entries) => return Ok(Attempt { entries: Some(entries), rejections }),
+            Err(refusal) if refusal.is::<Refusal>() => {
+                warn(&format!("{compiler} is refused for {arch}: {refusal}"));
+            }
+            // Another compiler would only hide a mistake in a kernel, or a full disk.
+            Err(error) => return Err(error),
+        }
+    }
+    Ok(Attempt { entries: None, rejections })
+}
+
+fn no_compiler(targets: &[&Target], tried: &[Compiler], rejections: &[String]) -> String {
     let archs: Vec<_> = targets.iter().map(|target| target.arch.as_str()).collect();
-    let version = targets.iter().map(|target| target.oldest_clang()).max().unwrap_or_default();
     let tried: Vec<_> = tried.iter().map(Compiler::to_string).collect();
-    format!(
-        "No compiler here can build {} (found: {}). Install ROCm, or clang and lld {version} or \
-         later (`apt install clang-22 lld-22`), or `pip install ziglang`; or name a clang in \
-         FLASH_ATTN_HIP_CLANG. FLASH_ATTN_HIP_ARCHS=none builds for the CPU alone.{}",
+    let advice = format!(
+        "No compiler here can build {} (found: {}). Install clang and lld 22, with `apt install \
+         clang-22 lld-22` or, without root, `pip install ziglang==0.17.1`; or name such a clang in \
+         FLASH_ATTN_HIP_CLANG. FLASH_ATTN_HIP_ARCHS=none builds for the CPU alone.",
         archs.join(", "),
         if tried.is_empty() { "none".into() } else { tried.join(", ") },
-        failure.map(|failure| format!("\n{failure}")).unwrap_or_default(),
-    )
+    );
+    [&[advice], rejections].concat().join("\n")
 }

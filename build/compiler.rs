@@ -5,9 +5,9 @@ use std::path::Path;
 use std::process::Command;
 use std::{fmt, fs};
 
-use crate::sources;
 use crate::table::{Unit, Utility, Vendor};
 use crate::target::Target;
+use crate::{errata, sources};
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
 
@@ -30,8 +30,7 @@ const AMD_FLAGS: &[&str] = &["-x", "hip", "--no-gpu-bundle-output"];
 const NO_DUAL_ISSUE: &[&str] = &["-mllvm", "-amdgpu-enable-vopd=0"];
 /// PTX 7.0 is the first with sm_80, so every driver for such a chip takes it. The empty toolkit
 /// path keeps an installed toolkit from raising that version.
-const NVIDIA_FLAGS: &[&str] =
-    &["-x", "cuda", "--cuda-feature=+ptx70", "--cuda-path=/dev/null", "-S"];
+const NVIDIA_FLAGS: &[&str] = &["-x", "cuda", "--cuda-feature=+ptx70", "--cuda-path=/dev/null"];
 
 pub struct Compiler {
     /// The program and its first arguments.
@@ -44,14 +43,11 @@ pub struct Compiler {
 }
 
 impl Compiler {
-    pub fn is_new_enough(&self, target: &Target) -> bool {
-        self.major >= target.oldest_clang()
-    }
-
     /// Tries the smallest unit, since a clang may lack the backend, the chip, lld, or something
     /// that the family's header uses.
     pub fn probe(&self, target: &Target, scratch: &Path) -> Result<()> {
-        self.compile(target, Unit::Utility(Utility::Copy), &scratch.join("probe.co"))
+        let output = scratch.join(format!("{}-probe.co", target.arch));
+        self.compile(target, Unit::Utility(Utility::Copy), &output)
     }
 
     /// The code object of `unit`, compiled unless `cache` has it for these sources and flags.
@@ -65,7 +61,8 @@ impl Compiler {
         let (folder, defines) = (Path::new("hip"), unit.defines(target.family));
         let sources = sources::fingerprint(&folder.join(unit.source()), &defines, &[folder])?;
         // This file holds the flags.
-        let recipe = (sources, &self.version, defines, include_str!("compiler.rs"));
+        let recipe =
+            (sources, errata::SOURCES, &self.version, defines, include_str!("compiler.rs"));
         let key = BuildHasherDefault::<DefaultHasher>::default().hash_one(recipe);
         let name = format!("{}-{}", target.arch, unit.name());
         let cached = cache.join(format!("{name}-{key:016x}.co"));
@@ -91,28 +88,44 @@ impl Compiler {
         Some(Self { version, major, ..compiler })
     }
 
+    /// The error is an [`errata::Refusal`] if the code would break a rule of the chip.
     fn compile(&self, target: &Target, unit: Unit, output: &Path) -> Result<()> {
-        let (arch, defines) = (&target.arch, unit.defines(target.family));
-        let source = Path::new("hip").join(unit.source());
-        let mut clang = self.tool("clang");
-        clang.args(FLAGS).args(defines).arg(format!("--offload-arch={arch}"));
-        if target.family.vendor == Vendor::Nvidia {
-            return run(clang.args(NVIDIA_FLAGS).arg(source).arg("-o").arg(output)).map(drop);
+        let assembly = self.assembly(target, unit)?;
+        match target.family.vendor {
+            Vendor::Nvidia => Ok(fs::write(output, assembly)?),
+            Vendor::Amd => self.assemble(target, &errata::mend(&target.arch, &assembly)?, output),
         }
-        // Version 6 needs ROCm 6.3, but generic targets exist in no other.
-        let abi = format!("-mcode-object-version={}", if target.is_generic() { 6 } else { 5 });
-        clang.args(AMD_FLAGS).arg(&abi).arg(source);
+    }
+
+    /// PTX, or AMD assembly that has not been checked yet.
+    pub fn assembly(&self, target: &Target, unit: Unit) -> Result<String> {
+        let mut clang = self.tool("clang");
+        clang.args(FLAGS).args(unit.defines(target.family));
+        match target.family.vendor {
+            Vendor::Nvidia => clang.args(NVIDIA_FLAGS),
+            Vendor::Amd => clang.args(AMD_FLAGS).arg(code_object_version(target)),
+        };
         if target.family.name == "gfx11" {
             clang.args(NO_DUAL_ISSUE);
         }
-        if !self.is_zig {
-            return run(clang.arg("-o").arg(output)).map(drop);
+        clang.arg(format!("--offload-arch={}", target.arch));
+        run(clang.arg(Path::new("hip").join(unit.source())).args(["-S", "-o", "-"]))
+    }
+
+    fn assemble(&self, target: &Target, assembly: &str, output: &Path) -> Result<()> {
+        let (source, object) = (output.with_extension("s"), output.with_extension("o"));
+        fs::write(&source, assembly)?;
+        let mut clang = self.tool("clang");
+        clang.args(["-target", "amdgcn-amd-amdhsa", &format!("-mcpu={}", target.arch)]);
+        clang.arg(code_object_version(target)).arg(&source);
+        if self.is_zig {
+            run(clang.arg("-c").arg("-o").arg(&object))?;
+            run(self.tool("ld.lld").arg("-shared").arg(&object).arg("-o").arg(output))?;
+        } else {
+            run(clang.arg("-o").arg(output))?;
         }
-        let (assembly, object) = (output.with_extension("s"), output.with_extension("o"));
-        run(clang.arg("-S").arg("-o").arg(&assembly))?;
-        let assemble = ["-target", "amdgcn-amd-amdhsa", &format!("-mcpu={arch}"), &abi, "-c"];
-        run(self.tool("clang").args(assemble).arg(&assembly).arg("-o").arg(&object))?;
-        run(self.tool("ld.lld").arg("-shared").arg(&object).arg("-o").arg(output)).map(drop)
+        // It is ten times the size of the code object.
+        Ok(fs::remove_file(source)?)
     }
 
     fn tool(&self, zig_subcommand: &str) -> Command {
@@ -126,6 +139,11 @@ impl fmt::Display for Compiler {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "`{}` (clang {})", self.launcher.join(" "), self.major)
     }
+}
+
+/// Version 6 needs ROCm 6.3, but generic targets exist in no other.
+fn code_object_version(target: &Target) -> String {
+    format!("-mcode-object-version={}", if target.is_generic() { 6 } else { 5 })
 }
 
 /// The standard output of a command that succeeds.

@@ -160,6 +160,48 @@ fn a_cluster_with_an_old_rocm_gets_the_newest_clang() {
     }
 }
 
+/// The folder of a ROCm whose clang is the newest, but ignores our flag against dual issue.
+fn rocm_that_pairs_instructions() -> Option<PathBuf> {
+    if Command::new("clang-22").arg("--version").output().is_err() {
+        common::skip("with an unsafe compiler: install clang-22 and lld-22");
+        return None;
+    }
+    let rocm = scratch().join("rocm-pairing");
+    fs::create_dir_all(rocm.join("llvm/bin")).unwrap();
+    let script = r#"[ "$1" = --version ] && echo "AMD clang version 99.0.0" && exit
+                    for word; do shift; [ "$word" = -amdgpu-enable-vopd=0 ] && word=${word%0}1
+                    set -- "$@" "$word"; done; exec clang-22 "$@""#;
+    write_script(&rocm.join("llvm/bin/clang"), script);
+    Some(rocm)
+}
+
+#[test]
+#[ignore = "builds the crate"]
+fn a_compiler_that_breaks_a_rule_gives_way_to_the_next() {
+    let Some(rocm) = rocm_that_pairs_instructions() else { return };
+    let build = || Build::example().env("FLASH_ATTN_HIP_ARCHS", "gfx11-generic");
+    let refused = ["(clang 99) is refused for gfx11-generic", "`dual-issue-parity`"];
+    build()
+        .env("FLASH_ATTN_HIP_CLANG", rocm.join("llvm/bin/clang"))
+        .expect(false, &[refused[0], refused[1], "No compiler here can build", "clang-22 lld-22"]);
+    if common::simulated("gfx1101").is_some() {
+        let build = build().env("ROCM_PATH", rocm).on_simulated("gfx1101");
+        build.expect(true, &[refused[0], refused[1], "on hip:0", RESULT]);
+    }
+}
+
+#[test]
+#[ignore = "builds the crate"]
+fn a_compiler_from_before_an_erratum_is_refused_with_the_fix() {
+    let clang = scratch().join("clang-19");
+    fs::create_dir_all(scratch()).unwrap();
+    write_script(&clang, r#"echo "AMD clang version 19.0.0git""#);
+    let build = Build::example().env("FLASH_ATTN_HIP_CLANG", clang);
+    build
+        .env("FLASH_ATTN_HIP_ARCHS", "gfx1201")
+        .expect(false, &["gfx1201 needs clang 20 or later", "pip install ziglang"]);
+}
+
 #[test]
 #[ignore = "builds the crate"]
 fn bad_settings_are_errors_that_name_them() {

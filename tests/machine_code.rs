@@ -7,6 +7,8 @@ mod compiler;
 #[path = "common/disassembly.rs"]
 #[allow(dead_code, reason = "`main_loops.rs` uses the rest")]
 mod disassembly;
+#[path = "../build/errata/mod.rs"]
+mod errata;
 #[path = "../build/sources.rs"]
 mod sources;
 #[path = "../src/gpu/table/mod.rs"]
@@ -171,7 +173,7 @@ fn main_loops_have_their_products_wide_loads_and_waits() {
 }
 
 /// Builds as `build.rs` would: every unit in the full run, and otherwise a sample.
-fn check_old_clang(version: u32) {
+fn check_old_clang(version: u32, archs: &[&str]) {
     // An old compiler's scheduler can hang on such kernels.
     let launcher = ["timeout", "300", &format!("clang-{version}")];
     let Some(compiler) = Compiler::identify(&launcher, false) else {
@@ -185,7 +187,7 @@ fn check_old_clang(version: u32) {
 
     let sample = ["bf16_d128", "fp16_d64_general", "fp32_d32_general", "bf16_d128_decode"];
     let is_wanted = |unit: &Unit| common::is_full_run() || sample.contains(&unit.name().as_str());
-    for arch in ["gfx90a", "gfx1100"] {
+    for arch in archs {
         let target = Target::new(arch, true).unwrap();
         let units: Vec<_> = Unit::of(target.family).filter(is_wanted).collect();
         assert!(units.len() >= sample.len());
@@ -199,12 +201,12 @@ fn check_old_clang(version: u32) {
 
 #[test]
 #[ignore = "compiles kernels"]
-fn clang_16_builds_gfx90a_and_gfx1100() {
-    check_old_clang(16);
+fn clang_16_builds_gfx90a() {
+    check_old_clang(16, &["gfx90a"]);
 }
 
 #[test]
 #[ignore = "compiles kernels"]
 fn clang_19_builds_gfx90a_and_gfx1100() {
-    check_old_clang(19);
+    check_old_clang(19, &["gfx90a", "gfx1100"]);
 }

@@ -39,7 +39,7 @@ pub struct Family {
     pub chips: &'static [&'static str],
     /// The target whose code runs on all the chips, if there are several.
     pub generic: Option<&'static str>,
-    /// The first major version of clang that compiles the header.
+    /// The first major version of clang that compiles the header and knows the chips' errata.
     pub oldest_clang: u32,
     /// Whether a machine without a GPU builds it unasked.
     pub is_default: bool,
@@ -129,6 +129,7 @@ pub const FAMILIES: &[Family] = &[
         fp32_header: "fma_fp32",
         fp8: None,
         vendor: Vendor::Amd,
+        // Not gfx117x: despite the name, its WMMA takes its operands as gfx12's does.
         chips: &[
             "gfx1100", "gfx1101", "gfx1102", "gfx1103", "gfx1150", "gfx1151", "gfx1152", "gfx1153",
         ],
