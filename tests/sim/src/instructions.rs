@@ -1,9 +1,13 @@
 //! The instructions that a whole wave executes together, as the makers' manuals define them.
 
+use crate::arithmetic::{
+    AMPERE, Cdna2, Cdna3, Cdna3Fp8, FusedMultiplyAdd, HOPPER, RDNA4, RDNA4_FP8, Rdna3,
+};
 use crate::fault::{Result, fault};
+use crate::format::{Bf16, F16, F32, Fp8};
 use crate::matrix::{
-    self, Bf16, F16, F32, Fp8, Mfma16x16x4, Mfma32x32x8, Mfma32x32x16, Mfma32x32x64, Wmma16x16x16,
-    WmmaGfx12, WmmaGfx12Fp8,
+    Mfma16x16x4, Mfma32x32x8, Mfma32x32x16, Mfma32x32x64, Wmma16x16x16, WmmaGfx12, WmmaGfx12Fp8,
+    multiply,
 };
 use crate::{Chip, mma};
 
@@ -46,33 +50,41 @@ pub(crate) struct Registers {
 pub(crate) type Wave<'a, 'b> = &'a mut [&'b mut Registers];
 
 pub(crate) fn execute(instruction: Instruction, chip: &Chip, wave: Wave) -> Result<()> {
+    let (is_cdna2, is_ampere_or_ada) = (chip.flushes_subnormals, chip.capability < 90);
     match instruction {
-        Instruction::Uniform => return uniform(wave),
+        Instruction::Uniform => uniform(wave)?,
         Instruction::Ballot => ballot(wave),
         Instruction::PermuteAcrossRows => permute_across_rows(wave),
         Instruction::Transpose => transpose(wave),
-        Instruction::Mfma32x32x8F16 => matrix::multiply::<Mfma32x32x8, F16>(chip, wave)?,
-        Instruction::Mfma32x32x8Bf16 => matrix::multiply::<Mfma32x32x8, Bf16>(chip, wave)?,
-        Instruction::Mfma32x32x16F16 => matrix::multiply::<Mfma32x32x16, F16>(chip, wave)?,
-        Instruction::Mfma32x32x16Bf16 => matrix::multiply::<Mfma32x32x16, Bf16>(chip, wave)?,
-        Instruction::Wmma16x16x16F16 => matrix::multiply::<Wmma16x16x16, F16>(chip, wave)?,
-        Instruction::Wmma16x16x16Bf16 => matrix::multiply::<Wmma16x16x16, Bf16>(chip, wave)?,
-        Instruction::WmmaGfx12F16 => matrix::multiply::<WmmaGfx12, F16>(chip, wave)?,
-        Instruction::WmmaGfx12Bf16 => matrix::multiply::<WmmaGfx12, Bf16>(chip, wave)?,
-        Instruction::Mfma16x16x4F32 => matrix::multiply::<Mfma16x16x4, F32>(chip, wave)?,
-        Instruction::FromQuad => return from_quad(wave),
+        Instruction::FromQuad => from_quad(wave)?,
         Instruction::ShuffleXor => shuffle_xor(wave),
         Instruction::TransposeMatrices => mma::transpose_matrices(wave),
-        Instruction::Mma16x8x16F16 => mma::multiply::<F16>(wave),
-        Instruction::Mma16x8x16Bf16 => mma::multiply::<Bf16>(wave),
+
+        Instruction::Mfma16x16x4F32 => multiply(Mfma16x16x4, F32, FusedMultiplyAdd, wave)?,
+        Instruction::Mfma32x32x8F16 if is_cdna2 => multiply(Mfma32x32x8, F16, Cdna2, wave)?,
+        Instruction::Mfma32x32x8Bf16 if is_cdna2 => multiply(Mfma32x32x8, Bf16, Cdna2, wave)?,
+        Instruction::Mfma32x32x8F16 => multiply(Mfma32x32x8, F16, Cdna3, wave)?,
+        Instruction::Mfma32x32x8Bf16 => multiply(Mfma32x32x8, Bf16, Cdna3, wave)?,
         Instruction::Mfma32x32x16Fp8 if chip.fp8_is_fnuz => {
-            matrix::multiply::<Mfma32x32x16, Fp8<true>>(chip, wave)?
+            multiply(Mfma32x32x16, Fp8::<true>, Cdna3Fp8, wave)?
         }
-        Instruction::Mfma32x32x16Fp8 => matrix::multiply::<Mfma32x32x16, Fp8<false>>(chip, wave)?,
-        Instruction::Mfma32x32x64Fp8 => {
-            matrix::multiply_up_to::<Mfma32x32x64, Fp8<false>, 2048>(chip, wave)?
-        }
-        Instruction::WmmaGfx12Fp8 => matrix::multiply::<WmmaGfx12Fp8, Fp8<false>>(chip, wave)?,
+
+        // No measurement of gfx950 is published, so it takes the steps of gfx942.
+        Instruction::Mfma32x32x16F16 => multiply(Mfma32x32x16, F16, Cdna3, wave)?,
+        Instruction::Mfma32x32x16Bf16 => multiply(Mfma32x32x16, Bf16, Cdna3, wave)?,
+        Instruction::Mfma32x32x16Fp8 => multiply(Mfma32x32x16, Fp8::<false>, Cdna3Fp8, wave)?,
+        Instruction::Mfma32x32x64Fp8 => multiply(Mfma32x32x64, Fp8::<false>, Cdna3Fp8, wave)?,
+
+        Instruction::Wmma16x16x16F16 => multiply(Wmma16x16x16, F16, Rdna3, wave)?,
+        Instruction::Wmma16x16x16Bf16 => multiply(Wmma16x16x16, Bf16, Rdna3, wave)?,
+        Instruction::WmmaGfx12F16 => multiply(WmmaGfx12, F16, RDNA4, wave)?,
+        Instruction::WmmaGfx12Bf16 => multiply(WmmaGfx12, Bf16, RDNA4, wave)?,
+        Instruction::WmmaGfx12Fp8 => multiply(WmmaGfx12Fp8, Fp8::<false>, RDNA4_FP8, wave)?,
+
+        Instruction::Mma16x8x16F16 if is_ampere_or_ada => mma::multiply(F16, AMPERE, wave),
+        Instruction::Mma16x8x16Bf16 if is_ampere_or_ada => mma::multiply(Bf16, AMPERE, wave),
+        Instruction::Mma16x8x16F16 => mma::multiply(F16, HOPPER, wave),
+        Instruction::Mma16x8x16Bf16 => mma::multiply(Bf16, HOPPER, wave),
     }
     Ok(())
 }

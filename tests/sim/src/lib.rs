@@ -3,6 +3,7 @@
 //! `scripts/sim` has the library load it in place of the real ones. `docs/simulator.md` says what
 //! it checks and what it cannot see.
 
+mod arithmetic;
 mod banks;
 mod block;
 mod chip;
@@ -11,6 +12,7 @@ mod chip;
 mod code_object;
 mod exports;
 mod fault;
+mod format;
 mod host_code;
 mod instructions;
 mod lane;

@@ -2,17 +2,16 @@
 //!
 //! In all of them, a lane's row of A and its column of B, C and D is its number modulo the size.
 
-use bytemuck::{Pod, Zeroable};
-use half::slice::{HalfBitsSliceExt, HalfFloatSliceExt};
+use bytemuck::{Zeroable, cast_slice};
 
-use crate::Chip;
+use crate::arithmetic::{Arithmetic, multiply_add};
 use crate::fault::{Result, fault};
+use crate::format::{Format, widened};
 use crate::instructions::Wave;
 
-pub(crate) trait Shape {
+/// The layout of an instruction whose result is `SIZE` square, with `DEPTH` products in each sum.
+pub(crate) trait Shape<const SIZE: usize, const DEPTH: usize> {
     const LANES: usize;
-    const SIZE: usize;
-    const DEPTH: usize;
     /// The elements of A, and of B, in each lane.
     const INPUTS: usize;
     /// The index along the sum of a lane's element of A or B.
@@ -22,10 +21,8 @@ pub(crate) trait Shape {
 }
 
 pub(crate) struct Mfma32x32x8;
-impl Shape for Mfma32x32x8 {
+impl Shape<32, 8> for Mfma32x32x8 {
     const LANES: usize = 64;
-    const SIZE: usize = 32;
-    const DEPTH: usize = 8;
     const INPUTS: usize = 4;
     fn k(lane: usize, element: usize) -> usize {
         4 * (lane / 32) + element
@@ -36,10 +33,8 @@ impl Shape for Mfma32x32x8 {
 }
 
 pub(crate) struct Mfma32x32x16;
-impl Shape for Mfma32x32x16 {
+impl Shape<32, 16> for Mfma32x32x16 {
     const LANES: usize = 64;
-    const SIZE: usize = 32;
-    const DEPTH: usize = 16;
     const INPUTS: usize = 8;
     fn k(lane: usize, element: usize) -> usize {
         8 * (lane / 32) + element
@@ -50,10 +45,8 @@ impl Shape for Mfma32x32x16 {
 }
 
 pub(crate) struct Mfma32x32x64;
-impl Shape for Mfma32x32x64 {
+impl Shape<32, 64> for Mfma32x32x64 {
     const LANES: usize = 64;
-    const SIZE: usize = 32;
-    const DEPTH: usize = 64;
     const INPUTS: usize = 32;
     fn k(lane: usize, element: usize) -> usize {
         32 * (element / 16) + 16 * (lane / 32) + element % 16
@@ -64,10 +57,8 @@ impl Shape for Mfma32x32x64 {
 }
 
 pub(crate) struct Wmma16x16x16;
-impl Shape for Wmma16x16x16 {
+impl Shape<16, 16> for Wmma16x16x16 {
     const LANES: usize = 32;
-    const SIZE: usize = 16;
-    const DEPTH: usize = 16;
     const INPUTS: usize = 16;
     fn k(_: usize, element: usize) -> usize {
         element
@@ -78,10 +69,8 @@ impl Shape for Wmma16x16x16 {
 }
 
 pub(crate) struct WmmaGfx12;
-impl Shape for WmmaGfx12 {
+impl Shape<16, 16> for WmmaGfx12 {
     const LANES: usize = 32;
-    const SIZE: usize = 16;
-    const DEPTH: usize = 16;
     const INPUTS: usize = 8;
     fn k(lane: usize, element: usize) -> usize {
         8 * (element / 4) + 4 * (lane / 16) + element % 4
@@ -92,10 +81,8 @@ impl Shape for WmmaGfx12 {
 }
 
 pub(crate) struct WmmaGfx12Fp8;
-impl Shape for WmmaGfx12Fp8 {
+impl Shape<16, 16> for WmmaGfx12Fp8 {
     const LANES: usize = 32;
-    const SIZE: usize = 16;
-    const DEPTH: usize = 16;
     const INPUTS: usize = 8;
     fn k(lane: usize, element: usize) -> usize {
         8 * (lane / 16) + element
@@ -106,10 +93,8 @@ impl Shape for WmmaGfx12Fp8 {
 }
 
 pub(crate) struct Mfma16x16x4;
-impl Shape for Mfma16x16x4 {
+impl Shape<16, 4> for Mfma16x16x4 {
     const LANES: usize = 64;
-    const SIZE: usize = 16;
-    const DEPTH: usize = 4;
     const INPUTS: usize = 1;
     fn k(lane: usize, _: usize) -> usize {
         lane / 16
@@ -119,67 +104,16 @@ impl Shape for Mfma16x16x4 {
     }
 }
 
-pub(crate) trait Format {
-    type Bits: Pod;
-    /// The smallest normal number, if some chips take what is below it for zero.
-    const FLUSHED_BELOW: Option<f32>;
-    fn widen(bits: &[Self::Bits], to: &mut [f32]);
-}
-
-pub(crate) struct F16;
-impl Format for F16 {
-    type Bits = u16;
-    const FLUSHED_BELOW: Option<f32> = Some(half::f16::MIN_POSITIVE.to_f32_const());
-    fn widen(bits: &[u16], to: &mut [f32]) {
-        bits.reinterpret_cast::<half::f16>().convert_to_f32_slice(to);
-    }
-}
-
-pub(crate) struct Bf16;
-impl Format for Bf16 {
-    type Bits = u16;
-    const FLUSHED_BELOW: Option<f32> = Some(f32::MIN_POSITIVE);
-    fn widen(bits: &[u16], to: &mut [f32]) {
-        to.iter_mut().zip(bits).for_each(|(to, &bits)| *to = f32::from_bits(u32::from(bits) << 16));
-    }
-}
-
-pub(crate) struct F32;
-impl Format for F32 {
-    type Bits = f32;
-    const FLUSHED_BELOW: Option<f32> = None;
-    fn widen(bits: &[f32], to: &mut [f32]) {
-        to.copy_from_slice(bits);
-    }
-}
-
-pub(crate) struct Fp8<const IS_FNUZ: bool>;
-impl<const IS_FNUZ: bool> Format for Fp8<IS_FNUZ> {
-    type Bits = u8;
-    const FLUSHED_BELOW: Option<f32> = None;
-    fn widen(bits: &[u8], to: &mut [f32]) {
-        for (to, &bits) in to.iter_mut().zip(bits) {
-            let (exponent, mantissa) = (bits >> 3 & 15, u32::from(bits & 7));
-            let steps = if exponent == 0 { mantissa } else { (8 + mantissa) << (exponent - 1) };
-            let magnitude = steps as f32 / if IS_FNUZ { 1024.0 } else { 512.0 };
-            let is_nan = if IS_FNUZ { bits == 0x80 } else { bits & 0x7f == 0x7f };
-            *to = if is_nan { f32::NAN } else { magnitude.copysign(f32::from(bits as i8)) };
-        }
-    }
-}
-
-const MAX_SIZE: usize = 32;
-
-/// Sums in fp32, in the order of k. The chips' order and inner precision are not documented.
-pub(crate) fn multiply<S: Shape, F: Format>(chip: &Chip, wave: Wave) -> Result<()> {
-    multiply_up_to::<S, F, 512>(chip, wave)
-}
-
-/// For operands of up to `ROOM` elements.
-pub(crate) fn multiply_up_to<S: Shape, F: Format, const ROOM: usize>(
-    chip: &Chip,
+pub(crate) fn multiply<S, F, const SIZE: usize, const DEPTH: usize, const STEP: usize>(
+    _: S,
+    _: F,
+    arithmetic: impl Arithmetic<STEP>,
     wave: Wave,
-) -> Result<()> {
+) -> Result<()>
+where
+    S: Shape<SIZE, DEPTH>,
+    F: Format,
+{
     if wave.len() != S::LANES {
         return Err(fault!(
             DivergentWave,
@@ -188,57 +122,41 @@ pub(crate) fn multiply_up_to<S: Shape, F: Format, const ROOM: usize>(
             S::LANES
         ));
     }
-    let distinct = S::SIZE * S::DEPTH / S::INPUTS;
+    let distinct = SIZE * DEPTH / S::INPUTS;
     for lane in distinct..S::LANES {
         let (copy, original) = (&wave[lane], &wave[lane - distinct]);
         if copy.a != original.a || copy.b != original.b {
             return Err(fault!(DivergentWave, "lane {lane} must repeat lane {}", lane - distinct));
         }
     }
-    let a = gather::<S, F, ROOM>(chip, wave[..distinct].iter().map(|lane| &lane.a));
-    let b = gather::<S, F, ROOM>(chip, wave[..distinct].iter().map(|lane| &lane.b));
 
-    let results = S::SIZE * S::SIZE / S::LANES;
-    let flushes = chip.flushes_subnormals && F::FLUSHED_BELOW.is_some();
-    let flush = |x: f32| if flushes && x.abs() < f32::MIN_POSITIVE { 0.0 } else { x };
-    for (group, lanes) in wave.chunks_exact_mut(S::SIZE).enumerate() {
-        for element in 0..results {
-            let i = S::i(group * S::SIZE, element);
-            let mut row = [0.0; MAX_SIZE];
-            for j in 0..S::SIZE {
-                row[j] = f32::from_bits(lanes[j].c[element]);
-            }
-            for k in 0..S::DEPTH {
-                for j in 0..S::SIZE {
-                    row[j] += a[k * S::SIZE + i] * b[k * S::SIZE + j];
-                }
-            }
-            row = row.map(flush);
-            for j in 0..S::SIZE {
-                lanes[j].c[element] = row[j].to_bits();
+    // The rows are put in the order in which the lanes hold their results. A lane's elements of C
+    // and D are then one piece of a column.
+    let results = SIZE * SIZE / S::LANES;
+    let row_at = |place: usize| S::i(place / results * SIZE, place % results);
+    let piece = |lane: usize| lane / SIZE * results..(lane / SIZE + 1) * results;
+
+    let mut a = [[F::Bits::zeroed(); SIZE]; DEPTH];
+    let mut b = [[F::Bits::zeroed(); DEPTH]; SIZE];
+    for first_lane in (0..distinct).step_by(SIZE) {
+        for place in 0..SIZE {
+            let of_a: &[F::Bits] = cast_slice(&wave[first_lane + row_at(place)].a);
+            let of_b: &[F::Bits] = cast_slice(&wave[first_lane + place].b);
+            for element in 0..S::INPUTS {
+                let k = S::k(first_lane, element);
+                (a[k][place], b[place][k]) = (of_a[element], of_b[element]);
             }
         }
+    }
+    let mut c = [[0.0; SIZE]; SIZE];
+    for (lane, registers) in wave.iter().enumerate() {
+        c[lane % SIZE][piece(lane)].copy_from_slice(cast_slice(&registers.c[..results]));
+    }
+
+    let (a, b) = (widened::<F, _, _>(&a), widened::<F, _, _>(&b));
+    let d = multiply_add(arithmetic, F::LEAST_NORMAL, &a, &b, &c);
+    for (lane, registers) in wave.iter_mut().enumerate() {
+        registers.c[..results].copy_from_slice(cast_slice(&d[lane % SIZE][piece(lane)]));
     }
     Ok(())
-}
-
-/// An operand as `[k][i]` or `[k][j]`.
-fn gather<'a, S: Shape, F: Format, const ROOM: usize>(
-    chip: &Chip,
-    lanes: impl Iterator<Item = &'a [u32; 8]>,
-) -> [f32; ROOM] {
-    let mut bits = [F::Bits::zeroed(); ROOM];
-    for (lane, registers) in lanes.enumerate() {
-        let elements: &[F::Bits] = bytemuck::cast_slice(registers);
-        for (element, &value) in elements[..S::INPUTS].iter().enumerate() {
-            bits[S::k(lane, element) * S::SIZE + lane % S::SIZE] = value;
-        }
-    }
-    let mut values = [0.0; _];
-    let used = &mut values[..S::DEPTH * S::SIZE];
-    F::widen(&bits[..used.len()], used);
-    if let Some(normal) = F::FLUSHED_BELOW.filter(|_| chip.flushes_subnormals) {
-        used.iter_mut().for_each(|value| *value = if value.abs() < normal { 0.0 } else { *value });
-    }
-    values
 }

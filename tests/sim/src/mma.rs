@@ -2,45 +2,44 @@
 //!
 //! There, a lane's `group` is its number divided by four, and `member` is the remainder.
 
+use bytemuck::cast_slice;
+
+use crate::arithmetic::{Arithmetic, multiply_add};
+use crate::format::{Format, widened};
 use crate::instructions::Wave;
-use crate::matrix::Format;
 
 /// `mma.sync.aligned.m16n8k16.row.col` with fp32 sums.
-///
-/// Tensor cores are known to truncate their sums, so this adds exactly and rounds toward zero.
-pub(crate) fn multiply<F: Format<Bits = u16>>(wave: Wave) {
-    let (mut a_bits, mut b_bits) = ([0; 16 * 16], [0; 8 * 16]);
-    for (lane, registers) in wave.iter().enumerate() {
+pub(crate) fn multiply<F: Format<Bits = u16>, const STEP: usize>(
+    _: F,
+    arithmetic: impl Arithmetic<STEP>,
+    wave: Wave,
+) {
+    // The column and the row of a lane's element of C or D.
+    let place = |lane: usize, i: usize| (lane % 4 * 2 + i % 2, lane / 4 + i / 2 * 8);
+
+    let (mut a, mut b, mut c) = ([[0; 16]; 16], [[0; 16]; 8], [[0.0; 16]; 8]);
+    for (lane, registers) in wave[..32].iter().enumerate() {
         let (group, member) = (lane / 4, lane % 4);
-        for (i, &bits) in bytemuck::cast_slice::<_, u16>(&registers.a[..4]).iter().enumerate() {
-            let row = if i < 2 || (4..6).contains(&i) { group } else { group + 8 };
-            a_bits[row * 16 + member * 2 + (i & 1) + if i < 4 { 0 } else { 8 }] = bits;
+        for (i, &bits) in cast_slice::<_, u16>(&registers.a[..4]).iter().enumerate() {
+            a[member * 2 + i % 2 + i / 4 * 8][group + i / 2 % 2 * 8] = bits;
         }
-        for (i, &bits) in bytemuck::cast_slice::<_, u16>(&registers.b[..2]).iter().enumerate() {
-            b_bits[(member * 2 + (i & 1) + if i < 2 { 0 } else { 8 }) * 8 + group] = bits;
+        for (i, &bits) in cast_slice::<_, u16>(&registers.b[..2]).iter().enumerate() {
+            b[group][member * 2 + i % 2 + i / 2 * 8] = bits;
         }
-    }
-    let (mut a, mut b) = ([0.0; 16 * 16], [0.0; 8 * 16]);
-    F::widen(&a_bits, &mut a);
-    F::widen(&b_bits, &mut b);
-    let (a, b) = (a.map(f64::from), b.map(f64::from));
-
-    let products: [[f64; 8]; 16] = std::array::from_fn(|row| {
-        (0..16).fold([0.0; 8], |sums, k| {
-            std::array::from_fn(|j| sums[j] + a[row * 16 + k] * b[k * 8 + j])
-        })
-    });
-    for (lane, registers) in wave.iter_mut().enumerate() {
-        for (i, c) in registers.c[..4].iter_mut().enumerate() {
-            let product = products[lane / 4 + if i < 2 { 0 } else { 8 }][lane % 4 * 2 + (i & 1)];
-            *c = toward_zero(f64::from(f32::from_bits(*c)) + product).to_bits();
+        for (i, &bits) in registers.c[..4].iter().enumerate() {
+            let (column, row) = place(lane, i);
+            c[column][row] = f32::from_bits(bits);
         }
     }
-}
 
-fn toward_zero(exact: f64) -> f32 {
-    const DROPPED_BITS: u32 = f64::MANTISSA_DIGITS - f32::MANTISSA_DIGITS;
-    f64::from_bits(exact.to_bits() >> DROPPED_BITS << DROPPED_BITS) as f32
+    let (a, b) = (widened::<F, _, _>(&a), widened::<F, _, _>(&b));
+    let d = multiply_add(arithmetic, F::LEAST_NORMAL, &a, &b, &c);
+    for (lane, registers) in wave[..32].iter_mut().enumerate() {
+        for (i, bits) in registers.c[..4].iter_mut().enumerate() {
+            let (column, row) = place(lane, i);
+            *bits = d[column][row].to_bits();
+        }
+    }
 }
 
 /// The exchange in `ldmatrix.x4.trans`, given the row that each lane addressed.
@@ -49,7 +48,7 @@ pub(crate) fn transpose_matrices(wave: Wave) {
         let (group, member) = (lane / 4, lane % 4);
         let elements: [u16; 8] = std::array::from_fn(|i| {
             let (matrix, row) = (i / 2, member * 2 + i % 2);
-            bytemuck::cast_slice::<_, u16>(&wave[8 * matrix + row].a)[group]
+            cast_slice::<_, u16>(&wave[8 * matrix + row].a)[group]
         });
         wave[lane].c[..4].copy_from_slice(&bytemuck::cast::<_, [u32; 4]>(elements));
     }
