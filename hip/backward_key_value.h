@@ -36,7 +36,9 @@ FLASH_INLINE void backward_key_value(const Params& p) {
   const Dropout<C> dropout(p, work);
   const float log2_factor = p.log2_factor;
   GradientScale<C> ds_scale;
-  Tile<C, C::kSliceDim> dk, dv;
+  LongSum<C> dk_sum, dv_sum;
+  const auto dk_rows = [&] { return OwnedRows<C>(p.dk, recall<C>(p, work)); };
+  const auto dv_rows = [&] { return OwnedRows<C>(p.dv, recall<C>(p, work)); };
 
   for_each_step(lds.stages, stream, mask, [&](Step step) {
     Scores<C> weights, ds;
@@ -68,12 +70,15 @@ FLASH_INLINE void backward_key_value(const Params& p) {
     }
     const auto residual = stream.read(step, Stream::kRowResidual);
     ds.assign([&](int row, int i) { return weights(row, i) * (ds(row, i) - residual[i]); });
-    ds_scale.fit(ds, [&](int row, float factor) { dk.scale_row(row, factor); });
+    ds_scale.fit(ds, step.first, [&](int row, float factor) { dk_sum.scale_row(row, factor); });
 
-    multiply_add(dk, rounded(ds), stream.q.slice(step));
-    multiply_add(dv, rounded_p, stream.dout.slice(step));
+    multiply_add(dk_sum, rounded(ds), stream.q.slice(step));
+    multiply_add(dv_sum, rounded_p, stream.dout.slice(step));
+    dk_sum.end_step(dk_rows);
+    dv_sum.end_step(dv_rows);
   });
 
+  auto dk = dk_sum.total(dk_rows), dv = dv_sum.total(dv_rows);
   const Work done = recall<C>(p, work);
   const float unlift = power_of_two(-kProbabilityLog2Gain<C> - lift) * kept_gain<C>(p);
   FLASH_FOR(row, C::kLaneRows) {

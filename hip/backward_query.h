@@ -15,9 +15,11 @@ FLASH_INLINE QueryRow<C> begin_row(const Params& p, const Work& work, int row, I
   FLASH_FOR(i, dout.kStrips * kChunk) bound = fmax(bound, fabs(dout(row, i)));
   bound = max_across_row(bound);
   const float estimate = plain_nan(OwnedRows<C>(p.out, work).dot(row, dout));
-  const QueryRow<C> query(p, work, row, bound, estimate, dout);
+  QueryRow<C> query(p, work, row, bound, estimate, dout);
+  const float dlse = query.dlse(p, work, row);
+  query.ds_dlse = dlse * kept_share<C>(p);
   const OwnedValues<C> terms(p.row_terms, work, row);
-  terms.store(kEstimate, estimate - query.dlse(p, work, row));
+  terms.store(kEstimate, estimate - dlse);
   terms.store(kDoutBound, bound);
   return query;
 }
@@ -53,8 +55,12 @@ FLASH_INLINE void backward_query(const Params& p) {
   // A load from `p` inside the loop would wait for every read of LDS in flight.
   const float log2_factor = p.log2_factor;
   GradientScale<C> ds_scale;
-  RowSums sums[C::kLaneRows];
-  Tile<C, C::kSliceDim> dq, mean_key;
+  // The slope of a saturated softcap takes the weights of the mean key far below fp16's range.
+  GradientScale<C> capped_weight_scale;
+  RowSums<C> sums[C::kLaneRows];
+  LongSum<C> dq_sum;
+  Tile<C, C::kSliceDim> mean_key;
+  const auto dq_rows = [&] { return OwnedRows<C>(p.dq, recall<C>(p, work)); };
 
   for_each_step(lds.stages, stream, mask, [&](Step step) {
     Scores<C> weights, ds;
@@ -81,28 +87,41 @@ FLASH_INLINE void backward_query(const Params& p) {
       cap.pull_back(weights);
       FLASH_FOR(row, C::kLaneRows) sums[row].capped_ds += ds.lane_sum(row);
       FLASH_FOR(row, C::kLaneRows) sums[row].capped_weights += weights.lane_sum(row);
+      capped_weight_scale.fit(weights, step.first,
+                              [&](int row, float factor) { mean_key.scale_row(row, factor); });
     }
 
-    ds_scale.fit(ds, [&](int row, float factor) {
-      dq.scale_row(row, factor);
+    ds_scale.fit(ds, step.first, [&](int row, float factor) {
+      dq_sum.scale_row(row, factor);
       sums[row].rounded_ds *= factor;
     });
-    const auto rounded_ds = rounded(ds), rounded_p = rounded_weights(weights);
+    auto rounded_ds = rounded(ds), rounded_p = rounded_weights(weights);
     FLASH_FOR(row, C::kLaneRows) sums[row].rounded_ds += rounded_ds.lane_sum(row);
-    multiply_by(stream.k.slice(step), Product(dq, rounded_ds), Product(mean_key, rounded_p));
+    if constexpr (kAddsDlseToDs<C>) {
+      ds.assign(
+          [&](int row, int i) { return fma(rows[row].ds_dlse, weights(row, i), ds(row, i)); });
+      rounded_ds = rounded(ds);
+    }
+    multiply_by(stream.k.slice(step), Product(dq_sum, rounded_ds), Product(mean_key, rounded_p));
+    dq_sum.end_step(dq_rows);
   });
 
+  auto dq = dq_sum.total(dq_rows);
   const Work done = recall<C>(p, work);
-  const float ungain = power_of_two(-kProbabilityLog2Gain<C>);
+  const auto mean_key_unit = [&](int row) {
+    const float unscale = is_capped<C>(p) ? capped_weight_scale.inverse(row) : 1;
+    return unscale * power_of_two(-kProbabilityLog2Gain<C>);
+  };
   FLASH_FOR(row, C::kLaneRows) {
     const float excess = settle_row<C>(p, done, row, rows[row], sums[row], ds_scale.inverse(row));
     dq.scale_row(row, rows[row].ds_unit(p) * ds_scale.inverse(row));
-    FLASH_FOR(i, dq.kValues) dq.set(row, i, fma(-excess * ungain, mean_key(row, i), dq(row, i)));
+    const float factor = -excess * mean_key_unit(row);
+    FLASH_FOR(i, dq.kValues) dq.set(row, i, fma(factor, mean_key(row, i), dq(row, i)));
     dq.scale_row(row, p.scale);
   }
   OwnedRows<C>(p.dq, done).store(dq);
   if (p.mean_key.data) {
-    FLASH_FOR(row, C::kLaneRows) mean_key.scale_row(row, ungain * p.scale);
+    FLASH_FOR(row, C::kLaneRows) mean_key.scale_row(row, mean_key_unit(row) * p.scale);
     OwnedRows<C>(p.mean_key, done).store(mean_key);
   }
 }

@@ -33,10 +33,7 @@ class GroupLogits {
 
   FLASH_INLINE void apply(Scores<C>& scores, const SlotMask<C>& mask, int first) const {
     FLASH_FOR(row, C::kLaneRows) scores.scale_row(row, factor_);
-    if (is_capped<C>(p_)) {
-      scores = tanh_of<C>(scores);
-      FLASH_FOR(row, C::kLaneRows) scores.scale_row(row, p_.softcap);
-    }
+    if (is_capped<C>(p_)) apply_cap<C>(scores, p_.softcap);
     if (!p_.alibi_slopes.data) return;
     FLASH_FOR(row, C::kLaneRows) {
       add_slope<C>(scores, row, slopes_[row], first + column_of(0) - mask.on_diagonal[row]);
@@ -50,11 +47,17 @@ class GroupLogits {
 };
 
 template <class C>
+FLASH_INLINE auto output_of(const DecodeParams& p, const GroupWork& work,
+                            const GroupRows<C>& rows) {
+  return typename GroupRows<C>::Output(rows, p.out, work.split * p.batch);
+}
+
+template <class C>
 FLASH_INLINE void store_results(const DecodeParams& p, const GroupWork& work,
                                 const GroupRows<C>& rows, const Tile<C, C::kHeadDim>& out,
                                 const RowState* states) {
   const u32 batch_offset = work.split * p.batch;
-  rows.store(p.out, batch_offset, out);
+  output_of(p, work, rows).store(out);
   FLASH_FOR(row, C::kLaneRows) {
     rows.store(p.state, batch_offset, row, kMaximum, states[row].maximum);
     rows.store(p.state, batch_offset, row, kSum, states[row].sum);
@@ -75,10 +78,9 @@ template <class C>
 FLASH_INLINE void decode(const DecodeParams& p) {
   const DecodeMemory<C> lds;
   const GroupWork work = find_group_work<C>(p);
-  Tile<C, C::kHeadDim> out;
   RowState states[C::kLaneRows];
   if (FLASH_RARELY(!work.unused_rows.is_empty())) {
-    store_results(p, work, GroupRows<C>(work, work.unused_rows), out, states);
+    store_results(p, work, GroupRows<C>(work, work.unused_rows), {}, states);
   }
   if (work.block_rows.is_empty()) return;
 
@@ -93,6 +95,8 @@ FLASH_INLINE void decode(const DecodeParams& p) {
   const SlotMask<C> mask(p, work, rows, slots.used);
   const GroupLogits<C> logits(p, work, rows, scale_of(p.k_descale));
   OnlineSoftmax<C> softmax(p.log2_factor);
+  LongSum<C> weighted_values;
+  const auto out_rows = [&] { return output_of(p, work, GroupRows<C>(work, work.block_rows)); };
 
   const auto attend = [&](auto stream) {
     for_each_step(lds.stages, stream, mask, [&](Step step) {
@@ -100,8 +104,9 @@ FLASH_INLINE void decode(const DecodeParams& p) {
       multiply_add(scores, q, stream.k.transposed(step));
       logits.apply(scores, mask, step.first);
       mask.apply(scores, step.first);
-      softmax.absorb(scores, out);
-      multiply_add(out, rounded_weights(scores), stream.v.slice(step));
+      softmax.absorb(scores, weighted_values);
+      multiply_add(weighted_values, rounded_weights(scores), stream.v.slice(step));
+      weighted_values.end_step(out_rows);
     });
   };
   if (is_fp8(format)) {
@@ -110,7 +115,8 @@ FLASH_INLINE void decode(const DecodeParams& p) {
     attend(CacheStream<C, false>(p, slots, work.kv_head, mask.streamed));
   }
 
-  // Found again, or they would wait in registers.
+  auto out = weighted_values.total(out_rows);
+  // Recomputed after the loop, so that they need no registers during it.
   const GroupRows<C> done(work, work.block_rows);
   FLASH_FOR(row, C::kLaneRows) {
     const float sink = sink_of_split(p, work, slots, done.head[row]);

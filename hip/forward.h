@@ -43,18 +43,21 @@ FLASH_INLINE void forward(const Params& p) {
   // The scales of fp8 inputs go into softmax's own, and so cost nothing per score.
   const float product_scale = C::kIsFp8 ? product_scale_of(p, work) : 1;
   OnlineSoftmax<C> softmax(p.log2_factor * product_scale);
-  Tile<C, C::kSliceDim> out;
+  LongSum<C> weighted_values;
+  const auto out_rows = [&] { return OwnedRows<C>(p.out, recall<C>(p, work)); };
 
   for_each_step(lds.stages, stream, mask, [&](Step step) {
     Scores<C> scores;
     multiply_add(scores, q, stream.k.transposed(step));
     logits.apply(scores, step);
     mask.apply(scores, step.first);
-    softmax.absorb(scores, out);
+    softmax.absorb(scores, weighted_values);
     dropout.draw(step).clear_dropped(scores);
-    multiply_add(out, rounded_weights(scores), stream.v.slice(step));
+    multiply_add(weighted_values, rounded_weights(scores), stream.v.slice(step));
+    weighted_values.end_step(out_rows);
   });
 
+  auto out = weighted_values.total(out_rows);
   const Work done = recall<C>(p, work);
   const float sink = sink_score(p, done.head, product_scale);
   const float gain =

@@ -77,18 +77,52 @@ class GroupRows {
     return tile;
   }
 
-  FLASH_INLINE void store(const Rows& tensor, u32 batch_offset,
-                          const Tile<C, C::kHeadDim>& tile) const {
-    u64 starts[C::kLaneRows];
-    FLASH_FOR(row, C::kLaneRows) starts[row] = start(tensor, batch_offset, row);
-    const int columns = tensor.columns;
-    const auto store_chunk = [&](int row, int column_offset, int element_bytes, Chunk chunk) {
-      const int column = column_of(0) + column_offset;
-      if (is_wanted_[row] && column < columns)
-        global_store(starts[row] + u32(column * element_bytes), chunk);
-    };
-    store_chunks(tile, tensor.is_f32, store_chunk);
-  }
+  // These rows in the output, or in one split's part of it.
+  class Output {
+   public:
+    FLASH_INLINE Output(const GroupRows& rows, const Rows& tensor, u32 batch_offset)
+        : columns_(tensor.columns), is_f32_(tensor.is_f32) {
+      FLASH_FOR(row, C::kLaneRows) {
+        starts_[row] = rows.start(tensor, batch_offset, row);
+        is_wanted_[row] = rows.is_wanted_[row];
+      }
+    }
+
+    FLASH_INLINE void store(const Tile<C, C::kHeadDim>& tile) const {
+      store_chunks(tile, is_f32_, [&](int row, int column_offset, int element_bytes, Chunk chunk) {
+        if (has(row, column_offset))
+          global_store(address(row, column_offset, element_bytes), chunk);
+      });
+    }
+
+    // Four of the lane's values in a row, if the tensor is fp32.
+    FLASH_INLINE f32x4 load_quad(int row, int quad) const {
+      const int offset = column_step(4 * quad);
+      return has(row, offset) ? global_load<f32x4>(address(row, offset, 4)) : f32x4{};
+    }
+
+    FLASH_INLINE void store_quad(int row, int quad, f32x4 values) const {
+      const int offset = column_step(4 * quad);
+      if (has(row, offset)) global_store(address(row, offset, 4), values);
+    }
+
+   private:
+    // `column_offset` counts from the lane's first column.
+    FLASH_INLINE bool has(int row, int column_offset) const {
+      return is_wanted_[row] && first_column_ + column_offset < columns_;
+    }
+
+    FLASH_INLINE u64 address(int row, int column_offset, int element_bytes) const {
+      return starts_[row] + u32((first_column_ + column_offset) * element_bytes);
+    }
+
+    u64 starts_[C::kLaneRows];
+    bool is_wanted_[C::kLaneRows];
+    int columns_;
+    bool is_f32_;
+    // Hidden, or the offset of every chunk would be computed before the main loop and held.
+    int first_column_ = opaque(column_of(0));
+  };
 
   // One of the lanes that share the row writes, if the tensor is wanted.
   FLASH_INLINE void store(const Elements& tensor, u32 batch_offset, int row, int column,

@@ -6,38 +6,65 @@
 
 namespace flash {
 
+// tanh, and its derivative 1 - tanh^2.
+struct Tanh {
+  float value, slope;
+};
+
 // An odd polynomial, within an ulp of tanh up to kTanhSeriesEnd.
 constexpr float kTanhSeriesEnd = 0.625f;
-FLASH_INLINE float tanh_near_zero(float x) {
+FLASH_INLINE Tanh tanh_near_zero(float x) {
   constexpr float kTerms[] = {-0.00570497433f, 0.0206390753f, -0.0537397111f, 0.133314421f,
                               -0.333332819f};
   float sum = kTerms[0];
   FLASH_FOR(n, 4) sum = fma(sum, x * x, kTerms[n + 1]);
-  return fma(sum * (x * x), x, x);
+  const float value = fma(sum * (x * x), x, x);
+  return {value, fma(-value, value, 1)};
 }
 
-// Near zero this cancels, and a large cap would multiply the error.
-FLASH_INLINE float tanh_far_from_zero(float x) {
+// Near zero the value cancels, and a large cap would multiply its error. The slope comes from the
+// distance to 1, which is still accurate where the value itself has rounded to 1.
+FLASH_INLINE Tanh tanh_far_from_zero(float x) {
   constexpr float kTwiceLog2E = 2.88539008f;
-  return fma(-2, reciprocal(exp2(x * kTwiceLog2E) + 1), 1);
+  const float half_distance = reciprocal(exp2(fabs(x) * kTwiceLog2E) + 1);
+  return {__builtin_copysignf(fma(-2, half_distance, 1), x),
+          half_distance * fma(-4, half_distance, 4)};
 }
 
-// Scores far below the cap are the rule, and then no exponential is needed.
+// What the backward pass needs of the softcap.
 template <class C>
-FLASH_INLINE Scores<C> tanh_of(const Scores<C>& x) {
+struct Cap {
+  Scores<C> slopes;
+
+  // Multiplies by the derivative of the cap.
+  FLASH_INLINE void pull_back(Scores<C>& tile) const {
+    tile.assign([&](int row, int i) { return tile(row, i) * slopes(row, i); });
+  }
+};
+
+// Replaces each x by softcap * tanh(x). Scores far below the cap are the rule, and then no
+// exponential is needed.
+template <class C>
+FLASH_INLINE Cap<C> apply_cap(Scores<C>& x, float softcap) {
+  Cap<C> cap;
   Scores<C> tanh;
   float largest = 0;
-  tanh.assign([&](int row, int i) {
+  FLASH_FOR(row, C::kLaneRows) FLASH_FOR(i, x.kValues) {
     largest = fmax(largest, fabs(x(row, i)));
-    return tanh_near_zero(x(row, i));
-  });
-  if (vote_any(largest > kTanhSeriesEnd)) {
-    tanh.assign([&](int row, int i) {
-      const float near = tanh(row, i), far = tanh_far_from_zero(x(row, i));
-      return fabs(x(row, i)) > kTanhSeriesEnd ? far : near;
-    });
+    const Tanh near = tanh_near_zero(x(row, i));
+    tanh.set(row, i, near.value);
+    cap.slopes.set(row, i, near.slope);
   }
-  return tanh;
+  if (vote_any(largest > kTanhSeriesEnd)) {
+    FLASH_FOR(row, C::kLaneRows) FLASH_FOR(i, x.kValues) {
+      const Tanh far = tanh_far_from_zero(x(row, i));
+      const bool is_far = fabs(x(row, i)) > kTanhSeriesEnd;
+      tanh.set(row, i, is_far ? far.value : tanh(row, i));
+      cap.slopes.set(row, i, is_far ? far.slope : cap.slopes(row, i));
+    }
+  }
+  x.assign([&](int row, int i) { return tanh(row, i) * softcap; });
+  return cap;
 }
 
 // ALiBi in one row, whose first score is at `distance` from the diagonal.
@@ -53,17 +80,6 @@ FLASH_INLINE bool is_capped(const Params& p) {
   return C::kIsGeneral && p.softcap != 0;
 }
 
-// What the backward pass needs of the softcap.
-template <class C>
-struct Cap {
-  Scores<C> tanh;
-
-  // Multiplies by the derivative of the cap.
-  FLASH_INLINE void pull_back(Scores<C>& tile) const {
-    tile.assign([&](int row, int i) { return tile(row, i) * fma(-tanh(row, i), tanh(row, i), 1); });
-  }
-};
-
 template <class C>
 class Logits {
  public:
@@ -73,10 +89,7 @@ class Logits {
     Cap<C> cap;
     if constexpr (C::kIsGeneral) {
       FLASH_FOR(row, C::kLaneRows) scores.scale_row(row, p_.product_factor);
-      if (is_capped<C>(p_)) {
-        cap.tanh = tanh_of<C>(scores);
-        scores.assign([&](int row, int i) { return cap.tanh(row, i) * p_.softcap; });
-      }
+      if (is_capped<C>(p_)) cap = apply_cap<C>(scores, p_.softcap);
       if (p_.alibi_slopes.data) add_alibi(scores, step);
       if (p_.bias.elements.data) add_bias(scores, step);
       if (p_.mask.elements.data) {

@@ -69,6 +69,15 @@ class OwnedRows {
     });
   }
 
+  // Four of the lane's values in a row of the block's slice, if the tensor is fp32.
+  FLASH_INLINE f32x4 load_quad(int row, int quad) const {
+    return bit_cast<f32x4>(buffer_.load(offset(row, slice_begin_ + column_step(4 * quad), 4)));
+  }
+
+  FLASH_INLINE void store_quad(int row, int quad, f32x4 values) const {
+    buffer_.store(offset(row, slice_begin_ + column_step(4 * quad), 4), bit_cast<Chunk>(values));
+  }
+
  private:
   // `column_offset` counts from the lane's first column.
   FLASH_INLINE u32 offset(int row, int column_offset, int element_bytes) const {

@@ -14,11 +14,17 @@
 
 namespace flash {
 
+// A gradient on the LSE adds that many mean keys to dQ. The mean key is a plain sum, too coarse for
+// fp32's results over a long row, so there dS gains dlse * P and takes it through dQ's LongSum.
+template <class C>
+constexpr bool kAddsDlseToDs = C::kIsFp32;
+
 template <class C>
 struct QueryRow {
   Exponent<C> exponent;
-  int lift;        // The exponent by which dO, and so all that follows from it, is scaled.
-  float estimate;  // Of delta, in the units of dO * V: lifted, and without dropout's gain.
+  int lift;           // The exponent by which dO, and so all that follows from it, is scaled.
+  float estimate;     // Of delta, in the units of dO * V: lifted, and without dropout's gain.
+  float ds_dlse = 0;  // For kAddsDlseToDs: the gradient of the LSE, without dropout's gain.
 
   // Reads the row's saved state, and lifts its dO.
   FLASH_INLINE QueryRow(const Params& p, const Work& work, int row, float dout_bound,
@@ -46,11 +52,12 @@ struct QueryRow {
 };
 
 // This lane's shares of sums along a row, in the units of the main loop.
+template <class C>
 struct RowSums {
-  float ds = 0;          // Before the cap's derivative J.
-  float rounded_ds = 0;  // As it is multiplied by K, and so also in the scale of its row.
+  RowSum<C> ds{};          // Before the cap's derivative J.
+  RowSum<C> rounded_ds{};  // As it is multiplied by K, and so also in the scale of its row.
   // Only under a softcap.
-  float capped_ds = 0;       // dS * J
+  RowSum<C> capped_ds{};     // dS * J
   float capped_weights = 0;  // P * J
 };
 
@@ -59,7 +66,7 @@ struct RowSums {
 // `ds_unscale` undoes the row's GradientScale.
 template <class C>
 FLASH_INLINE float settle_row(const Params& p, const Work& work, int row, const QueryRow<C>& query,
-                              RowSums sums, float ds_unscale) {
+                              RowSums<C> sums, float ds_unscale) {
   const float unit = query.ds_unit(p);
   // The sink has a dS too, with a dP of zero.
   float sink_weight = 0, sink_ds = 0;
@@ -82,7 +89,7 @@ FLASH_INLINE float settle_row(const Params& p, const Work& work, int row, const 
     own = mass > 0 ? rounding / mass : 0;
   }
   // The gradient of the LSE by q is the mean key.
-  own -= query.dlse(p, work, row);
+  if constexpr (!kAddsDlseToDs<C>) own -= query.dlse(p, work, row);
 
   const OwnedValues<C> terms(p.row_terms, work, row);
   terms.store(kResidual, residual);

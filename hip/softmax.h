@@ -1,6 +1,7 @@
 // Softmax: online in the forward pass, and from the saved state in the backward pass.
 #pragma once
 
+#include "long_sum.h"
 #include "owned.h"
 
 namespace flash {
@@ -56,35 +57,52 @@ struct RowState {
   }
 };
 
-// How far weights are lifted, so that a long tail of small ones keeps its bits; and how far a row's
-// maximum may outgrow its reference. Together they stay below the largest element.
+// Where the forward pass keeps its weights within the range of the element type, in powers of two.
 struct WeightRange {
-  float log2_gain, log2_slack;
+  // The weight of a score that equals the row's reference.
+  float log2_gain;
+  // How far a step's largest score may lie above the reference before its weight would overflow.
+  float log2_rise;
+  // How far below the reference it may lie before the step's smaller weights would underflow.
+  float log2_fall = kInfinity;
 };
 
 template <class C>
 constexpr WeightRange weight_range() {
-  if constexpr (C::kIsFp8) return {C::Family::kFp8Format == kFp8Fnuz ? 7.0f : 8.0f, 0.75f};
-  return C::kIsFp16 ? WeightRange{13, 2.75f} : WeightRange{0, 8};
+  if constexpr (C::kIsFp8) return {C::Family::kFp8Format == kFp8Fnuz ? 7.0f : 8.0f, 0.75f, 6};
+  return C::kIsFp16 ? WeightRange{13, 2.75f, 12} : WeightRange{0, 8};
 }
 
+// Weights are relative to a reference score for each row. The reference moves only when a step's
+// largest score leaves the WeightRange around it, since each move rescales the output.
+//
+// In fp16 and fp8 it moves down as well as up. Behind an attention sink, every other weight may be
+// too small for those types, while thousands of them together are not negligible.
 template <class C>
 class OnlineSoftmax {
-  static constexpr float kLog2Gain = weight_range<C>().log2_gain;
-  static constexpr float kLog2Slack = weight_range<C>().log2_slack;
+  static constexpr WeightRange kRange = weight_range<C>();
+  static constexpr float kLog2Gain = kRange.log2_gain;
+  static constexpr bool kFollowsDown = kRange.log2_fall < kInfinity;
+  // The reference stays this close to the row's maximum, which keeps the sums finite in fp32. Even
+  // a million weights that far down are only 2^-20 of the largest.
+  static constexpr float kLog2Depth = 40;
 
  public:
   FLASH_INLINE explicit OnlineSoftmax(float log2_factor) : log2_factor_(log2_factor) {}
 
   // Turns scores into weights, and brings `out` to their reference before they are added to it.
-  FLASH_INLINE void absorb(Scores<C>& scores, Tile<C, C::kSliceDim>& out) {
+  FLASH_INLINE void absorb(Scores<C>& scores, LongSum<C>& out) {
+    // Of this lane's share. A reference that only rises needs no more than the running maximum.
+    float tops[C::kLaneRows];
     float addends[C::kLaneRows];
-    bool is_outgrown = false, is_huge = false;
+    bool is_out_of_range = false, is_huge = false;
     FLASH_FOR(row, C::kLaneRows) {
       Row& state = rows_[row];
-      FLASH_FOR(i, scores.kValues) state.maximum = fmax(state.maximum, scores(row, i));
+      tops[row] = kFollowsDown ? scores(row, 0) : fmax(state.maximum, scores(row, 0));
+      FLASH_FOR(i, scores.kValues - 1) tops[row] = fmax(tops[row], scores(row, i + 1));
+      state.maximum = kFollowsDown ? fmax(state.maximum, tops[row]) : tops[row];
       addends[row] = C::kIsFp32 ? kLog2Gain : fma(-state.reference, log2_factor_, kLog2Gain);
-      is_outgrown |= outgrows(state.maximum, state.reference);
+      is_out_of_range |= leaves_range(tops[row], state.reference);
       is_huge |= !(fabs(addends[row]) <= Exponent<C>::kLargestAddend);
     }
     const auto subtract_offsets = [&] {
@@ -94,8 +112,8 @@ class OnlineSoftmax {
         addends[row] = exponent.addend;
       }
     };
-    if (FLASH_RARELY(vote_any(is_outgrown | is_huge))) {
-      if (vote_any(is_outgrown)) move_references(out);
+    if (FLASH_RARELY(vote_any(is_out_of_range | is_huge))) {
+      if (vote_any(is_out_of_range)) move_references(tops, out);
       if constexpr (!C::kIsFp32) subtract_offsets();
     }
     if constexpr (C::kIsFp32) subtract_offsets();
@@ -132,27 +150,42 @@ class OnlineSoftmax {
     float reference = -__FLT_MAX__;
     // Of this lane's share, so the steady state needs no exchange between lanes.
     float maximum = -kInfinity;
-    float sum = 0;
+    RowSum<C> sum{};
   };
 
   FLASH_INLINE Exponent<C> exponent_from(float reference) const {
     return Exponent<C>::of(reference, log2_factor_, kLog2Gain);
   }
 
-  FLASH_INLINE bool outgrows(float maximum, float reference) const {
-    return (maximum - reference) * log2_factor_ > kLog2Slack;
+  FLASH_INLINE bool leaves_range(float top, float reference) const {
+    if constexpr (!kFollowsDown) return (top - reference) * log2_factor_ > kRange.log2_rise;
+    // One comparison tests both ends, by the distance from the middle of the range.
+    constexpr float kHalfWidth = (kRange.log2_rise + kRange.log2_fall) / 2;
+    return fabs(fma(top - reference, log2_factor_, kHalfWidth - kRange.log2_rise)) > kHalfWidth;
   }
 
   // Moves only the rows that need it, so that no row's bits depend on its neighbours.
-  FLASH_INLINE void move_references(Tile<C, C::kSliceDim>& out) {
+  FLASH_INLINE void move_references(const float* tops, LongSum<C>& out) {
+    float references[C::kLaneRows];
+    bool moves_any = false;
     FLASH_FOR(row, C::kLaneRows) {
       Row& state = rows_[row];
-      const float maximum = max_across_row(state.maximum);
-      const float reference = outgrows(maximum, state.reference) ? maximum : state.reference;
-      const Exponent<C> from = exponent_from(state.reference), to = exponent_from(reference);
+      const float top = max_across_row(tops[row]);
+      bool moves = leaves_range(top, state.reference);
+      if constexpr (kFollowsDown) {
+        moves &= (max_across_row(state.maximum) - top) * log2_factor_ <= kLog2Depth;
+      }
+      references[row] = moves ? top : state.reference;
+      moves_any |= moves;
+    }
+    // A lane's share of a row can fall out of range while the row as a whole does not.
+    if (kFollowsDown && !vote_any(moves_any)) return;
+    FLASH_FOR(row, C::kLaneRows) {
+      Row& state = rows_[row];
+      const Exponent<C> from = exponent_from(state.reference), to = exponent_from(references[row]);
       const float factor =
           exp2_of_gap(from.offset, to.offset, log2_factor_, to.addend - from.addend);
-      state.reference = reference;
+      state.reference = references[row];
       state.sum *= factor;
       out.scale_row(row, factor);
     }

@@ -40,6 +40,8 @@ struct Policy {
   int read_ahead = 2;
   // Whether one wait covers two of them, where products are so short that it counts.
   bool waits_in_pairs = false;
+  // Loads in flight while an fp32 LongSum carries. Each takes four registers.
+  int carry_loads = 4;
   // Without scalar registers, finding the block's work again beats holding it through the loop.
   bool forgets_work = false;
   // The occupancy that the register allocator must leave room for.
