@@ -134,6 +134,7 @@ fn print_legend(console: &Console) -> Result<()> {
     console.text(format_args!(
         "
 Errors:  the worst head's, in floors (1 is the exact answer rounded once); relative in fp32 and fp8.
+         Small heads count together, as one head, and each of their elements has a bound too.
       *  a small or cancelling result: its worst element, in epsilons of its absolute terms.
 Bias:    the largest <got, exact> / <exact, exact> - 1. It must be within {BIAS_LIMIT} for random
          inputs with {ELEMENTS_FOR_BIAS} elements or more.

@@ -98,12 +98,12 @@ impl Case {
         Ok(verdict)
     }
 
-    /// Random inputs in fp16 and bf16, with every result judged by heads.
+    /// Random inputs in fp16 and bf16.
     pub(super) fn new(name: &'static str, catches: &'static str, shape: Shape) -> Self {
         Self {
             name,
             catches,
-            limits: Limits { averages_small_heads: true, ..Limits::new(Kind::Random) },
+            limits: Limits::new(Kind::Random),
             shape,
             value_dim: shape.head_dim,
             dtypes: &[DType::F16, DType::BF16],

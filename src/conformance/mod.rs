@@ -27,11 +27,12 @@ mod shape;
 mod staged;
 mod terms;
 mod verdict;
+mod weights;
 
 pub use cache::{Cache, Slots};
 pub use call::{Call, Inputs, Results};
 pub use case::Case;
-pub use judge::{BIAS_LIMIT, ELEMENTS_FOR_BIAS, Kind, Limits};
+pub use judge::{BIAS_LIMIT, ELEMENTS_FOR_BIAS, ELEMENTS_FOR_FLOORS, Kind, Limits};
 pub use options::Options;
 pub use placement::Placement;
 pub use precision::{

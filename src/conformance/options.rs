@@ -45,10 +45,6 @@ impl Options {
         self.packed = Some([queries, keys]);
     }
 
-    pub(super) fn has_lengths(&self) -> bool {
-        self.packed.is_some() || self.used_queries.is_some() || self.used_keys.is_some()
-    }
-
     pub(super) fn bias_dtype(&self, dtype: DType) -> DType {
         if self.bias_is_fp32 { DType::F32 } else { dtype }
     }

@@ -3,11 +3,10 @@
 //! Rounding errors grow with that sum, however much of it cancels, so it bounds the error where
 //! the size of the result does not. Where it is zero, so is the result, exactly.
 
-use std::iter::Sum;
-
-use ndarray::{Array2, ArrayView2, Axis, Zip};
+use ndarray::{Array1, Array2, ArrayView2, Axis, Zip};
 
 use super::precision::epsilon;
+use super::weights::Weights;
 use super::{Call, Inputs, Results};
 use crate::Result;
 use crate::reference::{Head, Softmax};
@@ -15,46 +14,15 @@ use crate::reference::{Head, Softmax};
 /// The absolute terms of a call, and the weights of each of its heads.
 pub(super) struct Terms {
     pub sums: Results,
-    pub heads: Vec<(Head, Weights)>,
+    pub heads: Vec<HeadWeights>,
 }
 
-/// How many softmax weights there are for rounding errors to average over.
-#[derive(Clone, Copy, Default)]
-pub(super) struct Weights {
-    /// Those that are not zero.
-    pub count: usize,
-    squares: f64,
-    fourth_powers: f64,
-}
-
-impl Weights {
-    fn of(softmax: &Softmax) -> Self {
-        let each = softmax.weights.iter().zip(&softmax.dropout).map(|(p, dropout)| {
-            // A weight of 1 has no gradient.
-            let square = (p * (1.0 - p) * dropout).powi(2);
-            Self {
-                count: usize::from(p * dropout != 0.0),
-                squares: square,
-                fourth_powers: square * square,
-            }
-        });
-        each.sum()
-    }
-
-    /// The number of equal weights that would average as well.
-    pub fn effective_count(self) -> f64 {
-        if self.fourth_powers == 0.0 { 0.0 } else { self.squares.powi(2) / self.fourth_powers }
-    }
-}
-
-impl Sum for Weights {
-    fn sum<I: Iterator<Item = Self>>(parts: I) -> Self {
-        parts.fold(Self::default(), |sum, part| Self {
-            count: sum.count + part.count,
-            squares: sum.squares + part.squares,
-            fourth_powers: sum.fourth_powers + part.fourth_powers,
-        })
-    }
+pub(super) struct HeadWeights {
+    pub head: Head,
+    /// Those of `out` and `dv`.
+    pub p: Weights,
+    /// Those of `dq` and `dk`.
+    pub ds: Weights,
 }
 
 /// `fp32_share` is the weight of terms that every backend sums in fp32: the precision of fp32
@@ -70,17 +38,16 @@ pub(super) fn absolute_terms(call: &Call, fp32_share: f64) -> Result<Terms> {
         sums.mapv_into(|sum| if sum == 0.0 { 0.0 } else { sum + terms as f64 * least_term })
     };
     let product = |a: ArrayView2<f64>, b: &Array2<f64>| with_flushes(a.dot(b), b.nrows());
-    // The slope of a softcap is the difference 1 - tanh².
-    let slope_terms = if call.options.softcap.is_some() { scale * fp32_share } else { 0.0 };
 
     for head in reference.heads() {
         let (own, shared) = (head.query_rows(), head.key_rows());
         let (q, k, v, dout) = (q.slice(own), k.slice(shared), v.slice(shared), dout.slice(own));
-        let softmax = reference.softmax(&head);
-        let weights = Weights::of(&softmax);
-        let Softmax { weights: p, sink_weights, dropout, slopes, .. } = softmax;
+        let Softmax { weights: p, sink_weights, dropout, slopes, .. } = reference.softmax(&head);
         let row_means = |x: &Array2<f64>| (&p * x).sum_axis(Axis(1));
         let signed_dp = dout.dot(&v.t()) * &dropout;
+        let signed_delta = row_means(&signed_dp) - reference.dlse_of(&head);
+        let signed_ds = (&signed_dp - column(signed_delta)) * &p * &slopes;
+        let [p_weights, ds_weights] = [&p * &dropout, signed_ds].each_ref().map(Weights::of);
         let [q, k, v, dout] = [q, k, v, dout].map(|x| x.abs());
         let dlse = reference.dlse_of(&head).abs();
 
@@ -89,8 +56,10 @@ pub(super) fn absolute_terms(call: &Call, fp32_share: f64) -> Result<Terms> {
             let delta = row_means(&signed_dp).abs() + row_means(&dp_in_fp32) + &dlse;
             dsinks[head.index] += sink_weights.dot(&delta);
         }
-        let dp = signed_dp.abs() + dp_in_fp32;
-        let delta = (row_means(&dp) + dlse).insert_axis(Axis(1));
+        let dp = signed_dp.abs() + &dp_in_fp32;
+        let delta = row_means(&dp);
+        // The estimate of delta comes from the output, which has been rounded.
+        let estimate_error = row_means(&dp_in_fp32) * (epsilon(*dtype) / fp32_share);
         let addends = Zip::indexed(&p).map_collect(|score, &p| {
             if p == 0.0 { 0.0 } else { reference.addend(&head, score).abs() }
         });
@@ -99,17 +68,37 @@ pub(super) fn absolute_terms(call: &Call, fp32_share: f64) -> Result<Terms> {
         let logit = (p.dot(&k) * &q).sum_axis(Axis(1)) * scale + row_means(&addends) + sink;
         sums.lse.slice_mut(head.per_query()).assign(&(logit + 1.0));
 
-        let p = with_flushes(p, 1);
-        let dlogits = (dp + delta) * &p;
-        let (ds, p) = (&dlogits * (slopes.abs() + slope_terms), p * dropout);
+        let (p, slopes) = (with_flushes(p, 1), with_flushes(slopes.abs(), 1));
+        let capped_p = &p * &slopes;
+        let correction = correction_terms(&capped_p, &(sink_weights * scale), &dp);
+        let dq_delta = Zip::from(&delta).and(&correction).map_collect(|&a, &b| a.max(b));
+        let corrected_ds = (&dp + column(dq_delta + estimate_error + &dlse)) * capped_p;
+        let dlogits = (dp + column(delta + dlse)) * &p;
+        let (ds, p) = (&dlogits * slopes, p * dropout);
         sums.out.slice_mut(own).assign(&product(p.view(), &v));
-        sums.dq.slice_mut(own).assign(&product(ds.view(), &k));
+        sums.dq.slice_mut(own).assign(&product(corrected_ds.view(), &k));
         sums.dk.slice_mut(shared).scaled_add(1.0, &product(ds.t(), &q));
         sums.dv.slice_mut(shared).scaled_add(1.0, &product(p.t(), &dout));
         if let Some(dbias) = &mut sums.dbias {
             head.add_to(dbias, &dlogits);
         }
-        heads.push((head, weights));
+        heads.push(HeadWeights { head, p: p_weights, ds: ds_weights });
     }
     Ok(Terms { sums, heads })
+}
+
+/// The correction of `dq` spreads the rounding of a row of dS over its keys, in proportion to P
+/// times the softcap's slope. So each key also has the mean of dP under those weights among its
+/// terms. Without a softcap that is delta again.
+fn correction_terms(
+    capped_p: &Array2<f64>,
+    sink_weights: &Array1<f64>,
+    dp: &Array2<f64>,
+) -> Array1<f64> {
+    let mass = capped_p.sum_axis(Axis(1)) + sink_weights;
+    (capped_p * dp).sum_axis(Axis(1)) / mass.mapv(|mass| mass.max(f64::MIN_POSITIVE))
+}
+
+fn column(values: Array1<f64>) -> Array2<f64> {
+    values.insert_axis(Axis(1))
 }

@@ -1,7 +1,7 @@
 //! Draws a cache for a trial, and the options that go with one.
 
 use flash_attn_hip::DType;
-use flash_attn_hip::conformance::{Cache, FP8_DTYPES, Options, Random, Slots};
+use flash_attn_hip::conformance::{Cache, ELEMENTS_FOR_FLOORS, FP8_DTYPES, Options, Random, Slots};
 
 use crate::options::{self, Kernels, sometimes};
 use crate::trial::{Trial, length, up_to};
@@ -12,6 +12,12 @@ pub fn draw(trial: &mut Trial, dtype: DType, random: &mut Random) {
     if shape.queries <= 5 {
         shape.heads *= random.pick(&[1, 2, 4, 7]);
         shape.keys *= random.pick(&[1, 1, 3]);
+        // Half of these calls get enough heads for their pool to be judged by floors.
+        if random.pick(&[false, true]) {
+            let per_key_head = shape.batch * shape.kv_heads * shape.queries * shape.head_dim;
+            let group = ELEMENTS_FOR_FLOORS.div_ceil(per_key_head.max(1)).min(128);
+            shape.heads = shape.heads.max(group * shape.kv_heads);
+        }
     }
     options::draw(trial, dtype, Kernels::General, random);
     let options = std::mem::take(&mut trial.options);

@@ -7,50 +7,64 @@ mod common;
 mod options;
 mod trial;
 
-use std::ops::RangeInclusive;
+use std::ops::{Range, RangeInclusive};
 
-use flash_attn_hip::conformance::{Random, Shape};
+use flash_attn_hip::conformance::{FLOAT_DTYPES, Random, Shape};
 use flash_attn_hip::{DType, Device, Stream};
 use options::Kernels;
 use trial::Trial;
 
-/// Runs the trials for each device, and reports all the failures together.
-fn sweep_on(devices: Vec<Device>, dtype: DType, trials: impl Fn(&Device) -> Vec<Trial>) {
+/// Runs the trials of each seed on each device, and reports all the failures together. A trial
+/// depends on no other seed, so `FLASH_ATTN_HIP_TEST_SEEDS` can replay it alone.
+fn sweep_on(
+    devices: Vec<Device>,
+    dtype: DType,
+    seeds: impl Fn(&Device) -> Range<u64>,
+    trials: impl Fn(&Device, u64) -> Vec<Trial>,
+) {
     let mut failures = Vec::new();
     for device in devices {
         let stream = Stream::new(&device).unwrap();
-        let trials = trials(&device).into_iter().zip(0..);
-        failures.extend(trials.filter_map(|(trial, seed)| trial.failure(&stream, dtype, seed)));
+        for seed in seeds(&device) {
+            let trials = trials(&device, seed).into_iter();
+            failures.extend(trials.filter_map(|trial| trial.failure(&stream, dtype, seed)));
+        }
     }
     assert!(failures.is_empty(), "{} calls failed:\n{}", failures.len(), failures.join("\n"));
 }
 
-fn sweep(dtype: DType, trials: impl Fn(&Device) -> Vec<Trial>) {
-    sweep_on(common::devices(), dtype, trials);
+/// For a list of trials that is run once, with the first seed.
+fn sweep_once(dtype: DType, trials: impl Fn(&Device, u64) -> Vec<Trial>) {
+    let first = common::fuzz_seeds(1).start;
+    sweep_on(common::devices(), dtype, |_| first..first + 1, trials);
 }
 
-fn trial_count(device: &Device, simulated: usize) -> usize {
-    let count = if common::is_simulated(device) { simulated } else { 40 };
-    if common::is_full_run() { 10 * count } else { count }
+fn seeds(device: &Device, simulated: u64) -> Range<u64> {
+    common::fuzz_seeds(if common::is_simulated(device) { simulated } else { 40 })
+}
+
+/// The numbers that draw one trial of the sweep that `name` tells from the others.
+fn random_for(name: &str, seed: u64) -> Random {
+    let sweep = name.bytes().fold(0u64, |hash, x| hash.wrapping_mul(31).wrapping_add(x.into()));
+    Random::new(sweep.rotate_left(32) ^ seed)
 }
 
 /// Sweeps the kernels of one dtype and one bucket of head dims.
 fn sweep_shapes(dtype: DType, head_dims: RangeInclusive<usize>) {
     let widest = *head_dims.end();
-    sweep(dtype, |device| {
-        let count = trial_count(device, if dtype == DType::F32 { 1 } else { 6 });
-        let mut random = Random::new((widest * 4 + dtype as usize) as u64);
-        // Whatever is drawn, each kernel meets whole, partial and skipped tiles.
-        let every_kind_of_tile = Trial::plain(Shape::new(161, 290, widest).causal());
-        let drawn = (0..count).map(|_| Trial::random(&mut random, &head_dims));
-        [every_kind_of_tile].into_iter().chain(drawn).collect()
+    // Whatever is drawn, each kernel meets whole, partial and skipped tiles.
+    sweep_once(dtype, |_, _| vec![Trial::plain(Shape::new(161, 290, widest).causal())]);
+    let seeds = |device: &Device| seeds(device, if dtype == DType::F32 { 1 } else { 6 });
+    sweep_on(common::devices(), dtype, seeds, |_, seed| {
+        vec![Trial::random(&mut random_for(&format!("{dtype} {widest}"), seed), &head_dims)]
     });
 }
 
 /// The same with options, on both kinds of kernel in turn.
 fn sweep_options(dtype: DType, head_dims: RangeInclusive<usize>) {
-    sweep_drawn(dtype, head_dims, |trial, turn, random| {
-        options::draw(trial, dtype, [Kernels::General, Kernels::Plain][turn % 2], random);
+    sweep_drawn(dtype, head_dims, |trial, seed, random| {
+        let kernels = if seed % 2 == 0 { Kernels::General } else { Kernels::Plain };
+        options::draw(trial, dtype, kernels, random);
     });
 }
 
@@ -62,21 +76,18 @@ fn sweep_caches(dtype: DType, head_dims: RangeInclusive<usize>) {
 fn sweep_drawn(
     dtype: DType,
     head_dims: RangeInclusive<usize>,
-    draw: impl Fn(&mut Trial, usize, &mut Random),
+    draw: impl Fn(&mut Trial, u64, &mut Random),
 ) {
+    let widest = *head_dims.end();
     let mut devices = common::usable_devices();
-    devices.retain(|device| common::runs_bucket(device, *head_dims.end()));
-    sweep_on(devices, dtype, |device| {
-        let count = trial_count(device, if common::is_sampled(device) { 2 } else { 4 });
+    devices.retain(|device| common::runs_bucket(device, widest));
+    let seeds = |device: &Device| seeds(device, if common::is_sampled(device) { 2 } else { 4 });
+    sweep_on(devices, dtype, seeds, |device, seed| {
         let chip = if common::is_simulated(device) { device.info().arch } else { String::new() };
-        let bucket = (head_dims.end() * 4 + dtype as usize) as u64;
-        let mut random = Random::new(chip.bytes().fold(bucket, |seed, x| seed * 31 + u64::from(x)));
-        let trial = |turn| {
-            let mut trial = Trial::random(&mut random, &head_dims);
-            draw(&mut trial, turn, &mut random);
-            trial
-        };
-        (0..count).map(trial).collect()
+        let random = &mut random_for(&format!("{dtype} {widest} {chip}"), seed);
+        let mut trial = Trial::random(random, &head_dims);
+        draw(&mut trial, seed, random);
+        vec![trial]
     });
 }
 
@@ -122,8 +133,8 @@ buckets!(
 #[test]
 fn every_head_dim() {
     const AT_EDGES: [usize; 10] = [1, 7, 8, 9, 33, 40, 65, 111, 129, 255];
-    for dtype in [DType::F16, DType::BF16, DType::F32] {
-        sweep(dtype, |device| {
+    for dtype in FLOAT_DTYPES {
+        sweep_once(dtype, |device, _| {
             let all = !common::is_simulated(device) || common::is_full_run();
             let head_dims = (1..=256).filter(|dim| all || AT_EDGES.contains(dim));
             head_dims.map(|dim| Trial::plain(Shape::new(19, 21, dim))).collect()
@@ -134,20 +145,18 @@ fn every_head_dim() {
 #[test]
 fn nothing_to_attend_to() {
     let shapes = [Shape::new(5, 0, 8), Shape::new(0, 5, 8), Shape::new(5, 5, 8).batch(0)];
-    for dtype in [DType::F16, DType::BF16, DType::F32] {
-        sweep(dtype, |_| shapes.map(Trial::plain).into());
-        sweep(dtype, |_| {
-            let mut random = Random::new(0);
-            let mut trials: Vec<_> = shapes.repeat(6).into_iter().map(Trial::plain).collect();
-            for trial in &mut trials {
-                options::draw(trial, dtype, Kernels::General, &mut random);
+    for dtype in FLOAT_DTYPES {
+        sweep_once(dtype, |_, seed| {
+            let random = &mut Random::new(seed);
+            let mut trials: Vec<_> = shapes.repeat(8).into_iter().map(Trial::plain).collect();
+            let (cached, with_options) = trials[shapes.len()..].split_at_mut(shapes.len());
+            for trial in cached {
+                cache::draw(trial, dtype, random);
+            }
+            for trial in with_options {
+                options::draw(trial, dtype, Kernels::General, random);
             }
             trials
-        });
-        sweep(dtype, |_| {
-            let (mut random, mut trials) = (Random::new(0), shapes.map(Trial::plain));
-            trials.iter_mut().for_each(|trial| cache::draw(trial, dtype, &mut random));
-            trials.into()
         });
     }
 }

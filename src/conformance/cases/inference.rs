@@ -10,7 +10,7 @@ pub(super) fn cases() -> Vec<Case> {
         Case::new(
             "decode",
             "a token appended to the wrong slot, or an unused slot that is read",
-            Shape::new(1, 600, 128).batch(3).heads(8, 2),
+            Shape::new(1, 600, 128).batch(3).heads(16, 2),
         )
         .options(|o| o.used_keys = Some(vec![600, 1, 97]))
         .through(Cache {

@@ -25,12 +25,15 @@ pub(super) fn cases() -> Vec<Case> {
             "anything but zeros for a query that sees no key",
             Shape::new(192, 64, 64).causal(),
         ),
-        Case::new("one-query", "a fault in decoding", Shape::new(1, 200, 64).heads(2, 1).causal())
-            .per_element(&Quantity::ALL),
+        // Together, its heads have enough elements for an average.
+        Case::new(
+            "one-query",
+            "a fault in decoding",
+            Shape::new(1, 100, 128).heads(32, 2).causal(),
+        ),
         Case::new("one-key", "a weight that is not 1", Shape::new(70, 1, 64))
             .per_element(&Quantity::ALL),
-        Case::new("head-dim-1", "a fault in the narrowest heads", Shape::new(70, 90, 1))
-            .per_element(&Quantity::ALL),
+        Case::new("head-dim-1", "a fault in the narrowest heads", Shape::new(70, 90, 1)),
         Case::new("head-dim-59", "a fault in rows of odd length", Shape::new(70, 90, 59)),
         Case::new("head-dim-160", "a fault in partly filled wide heads", Shape::new(40, 70, 160)),
         Case::new("head-dim-256", "a fault in the widest heads", Shape::new(70, 100, 256).causal()),

@@ -2,11 +2,14 @@
 
 mod parts;
 
-use ndarray::{ArrayRef, ArrayView2, ArrayView4, Dimension};
+use ndarray::{ArrayView2, ArrayView4};
 
+pub use self::parts::ELEMENTS_FOR_FLOORS;
+use self::parts::Parts;
 use super::precision::{epsilon, smallest_step};
 use super::terms::{Terms, absolute_terms};
 use super::{Call, Measurement, Quantity, Results, Unit, Verdict, round};
+use crate::reference::Matrix;
 use crate::{DType, Error, Result};
 
 /// How far `<got, exact> / <exact, exact>` may be from 1, for random inputs.
@@ -15,7 +18,8 @@ pub const BIAS_LIMIT: f64 = 5e-4;
 pub const ELEMENTS_FOR_BIAS: usize = 65_536;
 /// The relative L2 error of rounding many numbers once, in epsilons: 0.17% in bf16.
 const TYPICAL_FLOOR: f64 = 0.2125;
-/// A weight, the sum of the weights and the result may each be rounded, by half an epsilon.
+/// Rounding the weights costs half an epsilon, and so does rounding the result. The correction of
+/// `dq`, whose terms are at most twice as large, costs one more.
 const EPSILONS_PER_ELEMENT: f64 = 2.0;
 /// The relative error of anything in fp32, the LSE included.
 const FP32_LIMIT: f64 = 1e-5;
@@ -51,15 +55,12 @@ pub struct Limits {
     pub kind: Kind,
     /// Results that cancel, and are judged per element whatever their size.
     pub per_element: Vec<Quantity>,
-    /// Judges even small heads by their average, unless the sequences have lengths of their own.
-    /// That suits only fixed inputs, which cannot miss it by chance.
-    pub averages_small_heads: bool,
 }
 
 impl Limits {
-    /// By heads wherever they are large enough, and else per element.
+    /// For inputs of this `kind`, with no result made to cancel.
     pub fn new(kind: Kind) -> Self {
-        Self { kind, per_element: Vec::new(), averages_small_heads: false }
+        Self { kind, per_element: Vec::new() }
     }
 
     /// Compares the results of `call` with float64 attention.
@@ -67,7 +68,7 @@ impl Limits {
         let dtype = call.inputs.dtype;
         let exact = call.exact()?;
         let terms = absolute_terms(call, FP32_LIMIT / element_tolerance(dtype))?;
-        let weights: usize = terms.heads.iter().map(|(_, weights)| weights.count).sum();
+        let weights: usize = terms.heads.iter().map(|head| head.p.count).sum();
 
         let (mut measurements, mut faults) = (Vec::new(), Vec::new());
         for quantity in
@@ -95,7 +96,7 @@ impl Limits {
         Ok(Verdict { dtype, measurements, faults })
     }
 
-    /// The error by heads, unless there are only small parts or one of those fails.
+    /// The worst average, unless there is none or an element fails.
     fn measure(
         &self,
         quantity: Quantity,
@@ -104,35 +105,23 @@ impl Limits {
         terms: &Terms,
     ) -> Measurement {
         let dtype = call.inputs.dtype;
-        let is_optional = matches!(quantity, Quantity::Dbias | Quantity::Dsinks);
-        let averages_all = self.averages_small_heads && !is_optional && !call.options.has_lengths();
-        let cancels = self.per_element.contains(&quantity);
-        let error = |part: &parts::Part, unit| {
-            head_error(dtype, unit, tensors.map(|tensor| tensor.slice_move(part.matrix)))
-        };
-        let measure = |parts: &[parts::Part], unit, limit, bias| {
-            let error = worst(parts.iter().map(|part| error(part, unit)));
-            Measurement { quantity, unit, error, limit, bias }
-        };
+        let parts = Parts::of(quantity, call, exact, terms, self.per_element.contains(&quantity));
+        let head = |&matrix: &Matrix| tensors.map(|tensor| tensor.slice_move(matrix));
 
         let limit = element_tolerance(dtype) / epsilon(dtype);
-        let needs_average = |part: &parts::Part| {
-            averages_all || part.may_average && error(part, Unit::Epsilons) > limit
+        let error = worst(parts.per_element.iter().map(|x| element_error(dtype, head(x))));
+        if parts.averaged.is_empty() || error > limit {
+            return Measurement { quantity, unit: Unit::Epsilons, error, limit, bias: None };
+        }
+        let (unit, limit) = match dtype {
+            DType::F32 => (Unit::Relative, FP32_LIMIT),
+            _ if dtype.is_fp8() => (Unit::Relative, FP8_LIMIT),
+            _ => (Unit::Floors, self.kind.floors()),
         };
-        let parts = parts::of(quantity, call, exact, terms).into_iter();
-        let (small, large): (Vec<_>, Vec<_>) =
-            parts.partition(|part| cancels || part.is_small && !needs_average(part));
-        let per_element = measure(&small, Unit::Epsilons, limit, None);
-        if large.is_empty() || per_element.error > limit {
-            return per_element;
-        }
+        let average = |heads: &Vec<Matrix>| average_error(dtype, unit, heads.iter().map(head));
+        let error = worst(parts.averaged.iter().map(average));
         let bias = (&got * &exact).sum() / exact.pow2().sum() - 1.0;
-        let bias = bias.is_finite().then_some(bias);
-        match dtype {
-            DType::F32 => measure(&large, Unit::Relative, FP32_LIMIT, bias),
-            _ if dtype.is_fp8() => measure(&large, Unit::Relative, FP8_LIMIT, bias),
-            _ => measure(&large, Unit::Floors, self.kind.floors(), bias),
-        }
+        Measurement { quantity, unit, error, limit, bias: bias.is_finite().then_some(bias) }
     }
 }
 
@@ -141,24 +130,42 @@ fn element_tolerance(dtype: DType) -> f64 {
     if dtype == DType::F32 { FP32_LIMIT } else { EPSILONS_PER_ELEMENT * epsilon(dtype) }
 }
 
-fn head_error(dtype: DType, unit: Unit, [got, exact, terms]: [ArrayView2<f64>; 3]) -> f64 {
-    if !exact.iter().all(|x| x.is_finite()) {
-        // An inf or NaN in the inputs must show, and may spoil the rest of its head.
-        let shows = got.iter().zip(exact).all(|(got, exact)| exact.is_finite() || !got.is_finite());
-        return if shows { 0.0 } else { f64::INFINITY };
-    }
-    let error = &got - &exact;
-    match unit {
-        Unit::Floors => {
-            let rounding = norm(&exact.mapv(|x| round(dtype, x) - x));
-            // An answer that the dtype happens to hold exactly must not make the floor zero.
-            ratio(norm(&error), rounding.max(TYPICAL_FLOOR * epsilon(dtype) * norm(&exact)))
+/// What was computed for one head, its exact answer, and the sums of its absolute terms.
+type Head<'a> = [ArrayView2<'a, f64>; 3];
+
+/// An inf or NaN in the inputs must show, and may spoil the rest of its head. Returns the error of
+/// such a head, and `None` for any other.
+fn spoiled_error([got, exact, _]: Head) -> Option<f64> {
+    let shows = got.iter().zip(exact).all(|(got, exact)| exact.is_finite() || !got.is_finite());
+    exact.iter().any(|x| !x.is_finite()).then_some(if shows { 0.0 } else { f64::INFINITY })
+}
+
+fn element_error(dtype: DType, head @ [got, exact, terms]: Head) -> f64 {
+    spoiled_error(head).unwrap_or_else(|| {
+        worst(got.iter().zip(exact).zip(terms).map(|((got, exact), terms)| {
+            ratio((got - exact).abs(), (epsilon(dtype) * terms).max(smallest_step(dtype)))
+        }))
+    })
+}
+
+/// The L2 error of some heads together.
+fn average_error<'a>(dtype: DType, unit: Unit, heads: impl Iterator<Item = Head<'a>>) -> f64 {
+    let (mut errors, mut roundings, mut answers) = (0.0, 0.0, 0.0);
+    for head @ [got, exact, _] in heads {
+        if let Some(error) = spoiled_error(head) {
+            errors += error;
+            continue;
         }
-        Unit::Relative => ratio(norm(&error), norm(&exact)),
-        Unit::Epsilons => worst(error.iter().zip(terms).map(|(error, terms)| {
-            ratio(error.abs(), (epsilon(dtype) * terms).max(smallest_step(dtype)))
-        })),
+        for (got, &exact) in got.iter().zip(exact) {
+            errors += (got - exact).powi(2);
+            roundings += (round(dtype, exact) - exact).powi(2);
+            answers += exact.powi(2);
+        }
     }
+    let [error, rounding, answer] = [errors, roundings, answers].map(f64::sqrt);
+    // An answer that the dtype happens to hold exactly must not make the floor zero.
+    let floor = rounding.max(TYPICAL_FLOOR * epsilon(dtype) * answer);
+    ratio(error, if unit == Unit::Floors { floor } else { answer })
 }
 
 fn error_fault(measurement: &Measurement, got: ArrayView4<f64>) -> Option<String> {
@@ -214,10 +221,6 @@ fn stray_fault(got: &Results) -> Option<String> {
     (got.strays > 0).then(|| {
         format!("{} elements were written outside the results, or are wrong in a cache", got.strays)
     })
-}
-
-fn norm<D: Dimension>(x: &ArrayRef<f64, D>) -> f64 {
-    x.pow2().sum().sqrt()
 }
 
 /// No error at all passes even where none is allowed.

@@ -73,6 +73,30 @@ fn one_bad_element_of_a_small_result_fails() {
 }
 
 #[test]
+fn one_query_in_each_of_many_heads_is_judged_by_floors_and_per_element() {
+    let pooled = Shape::new(1, 200, 64).heads(64, 2);
+    assert_eq!(in_bf16(pooled, |_| {}), "");
+    // Half an epsilon of each element is far within the bound per element.
+    let drift = in_bf16(pooled, |got| got.out *= 1.004);
+    assert!(drift.starts_with("out has an error of 2.") && drift.contains("floors"), "{drift}");
+    // An error of this size is lost in the pool's average.
+    let one_element = in_bf16(pooled, |got| got.out[[0, 0, 5, 9]] += 0.02);
+    assert!(one_element.contains("epsilons"), "{one_element}");
+}
+
+#[test]
+fn a_head_with_few_weights_gets_no_second_try_by_its_average() {
+    // Two weights make all of dv, and the spoiled element is too small to move the average.
+    let shape = Shape::new(1, 2, 64);
+    let mut inputs = Inputs::with_value_dim(DType::BF16, shape, 4096, &mut Random::new(0));
+    inputs.dout[[0, 0, 0, 7]] = 1e-3;
+    let call = Call::new(shape, inputs);
+    assert_eq!(faults_of(&call, |_| {}), "");
+    let faults = faults_of(&call, |got| got.dv[[0, 1, 0, 7]] *= 1.03);
+    assert!(faults.starts_with("dv has an error") && faults.contains("epsilons"), "{faults}");
+}
+
+#[test]
 fn a_nan_fails_by_heads_and_per_element() {
     for shape in [LARGE, Shape::new(3, 5, 64).causal()] {
         assert_only_fault(in_bf16(shape, |got| got.dk[[0, 2, 0, 0]] = f64::NAN), "dk holds NaN");
