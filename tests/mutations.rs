@@ -57,6 +57,7 @@ macro_rules! mutations {
 
 const NO_DQ_CORRECTION: Edit = ("query_row.h", "own + shared", "own");
 const NO_DK_RESIDUAL: Edit = ("backward_key_value.h", " - residual[i]", "");
+const REFERENCE_ONLY_RISES: Edit = ("softmax.h", "{13, 2.75f, 12}", "{13, 2.75f}");
 const NO_DOUT_LIFT: Edit = ("range.h", "clamp(15 - exponent_of(bound), 0, 10)", "0");
 /// The fixed scale undoes the gain of the weights and the lift of a small dO.
 const NO_DS_SCALE: [Edit; 2] = [
@@ -68,17 +69,22 @@ mutations! {
     truncation fails "rounding-bias": [("arch/pairs.h", " + 0x7fff + (bits >> 16 & 1)", "")];
     dq_summed_in_16_bits fails "many-keys": [(
         "backward_query.h",
-        "Product(mean_key, rounded_p));",
-        "Product(mean_key, rounded_p)); dq.assign(rounded(dq));",
+        "dq_sum.end_step(dq_rows);",
+        "dq_sum.assign(rounded<C>(dq_sum));",
     )];
     dk_summed_in_16_bits fails "wide-group": [(
         "backward_key_value.h",
-        "stream.q.slice(step));",
-        "stream.q.slice(step)); dk.assign(rounded(dk));",
+        "dk_sum.end_step(dk_rows);",
+        "dk_sum.assign(rounded<C>(dk_sum));",
     )];
     subnormal_dout_flushed fails "small-gradient": [NO_DOUT_LIFT];
     subnormal_ds_flushed fails "small-gradient": NO_DS_SCALE;
-    subnormal_forward_weights_flushed fails "long-tail": [("softmax.h", "{13, 2.75f}", "{0, 2.75f}")];
+    subnormal_forward_weights_flushed fails "long-tail": [("softmax.h", "{13, 2.75f, 12}", "{0, 2.75f, 12}")];
+    reference_that_only_rises fails "sink-tail": [REFERENCE_ONLY_RISES];
+    reference_that_only_rises_in_decoding fails "cached-tail": [REFERENCE_ONLY_RISES];
+    ds_scale_that_only_shrinks fails "gradient-tail": [("range.h", "kLowest = 1", "kLowest = 0")];
+    plain_sum_of_the_weights fails "fp32-tail": [("long_sum.h", "remainder_ -= sum - bulk_", "remainder_ = 0")];
+    plain_sum_of_the_values fails "fp32-tail": [("long_sum.h", "kTermsPerCarry = 128", "kTermsPerCarry = 1 << 30")];
     subnormal_backward_weights_flushed fails "flat-softmax": [("softmax.h", "? 15 : 0", "? 0 : 0")];
     one_lift_for_every_gradient fails "huge-gradient": [(NO_DOUT_LIFT.0, NO_DOUT_LIFT.1, "10")];
     lift_from_one_head_of_a_group fails "uneven-group":
@@ -102,8 +108,8 @@ mutations! {
         [("arch/staged_tile.h", "first_column() < head_dim", "first_column() <= head_dim")];
     rescaling_between_parts_of_a_product fails "late-jump": [(
         "softmax.h",
-        "if (vote_any(is_outgrown)) move_references(out);",
-        "const Row before = rows_[0]; move_references(out);
+        "if (vote_any(is_out_of_range)) move_references(tops, out);",
+        "const Row before = rows_[0]; move_references(tops, out);
          if (max_across_row(before.sum) > 0) FLASH_FOR(i, scores.kValues / 2)
            scores.set(0, i, scores(0, i) + (rows_[0].reference - before.reference));",
     )];
@@ -127,6 +133,11 @@ mutations! {
         [("backward_bias.h", " - residuals[row]", "")];
     tanh_that_cancels_near_zero fails "wide-softcap":
         [("logits.h", "kTanhSeriesEnd = 0.625f", "kTanhSeriesEnd = 0")];
+    slope_that_cancels fails "saturated-softcap":
+        [("logits.h", "is_far ? far.slope :", "is_far ? 1 - far.value * far.value :")];
+    capped_weights_that_underflow fails "saturated-softcap":
+        [("backward_query.h", "capped_weight_scale.fit(", "if (false) capped_weight_scale.fit("),
+         ("backward_query.h", "capped_weight_scale.inverse(row)", "1")];
     dropout_bits_not_transposed fails "dropout":
         [("dropout.h", "transposed(bits, owned) : bits", "bits : bits")];
     unused_slots_read fails "decode": [("cache_stream.h", "wanted_.end - 1)", "(wanted_.end - 1) | 1)")];

@@ -1,8 +1,10 @@
 //! Inputs with the traits of a trained model's activations, which random numbers lack.
 
-use ndarray::s;
+use ndarray::{Axis, s};
 
+use crate::DType::BF16;
 use crate::conformance::Kind::Realistic;
+use crate::conformance::Quantity::{Dk, Dq, Dv};
 use crate::conformance::{Case, Inputs, Random, Shape};
 
 pub(super) fn cases() -> Vec<Case> {
@@ -22,7 +24,42 @@ pub(super) fn cases() -> Vec<Case> {
                 add_offsets(x);
             },
         ),
+        Case::new(
+            "opposite-keys",
+            "an error beyond its terms where no one offset cancels from dq",
+            Shape::new(128, 128, 64),
+        )
+        .inputs(Realistic, repeat_with_opposite_offsets)
+        .per_element(&[Dq]),
+        Case::new(
+            "equal-queries",
+            "an error beyond its terms where dk and dv cancel",
+            Shape::new(128, 128, 64),
+        )
+        .dtypes(&[BF16])
+        .inputs(Realistic, cancel_over_equal_queries)
+        .per_element(&[Dk, Dv]),
     ]
+}
+
+/// The second half of the tokens repeats the first, with 3% of noise. The keys of one half gain 64
+/// and those of the other lose it, in a channel that the queries ignore.
+fn repeat_with_opposite_offsets(x: &mut Inputs) {
+    for tensor in [&mut x.k, &mut x.v] {
+        let (first, mut second) = tensor.view_mut().split_at(Axis(1), 64);
+        second.zip_mut_with(&first, |noise, original| *noise = original + 0.03 * *noise);
+    }
+    x.q.slice_mut(s![.., .., .., 0]).fill(0.0);
+    x.k.slice_mut(s![.., ..64, .., 0]).mapv_inplace(|element| element + 64.0);
+    x.k.slice_mut(s![.., 64.., .., 0]).mapv_inplace(|element| element - 64.0);
+}
+
+/// All queries are the first one with 2% of noise, and dO sums to zero over them.
+fn cancel_over_equal_queries(x: &mut Inputs) {
+    let first = x.q.slice(s![.., ..1, .., ..]).to_owned();
+    x.q = &x.q * 0.02 + first;
+    let means = x.dout.sum_axis(Axis(1)).insert_axis(Axis(1)) / x.dout.dim().1 as f64;
+    x.dout -= &means;
 }
 
 /// Gives each channel of the keys and values a mean, and a few channels a far larger one.

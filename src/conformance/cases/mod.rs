@@ -6,6 +6,7 @@ mod gradients;
 mod inference;
 mod sequences;
 mod shapes;
+mod tails;
 mod variant_causes;
 mod variants;
 
@@ -44,6 +45,7 @@ pub(super) fn all() -> Vec<Case> {
         variants::cases(),
         variant_causes::cases(),
         inference::cases(),
+        tails::cases(),
     ]
     .concat()
 }

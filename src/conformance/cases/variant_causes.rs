@@ -16,6 +16,15 @@ pub(super) fn cases() -> Vec<Case> {
         Case::new("capped-value-offset", "delta corrected after the softcap's slope", long)
             .inputs(Realistic, |x| x.v += 32.0)
             .options(|o| o.softcap = Some(2.0)),
+        // Every logit is near 250, where the slope is 2e-7. A large dO keeps dq and dk within fp16.
+        Case::new("saturated-softcap", "a slope of the softcap taken as 1 - tanh²", long)
+            .inputs(Extreme, |x| {
+                x.q.slice_mut(s![.., .., .., 0]).fill(40.0);
+                x.k.slice_mut(s![.., .., .., 0]).fill(50.0);
+                x.v *= 64.0;
+                x.dout *= 1024.0;
+            })
+            .options(|o| o.softcap = Some(30.0)),
         // The first head shows a correction that aims at zero, and the second one that is missing.
         Case::new("sink-key-offset", "a correction of dq that ignores the sink", long.heads(2, 1))
             .inputs(Realistic, offset_keys)
