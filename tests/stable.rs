@@ -170,6 +170,7 @@ fn allocating(stream: &Stream, x: &Tensor, [k, v]: &mut [Tensor; 2]) -> Result<(
 
     let dropout = Dropout::with_seed_in(0f32, x);
     let _: Tensor = dropout.mask(stream, [1usize; 4])?;
+    dropout.write_packed_mask(stream, x, &mut *k)?;
     dropout.write_mask(stream, k)
 }
 

@@ -3,8 +3,8 @@
 use super::checker::{HEADS_FIRST, strided};
 use super::operands::{Operands, check_limits};
 use crate::gpu::Access;
-use crate::problem::{self, Seed};
-use crate::{DType, Error, Result, Stream, Tensor, TensorView, TensorViewMut, cpu, gpu};
+use crate::problem::{self, Seed, Strided};
+use crate::{DType, DeviceId, Error, Result, Stream, Tensor, TensorView, TensorViewMut, cpu, gpu};
 
 /// Drops each softmax weight with a probability `p`, and divides the others by `1 - p`.
 ///
@@ -50,21 +50,52 @@ impl<'a> Dropout<'a> {
         stream: &Stream,
         mask: impl Into<TensorViewMut<'m>>,
     ) -> Result<()> {
-        let TensorViewMut(mask) = mask.into();
+        self.write(stream, &mask.into(), None)
+    }
+
+    /// The mask of [packed](crate::Attention::packed) sequences, without padding each to the
+    /// longest. `mask` is bytes, `(1, heads, total_queries, keys)`, with its queries end to end as
+    /// `cu_seqlens_q` says. Keys count from the start of each query's own sequence, and rows
+    /// outside all sequences are 0. It needs no workspace.
+    ///
+    /// As in an attention call, `cu_seqlens_q` is checked on the CPU. On a GPU, wrong entries give
+    /// an unspecified mask, but no other memory is touched.
+    pub fn write_packed_mask<'m, 's>(
+        &self,
+        stream: &Stream,
+        cu_seqlens_q: impl Into<TensorView<'s>>,
+        mask: impl Into<TensorViewMut<'m>>,
+    ) -> Result<()> {
+        self.write(stream, &mask.into(), Some(&cu_seqlens_q.into()))
+    }
+
+    fn write(
+        &self,
+        stream: &Stream,
+        TensorViewMut(mask): &TensorViewMut,
+        cu_seqlens_q: Option<&TensorView>,
+    ) -> Result<()> {
         let mut operands = Operands::new(stream);
         let dropout = self.check(&mut operands)?;
-        operands.admit("mask", &mask, Access::Write)?;
-        if mask.dtype != DType::U8 || mask.shape().len() != 4 {
-            let fix = "make it u8, with the axes (sequences, heads, queries, keys)";
+        operands.admit("mask", mask, Access::Write)?;
+        let (has_its_axes, axes) = match cu_seqlens_q {
+            None => (mask.shape().len() == 4, "(sequences, heads, queries, keys)"),
+            Some(_) => (matches!(mask.shape(), [1, _, _, _]), "(1, heads, total_queries, keys)"),
+        };
+        if mask.dtype != DType::U8 || !has_its_axes {
+            let fix = format!("make it u8, with the axes {axes}");
             return Err(Error::invalid("mask", format!("it is {mask:?}"), fix));
         }
-        let mask = strided(&mask, &HEADS_FIRST);
-        // SAFETY: the mask and the seed were checked against `stream`, and outlive the work as the
-        // tensors of an attention call do.
+        let starts = cu_seqlens_q.map(|view| check_starts(&mut operands, view, mask.shape()[2]));
+        let (mask, starts) = (strided(mask, &HEADS_FIRST), starts.transpose()?);
+        // SAFETY: the mask, the starts and the seed were checked against `stream`, and outlive the
+        // work as the tensors of an attention call do.
         unsafe {
             match stream.gpu() {
-                Some(stream) => gpu::write_dropout_mask(stream, dropout, &mask, &operands.uses())?,
-                None => cpu::write_dropout_mask(stream.device().threads(), dropout, &mask),
+                Some(stream) => {
+                    gpu::write_dropout_mask(stream, dropout, &mask, starts, &operands.uses())?;
+                }
+                None => cpu::write_dropout_mask(stream.device().threads(), dropout, &mask, starts),
             }
         }
         Ok(())
@@ -90,4 +121,32 @@ impl<'a> Dropout<'a> {
         let threshold = (probability * 65_536.0).round() as u32;
         Ok(problem::Dropout { threshold, kept_share: 1.0 - probability, seed })
     }
+}
+
+/// Checks `cu_seqlens_q` for a mask with `rows` queries in all.
+fn check_starts<'c>(
+    operands: &mut Operands<'c>,
+    view: &'c TensorView,
+    rows: usize,
+) -> Result<Strided> {
+    const NAME: &str = "cu_seqlens_q";
+    operands.admit(NAME, view, Access::Read)?;
+    let (DType::I32, &[entries @ 1..=usize::MAX]) = (view.dtype, view.shape()) else {
+        let fix = "make it i32, with the shape (sequences + 1,)";
+        return Err(Error::invalid(NAME, format!("it is {view:?}"), fix));
+    };
+    let starts = strided(view, &[0]);
+    if view.device == DeviceId::Cpu {
+        (0..entries).try_fold(0, |least, index| {
+            // SAFETY: the view is borrowed host memory, and `element` checks the bounds.
+            let start: i32 = unsafe { cpu::element(&starts, [index, 0, 0, 0]) };
+            if (least..=rows as i32).contains(&start) {
+                return Ok(start);
+            }
+            let fix =
+                format!("keep it from {least} to {rows}: entries never fall or leave the mask");
+            Err(Error::invalid(NAME, format!("its entry {index} is {start}"), fix))
+        })?;
+    }
+    Ok(starts)
 }

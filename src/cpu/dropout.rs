@@ -57,35 +57,65 @@ impl<'w> Kept<'w> {
     }
 }
 
-/// Sets each byte of `mask`, `(sequences, queries, heads, keys)`, to 1 if its weight is kept.
+/// The packed sequence that a row belongs to, if any, and the row's position in it.
 ///
 /// # Safety
 ///
-/// The mask and the seed must be valid host memory.
+/// `starts` must be valid host memory.
+unsafe fn locate(starts: &Strided, row: usize) -> Option<(usize, usize)> {
+    // SAFETY: the caller's promise.
+    let start = |index| unsafe { element::<i32>(starts, [index, 0, 0, 0]) } as usize;
+    let (mut sequence, mut beyond) = (0, starts.shape[0] - 1);
+    if !(start(sequence)..start(beyond)).contains(&row) {
+        return None;
+    }
+    while beyond - sequence > 1 {
+        let middle = sequence.midpoint(beyond);
+        if start(middle) <= row { sequence = middle } else { beyond = middle }
+    }
+    Some((sequence, row - start(sequence)))
+}
+
+/// Sets each byte of `mask`, `(sequences, queries, heads, keys)`, to 1 if its weight is kept. With
+/// `starts`, which is `cu_seqlens_q`, the mask is `(1, total_queries, heads, keys)`.
+///
+/// # Safety
+///
+/// The mask, the starts and the seed must be valid host memory.
 pub(crate) unsafe fn write_mask(
     threads: &dyn Threads,
     Dropout { threshold, seed, .. }: Dropout,
     mask: &Strided,
+    starts: Option<Strided>,
 ) {
     /// A byte takes about as long as so many multiply-adds.
     const WORK_PER_BYTE: usize = 64;
     if mask.shape.contains(&0) {
         return;
     }
-    let [sequences, queries, heads, keys] = mask.shape;
+    let [batches, queries, heads, keys] = mask.shape;
     // SAFETY: the caller's promise.
     let seed = unsafe { read(seed) };
     let blocks_of = |batch| {
         cut(0..queries * heads, BLOCK).map(move |rows| Selection { batch, heads: 0..heads, rows })
     };
-    let workers = worth_waking(threads, &[sequences, queries, heads, keys, WORK_PER_BYTE]);
-    share(threads, &mut vec![(); workers], (0..sequences).flat_map(blocks_of), |(), block| {
+    let workers = worth_waking(threads, &[batches, queries, heads, keys, WORK_PER_BYTE]);
+    share(threads, &mut vec![(); workers], (0..batches).flat_map(blocks_of), |(), block| {
         // SAFETY: the caller's promise, and the blocks are disjoint.
         let rows = unsafe { Rows::new(mask, &block) };
-        for (mut row, (query, head)) in rows.iter::<u8>().zip(block.places()) {
+        for (mut row, (position, head)) in rows.iter::<u8>().zip(block.places()) {
+            let place = match &starts {
+                // SAFETY: the caller's promise.
+                Some(starts) => unsafe { locate(starts, position) },
+                None => Some((block.batch, position)),
+            };
+            let Some((sequence, query)) = place else {
+                (0..keys).for_each(|key| row.set(key, 0));
+                continue;
+            };
             for (group, keys) in cut(0..keys, philox::KEYS).enumerate() {
                 let [sequence, head, query, group] =
-                    [block.batch, head, query, group].map(|index| index as u32);
+                    [sequence, head, query, group].map(|index| index as u32);
                 let kept = philox::words(seed, sequence, head, query, group)
                     .map(|word| philox::kept_halves(word, threshold));
                 for (n, key) in keys.enumerate() {

@@ -6,13 +6,17 @@ use super::{Stream, Use};
 use crate::Result;
 use crate::problem::{Dropout, Strided};
 
+/// `starts` is `cu_seqlens_q`, if the mask's queries are packed.
+///
 /// # Safety
 ///
-/// `mask` must be bytes, and like the seed be valid on the stream's device until the kernel has run.
+/// `mask` must be bytes, and `starts` at least one i32. Both, and the seed, must be valid on the
+/// stream's device until the kernel has run.
 pub(crate) unsafe fn write_dropout_mask(
     stream: &Stream,
     dropout: Dropout,
     mask: &Strided,
+    starts: Option<Strided>,
     uses: &[Use],
 ) -> Result<()> {
     let kernel = stream.context().utility(Utility::DropoutMask)?;
@@ -29,9 +33,10 @@ pub(crate) unsafe fn write_dropout_mask(
         queries: queries as u32,
         heads: heads as u32,
         keys: keys as u32,
-        packed_sequences: 0,
-        starts: or_null(&None),
+        packed_sequences: starts.map_or(0, |starts| starts.shape[0] as u32 - 1),
+        starts: or_null(&starts),
     };
-    // SAFETY: the kernel reads the seed and writes within the mask's shape.
+    // SAFETY: the kernel reads the seed and the starts, and writes within the mask's shape whatever
+    // they hold.
     stream.queue(uses, |_| unsafe { stream.launch(kernel, params.grid.dimensions(), params) })
 }

@@ -4,6 +4,7 @@
 mod common;
 mod dropout;
 mod logits;
+mod packed_mask;
 mod sequences;
 
 use common::streams;

@@ -157,7 +157,7 @@ pub const SEED: u64 = 0xfedc_ba98_7654_3210;
 pub fn dropout_mask(probability: f32, shape: [usize; 4], layout: Layout) -> Values {
     let mask = Buffer::new(DType::U8, shape, layout);
     // SAFETY: the buffer has the shape stated.
-    unsafe { write_dropout_mask(&CurrentPool, dropout(probability), &mask.tensor) };
+    unsafe { write_dropout_mask(&CurrentPool, dropout(probability), &mask.tensor, None) };
     mask.values()
 }
 
