@@ -38,9 +38,15 @@ fn assert_reports(arch: &str, expected_code: i32, texts: &[&str]) {
     let always = ["rehearsal", "ok   random", "| 2, 1, 64, 128 | causal | backward | ran |"];
     assert!(always.iter().chain(texts).all(|text| report.contains(text)), "{report}");
     assert_eq!(code, Some(expected_code), "{report}");
-    if !report.contains(" passed, ") {
-        common::skip("with the Python tests: `scripts/test` installs what they need");
+    if report.contains("Skipped: they need the wheel") {
+        return common::skip("with the Python tests: `scripts/test` installs what they need");
     }
+    let named = [
+        "Eager inference past the dispatcher: passed",
+        "A process group of one (NCCL or RCCL; gloo on the CPU): passed",
+        "A side stream: skipped (it needs PyTorch's tensors on a real GPU)",
+    ];
+    assert!(named.iter().all(|text| report.contains(text)), "{report}");
 }
 
 #[test]

@@ -12,6 +12,7 @@ import traceback
 import pytest
 import torch
 import torch.distributed as dist
+from seeds import seeds
 
 # A hang is a failure, and this is how long it takes to call one.
 PATIENCE_SECONDS = 180
@@ -27,7 +28,7 @@ def serve(rank, size, store, pipe):
         except EOFError:
             return
         try:
-            torch.manual_seed(0)
+            torch.manual_seed(seeds(1).start)
             getattr(importlib.import_module(module), name).body(**arguments)
             pipe.send(None)
         except BaseException:

@@ -1,9 +1,12 @@
 """Tests with the `device` fixture run on the CPU, or where `--device` says."""
 
+import contextlib
 import os
 
+import numpy as np
 import pytest
 import torch
+from seeds import seeds
 
 
 def pytest_addoption(parser):
@@ -26,14 +29,20 @@ def pytest_runtest_makereport():
 
 @pytest.fixture
 def device(request):
-    device = torch.device(request.config.getoption("--device") or "cpu")
-    if device.type == "cpu":
+    name = request.config.getoption("--device")
+    device = torch.device(name or "cpu")
+    with contextlib.ExitStack() as stack:
+        # Also for `--device=cpu`, so that a rehearsal takes the paths that a GPU would.
+        if name:
+            stack.enter_context(device)
+        if device.type != "cpu":
+            stack.enter_context(torch.cuda.device(device))
         yield device
-    else:
-        with device, torch.cuda.device(device):
-            yield device
 
 
 @pytest.fixture(autouse=True)
 def _seeded():
-    torch.manual_seed(0)
+    """A test that draws its inputs only once takes the first seed."""
+    seed = seeds(1).start
+    torch.manual_seed(seed)
+    np.random.seed(seed % 2**32)

@@ -2,12 +2,16 @@
 
 import pytest
 import torch
-from exact import qkv
+from exact import indices, qkv
 
 import flash_attn_hip as ours
 from flash_attn_hip import flash_attn_func
 
-pytestmark = pytest.mark.usefixtures("device")
+
+@pytest.fixture(autouse=True)
+def _on_a_gpu(device):
+    if device.type == "cpu":
+        pytest.skip("it needs PyTorch's tensors on a real GPU")
 
 
 def test_a_call_is_ordered_on_the_current_stream():
@@ -69,3 +73,12 @@ def test_a_tensor_left_on_the_cpu():
     q, k, v = qkv()
     with pytest.raises(ValueError, match="`v`: it is on cpu"):
         flash_attn_func(q, k, v.cpu())
+
+
+def test_the_packed_dropout_mask_costs_only_itself():
+    x = torch.randn(4096, 1, 8, dtype=torch.bfloat16)
+    starts = indices(0, *range(2048, 4097, 16))
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    ours.flash_attn_varlen_func(x, x, x, starts, starts, 2048, 2048, 0.1, return_attn_probs=True)
+    assert 8 * 2**20 <= torch.cuda.max_memory_allocated() - before < 10 * 2**20
