@@ -33,6 +33,9 @@ class Backend(Protocol):
     def dropout_mask(self, like: Any, shape: Shape, dropout_p: float, seed: Any) -> Any:
         """Return a boolean array that is true where a weight is kept."""
 
+    def dropout_bytes(self, call: Call, shape: Shape) -> Any:
+        """Return the same for a call, as uint8. If that is packed, `shape` has no batch axis."""
+
     def namespace(self, array: Any) -> Any:
         """Return the module with functions such as `where` for this array."""
 

@@ -12,6 +12,7 @@ from . import _native
 from ._arguments import check_seed
 from ._call import (
     ARRAYS,
+    CACHED_NAMES,
     DIFFERENTIABLE,
     INFERENCE_ARRAYS,
     NATIVE,
@@ -19,10 +20,9 @@ from ._call import (
     Call,
     Inference,
     Shape,
-    inference_shapes,
     input_names,
-    result_shapes,
 )
+from ._shapes import MAX_AXIS, result_shapes
 
 
 def prepare(call: Call) -> Call:
@@ -54,9 +54,9 @@ def output(call: Call) -> Any:
 def infer(caches: Caches, extras: Inference, call: Call) -> tuple[Any, Any]:
     """Return the output and the LSE of a call that has no gradients."""
     q, reads_cache = call.q, extras.is_cached and not caches
-    names = ("q", "k_cache", "v_cache") if reads_cache else input_names(call)
+    names = CACHED_NAMES if reads_cache else input_names(call)
     shapes, dtypes, devices = zip(*map(_native.describe, names, call), strict=True)
-    out, rows = inference_shapes(names, shapes, call.cu_seqlens_q is not None, reads_cache)
+    out, rows = result_shapes(names, shapes, call.cu_seqlens_q is not None, reads_cache)
     dtype = "bfloat16" if dtypes[0].startswith("float8") else dtypes[0]
     results = _new(q, out, dtype, devices[0]), _new(q, rows, "float32", devices[0])
     more = caches, extras[:INFERENCE_ARRAYS], extras[INFERENCE_ARRAYS:]
@@ -77,9 +77,12 @@ def backward(call: Call, saved: tuple[Any, ...], with_dbias: bool) -> Sequence[A
 
 def dropout_mask(like: Any, shape: Shape, dropout_p: float, seed: Any) -> Any:
     """Return a boolean array that is true where a weight is kept."""
-    mask = _new(like, shape, "bool", _native.describe("like", like)[2])
-    _native.dropout_mask(dropout_p, _seed(seed), mask, _queue())
-    return _adopt(like, mask)
+    return _mask(like, shape, "bool", dropout_p, _seed(seed), None)
+
+
+def dropout_bytes(call: Call, shape: Shape) -> Any:
+    """Return the same for a call, as uint8. If that is packed, `shape` has no batch axis."""
+    return _mask(call.q, shape, "uint8", call.dropout_p, call.seed, call.cu_seqlens_q)
 
 
 def namespace(array: Any) -> Any:
@@ -96,7 +99,14 @@ def namespace(array: Any) -> Any:
 
 def entries(indices: Any) -> list[int] | None:
     """Return the values of a NumPy array."""
-    return indices.tolist() if isinstance(indices, np.ndarray) else None
+    is_at_hand = isinstance(indices, np.ndarray) and indices.size <= MAX_AXIS
+    return indices.tolist() if is_at_hand else None
+
+
+def _mask(like: Any, shape: Shape, dtype: str, dropout_p: float, seed: Any, starts: Any) -> Any:
+    mask = _new(like, shape, dtype, _native.describe("like", like)[2])
+    _native.dropout_mask(dropout_p, seed, starts, mask, _queue())
+    return _adopt(like, mask)
 
 
 def _new(like: Any, shape: Shape, dtype: str, device: str) -> Any:

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from ._call import ARRAYS, BIAS, DIFFERENTIABLE, Call, invalid
+from ._expanded import cast
 from ._operators import backward, forward, library, spread_gradients
 
 NO_GRADIENTS = "caches and fp8 have no backward pass, so use `torch.no_grad()`"
@@ -102,7 +103,7 @@ def _forward_with_autocast(device: str, *call: Any) -> Any:
     for index, tensor in enumerate(call[: BIAS + 1]):
         others = (torch.float16, torch.bfloat16, *([torch.float32] if index < BIAS else []))
         if tensor is not None and tensor.dtype in others:
-            arguments[index] = tensor.to(dtype)
+            arguments[index] = cast(tensor, dtype)
     with torch.autocast(device, enabled=False):
         return forward(*arguments)
 

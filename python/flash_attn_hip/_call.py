@@ -63,6 +63,7 @@ class Inference(NamedTuple):
 
 
 INFERENCE_ARRAYS = 9
+CACHED_NAMES = "q", "k_cache", "v_cache"
 # The caches of the keys and the values, if a call appends to them.
 Caches = tuple[Any, ...]
 
@@ -83,34 +84,3 @@ def reworded(error: Exception, names: Mapping[str, str], about_axes: str) -> Exc
 def input_names(call: Sequence[Any]) -> tuple[str, ...]:
     """Name those of `q`, `k` and `v` that a call has."""
     return ("qkv",) if call[1] is None else ("q", "kv") if call[2] is None else ("q", "k", "v")
-
-
-def result_shapes(
-    names: Sequence[str], shapes: Sequence[Shape], is_packed: bool
-) -> tuple[Shape, Shape]:
-    """Check the ranks of the inputs, and give the shapes of the output and the LSE."""
-    rows = 1 if is_packed else 2
-    for name, shape in zip(names, shapes):  # noqa: B905, as older compilers cannot trace `strict`
-        stack = len(name) > 1
-        if len(shape) != rows + stack + 2 or (stack and shape[rows] != len(name)):
-            axes = ("total, " if is_packed else "batch, seq, ") + f"{len(name)}, " * stack
-            fix = f"give it the axes ({axes}heads, dim)"
-            raise ValueError(invalid(name, f"its shape is {list(shape)}", fix))
-    q, value_dim = shapes[0], shapes[-1][-1]
-    if is_packed:
-        return (q[0], q[-2], value_dim), (q[-2], q[0])
-    return (q[0], q[1], q[-2], value_dim), (q[0], q[-2], q[1])
-
-
-def inference_shapes(
-    names: Sequence[str], shapes: Sequence[Shape], is_packed: bool, reads_cache: bool
-) -> tuple[Shape, Shape]:
-    """As `result_shapes`, where `k` and `v` may be a cache."""
-    if not reads_cache:
-        return result_shapes(names, shapes, is_packed)
-    for name, shape in (("k_cache", shapes[1]), ("v_cache", shapes[2])):
-        if len(shape) != 4:
-            fix = "give it the axes (batch or pages, slots, heads, dim)"
-            raise ValueError(invalid(name, f"its shape is {list(shape)}", fix))
-    out, rows = result_shapes(("q",), shapes[:1], is_packed)
-    return (*out[:-1], shapes[2][-1]), rows

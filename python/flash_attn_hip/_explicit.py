@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
-from ._arguments import Alignment, backend_for, number, require, settings
+from ._arguments import Alignment, backend_for, count, number, require, settings
 from ._call import Call, invalid
+from ._shapes import check_size
 
 Array = TypeVar("Array")
 
@@ -113,9 +114,11 @@ def dropout_mask(like: Array, shape: Sequence[int], dropout_p: float, seed: int 
     `shape` is `(sequences, heads, queries, keys)`. The mask is the same on every device.
     """
     require(("like", "seed"), (like, seed))
-    if len(shape) != 4 or min(shape) < 0:
-        fix = "pass (sequences, heads, queries, keys)"
+    fix = "pass (sequences, heads, queries, keys)"
+    if len(shape) != 4:
         raise ValueError(invalid("shape", f"it is {shape!r}", fix))
+    shape = [count("shape", size, fix) for size in shape]
+    check_size("shape", shape)
     probability = number("dropout_p", dropout_p)
     mask: Array = backend_for(like).dropout_mask(like, tuple(shape), probability, seed)
     return mask

@@ -47,6 +47,7 @@ def flash_attn_with_kvcache(
         k_cache: `(cache_batch, slots, kv_heads, dim)`, or with a block table
             `(pages, page_size, kv_heads, dim)`, where the page size is a multiple of 16. It has the
             dtype of `q`, `float8_e4m3fn` or `float8_e4m3fnuz`. Unused slots may hold anything.
+            With `k` and `v` it must be writable, which JAX's arrays are not.
         v_cache: Like `k_cache`, but it may have another head dim.
         k: `(batch, tokens, kv_heads, dim)`, in the dtype of `q`. Written from `cache_seqlens` on.
         v: Likewise.

@@ -8,6 +8,7 @@ from typing import Any
 
 from ._arguments import Backend, backend_for, count, require, settings
 from ._call import Call, Inference, invalid, reworded
+from ._shapes import MAX_AXIS
 
 _INPUT_NAMES = {1: ("qkv",), 2: ("q", "kv"), 3: ("q", "k", "v")}
 _PACKING_NAMES = ("cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k")
@@ -61,14 +62,12 @@ def attend(
     lse = as_in_flash_attn(library, lse)
     if call.dropout_p == 0:
         return out, lse, library.zeros_like(library.reshape(lse, (-1,))[:0], dtype=library.uint8)
-    if packing is None:
-        shape = (*lse.shape, inputs[-1].shape[1])
-        kept = backend.dropout_mask(q, shape, call.dropout_p, call.seed)
-    else:
-        longest = [count(_PACKING_NAMES[at], packing[at], "pass an integer") for at in (2, 3)]
-        kept = _packed_mask(backend, call, lse, *longest)
-    zeros = library.zeros_like(kept, dtype=library.uint8)
-    return out, lse, library.where(kept, zeros, zeros + 255)
+    mask_keys = inputs[-1].shape[1] if packing is None else _packed_mask_keys(packing[3])
+    # `flash_attn` has 0 for a kept weight and 255 for a dropped one, which is our 1 and 0 less one.
+    # In place, since this is by far the largest array of the call.
+    random_bytes = backend.dropout_bytes(call, (*lse.shape, mask_keys))
+    random_bytes -= 1
+    return out, lse, random_bytes
 
 
 def attend_packed(inputs: tuple[Any, ...], *others: Any) -> Any:
@@ -105,15 +104,10 @@ def _check_longest(backend: Backend, name: str, claimed: Any, starts: Any, used:
         raise ValueError(invalid(name, reason, f"pass {longest} or more"))
 
 
-def _packed_mask(backend: Backend, call: Call, lse: Any, queries: int, keys: int) -> Any:
-    """Give the dropout mask as `(heads, total_q, keys)`."""
-    library, starts = backend.namespace(lse), call.cu_seqlens_q
-    sequences, (heads, total) = starts.shape[0] - 1, lse.shape
-    shape = (max(sequences, 1), heads, max(queries, 1), keys)
-    kept = backend.dropout_mask(call.q, shape, call.dropout_p, call.seed)
-    on_device = {"device": starts.device} if hasattr(starts, "device") else {}
-    rows = library.arange(total, dtype=starts.dtype, **on_device)
-    # Rows outside all sequences have no weights, and take any row of the mask.
-    sequence = library.clip(library.searchsorted(starts, rows, side="right") - 1, 0, shape[0] - 1)
-    position = library.clip(rows - starts[sequence], 0, shape[2] - 1)
-    return library.moveaxis(kept[sequence, :, position], 0, 1)
+def _packed_mask_keys(max_seqlen_k: Any) -> int:
+    """Read the length of the last axis of a packed `S_dmask`."""
+    keys = count("max_seqlen_k", max_seqlen_k, "pass an integer")
+    if keys > MAX_AXIS:
+        fix = f"pass the most keys that a sequence has, which cannot be over {MAX_AXIS}"
+        raise ValueError(invalid("max_seqlen_k", f"it is {keys}", fix))
+    return keys

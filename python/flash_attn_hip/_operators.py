@@ -13,18 +13,18 @@ from . import _native
 from ._call import (
     ARRAYS,
     BIAS,
+    CACHED_NAMES,
     DIFFERENTIABLE,
     INFERENCE_ARRAYS,
     NATIVE,
     Call,
     Inference,
     Shape,
-    inference_shapes,
     input_names,
     invalid,
-    result_shapes,
 )
 from ._lending import lend, queue, to_dlpack
+from ._shapes import result_shapes
 
 _CALL = (
     "Tensor q, Tensor? k, Tensor? v, Tensor? bias, Tensor? sinks, Tensor? mask, "
@@ -134,9 +134,9 @@ def _compute_backward(*arguments: Any) -> list[Tensor]:
 
 def _allocate_inference(caches: int, *arguments: Any) -> tuple[Tensor, Tensor]:
     call, reads_cache = arguments[caches + _EXTRAS :], not caches and arguments[_IS_CACHED]
-    q, names = call[0], input_names(call)
+    q, names = call[0], CACHED_NAMES if reads_cache else input_names(call)
     shapes = [tensor.shape for tensor in call[: len(names)]]
-    out, rows = inference_shapes(names, shapes, call[_CU_SEQLENS] is not None, reads_cache)
+    out, rows = result_shapes(names, shapes, call[_CU_SEQLENS] is not None, reads_cache)
     dtype = torch.bfloat16 if q.element_size() == 1 else None
     return _new(q, out, call[_HEADS_FIRST], dtype), q.new_empty(rows, dtype=torch.float32)
 
@@ -154,13 +154,22 @@ def compute_inference(caches: int, *arguments: Any) -> tuple[Tensor, Tensor]:
     return results
 
 
-def _allocate_mask(seed: Tensor, _: float, shape: Sequence[int]) -> Tensor:
-    return seed.new_empty(shape, dtype=torch.bool)
+def _allocate_mask(
+    seed: Tensor, _: float, shape: Shape, starts: Tensor | None = None, as_bytes: bool = False
+) -> Tensor:
+    return seed.new_empty(shape, dtype=torch.uint8 if as_bytes else torch.bool)
 
 
-def _compute_mask(seed: Tensor, dropout_p: float, shape: Sequence[int]) -> Tensor:
-    mask = _allocate_mask(seed, dropout_p, shape)
-    _native.dropout_mask(dropout_p, to_dlpack(seed), to_dlpack(mask), queue(seed))
+def _compute_mask(
+    seed: Tensor,
+    dropout_p: float,
+    shape: Shape,
+    starts: Tensor | None = None,
+    as_bytes: bool = False,
+) -> Tensor:
+    mask = _allocate_mask(seed, dropout_p, shape, starts, as_bytes)
+    lent_seed, lent_starts, lent_mask = lend((seed, starts, mask))
+    _native.dropout_mask(dropout_p, lent_seed, lent_starts, lent_mask, queue(seed))
     return mask
 
 
@@ -184,7 +193,8 @@ append = _define(
     partial(compute_inference, 2),
 )
 dropout_mask = _define(
-    "dropout_mask(Tensor seed, float dropout_p, SymInt[] shape) -> Tensor",
+    "dropout_mask(Tensor seed, float dropout_p, SymInt[] shape, Tensor? cu_seqlens_q=None, "
+    "bool as_bytes=False) -> Tensor",
     _allocate_mask,
     _compute_mask,
 )

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import math
 import sys
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from ._arguments import backend_for, number
@@ -36,87 +36,77 @@ def scaled_dot_product_attention(
 
     Tensors are `(..., heads, seq, dim)`, and their leading axes broadcast. A boolean `attn_mask`
     hides a key where it is False; any other is added to the scores, and is differentiable.
-    `is_causal` puts the first query on the first key, and may be combined with a mask.
+    `is_causal` puts the first query on the first key, and may be combined with a mask. The masks of
+    `torch.nn.attention.bias` are taken too.
     """
     torch: Any = sys.modules.get("torch")
-    given = {"query": query, "key": key, "value": value}
-    for name, tensor in (
-        *given.items(),
-        *([] if attn_mask is None else [("attn_mask", attn_mask)]),
-    ):
+    for name, tensor in (("query", query), ("key", key), ("value", value)):
         if torch is None or not isinstance(tensor, torch.Tensor):
-            fix = "pass a PyTorch tensor; `flash_attn_func` also takes other arrays"
-            raise TypeError(invalid(name, f"it is a {type(tensor).__name__}", fix))
-        if name in given and tensor.ndim < 2:
+            raise _not_a_tensor(name, tensor)
+        if tensor.ndim < 2:
             fix = "give it the axes (..., heads, seq, dim)"
             raise ValueError(invalid(name, f"its shape is {list(tensor.shape)}", fix))
+    if attn_mask is not None and not isinstance(attn_mask, torch.Tensor):
+        raise _not_a_tensor("attn_mask", attn_mask)
 
     top_left = True
     # What `torch.nn.attention.bias.causal_lower_right` and `causal_upper_left` return.
     if attn_mask is not None and type(attn_mask).__name__ == "CausalBias":
         if is_causal:
             raise ValueError(invalid("is_causal", "`attn_mask` is causal too", "leave one out"))
-        top_left = attn_mask.variant.name == "UPPER_LEFT"  # type: ignore[attr-defined]
-        attn_mask, is_causal = None, True
+        attn_mask, top_left = _read_causal_bias(torch, attn_mask, query, key)
+        is_causal = attn_mask is None
 
-    rank = max(query.ndim, key.ndim, value.ndim)
-    batch = query.shape[:-3]
-    is_plain = query.ndim == 4 and key.shape[:-2] == value.shape[:-2] == query.shape[:-2]
-    if not is_plain:
-        batch, query, key, value = _broadcast(torch, query, key, value, enable_gqa)
-    if attn_mask is not None and len(batch) > 1:
-        attn_mask = _fold_mask(attn_mask, batch)
+    numbers = number("dropout_p", dropout_p), None if scale is None else number("scale", scale), 0.0
+    settings = (*numbers, bool(is_causal), -1, -1, top_left)
+    q, k, v = query.shape, key.shape, value.shape
+    if len(q) == len(k) == len(v) == 4 and q[0] == k[0] == v[0] and k[1] == v[1]:
+        is_empty = q[1] == 0 or k[1] == 0 or q[3] == 0 or v[3] == 0
+        if not is_empty and (q[1] == k[1] or (enable_gqa and q[1] % k[1] == 0)):
+            return _attend(settings, query, key, value, attn_mask)
+    # Here, since it imports PyTorch.
+    import flash_attn_hip._sdpa_axes as axes
 
-    is_boolean = attn_mask is not None and attn_mask.dtype == torch.bool
+    attend = partial(_attend, settings)
+    return axes.attend_on_any_axes(attend, query, key, value, attn_mask, enable_gqa)
+
+
+def _not_a_tensor(name: str, value: object) -> TypeError:
+    fix = "pass a PyTorch tensor; `flash_attn_func` also takes other arrays"
+    return TypeError(invalid(name, f"it is a {type(value).__name__}", fix))
+
+
+def _read_causal_bias(
+    torch: Any, bias: Any, query: Tensor, key: Tensor
+) -> tuple[Tensor | None, bool]:
+    """Return the mask if `bias` is not simply causal, and whether its diagonal starts top left."""
+    sizes, wanted = (bias.seq_len_q, bias.seq_len_kv), (query.shape[-2], key.shape[-2])
+    # PyTorch takes these two for `is_causal`, whatever the sizes of the tensors.
+    if bias.variant.name == "UPPER_LEFT" or sizes[0] == sizes[1]:
+        return None, True
+    if sizes == wanted:
+        return None, False
+    if sizes not in ((1, wanted[1]), (wanted[0], 1)):
+        reason = f"it is for {sizes[0]} queries and {sizes[1]} keys"
+        raise ValueError(invalid("attn_mask", reason, f"pass `causal_lower_right{wanted}`"))
+    # A single row or column broadcasts, like that of any other mask.
+    line = torch.ones(sizes, dtype=torch.bool, device=query.device)
+    return line.tril(sizes[1] - sizes[0]), False
+
+
+def _attend(
+    settings: tuple[Any, ...], query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None
+) -> Tensor:
+    """Attend on `(batch, heads, seq, dim)`."""
+    is_boolean = attn_mask is not None and attn_mask.dtype == sys.modules["torch"].bool
     bias, mask = (None, attn_mask) if is_boolean else (attn_mask, None)
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-    arrays = (q, k, v, bias, None, mask, None, None, None, None, None, None)
-    numbers = number("dropout_p", dropout_p), None if scale is None else number("scale", scale), 0.0
     # Like PyTorch's, the output is contiguous if the query is.
-    call = Call(*arrays, *numbers, bool(is_causal), -1, -1, top_left, query.is_contiguous())
+    others = (*settings, query.is_contiguous())
+    call = Call(q, k, v, bias, None, mask, None, None, None, None, None, None, *others)
     backend = backend_for(q)
     try:
         out: Tensor = backend.output(backend.prepare(call)).transpose(1, 2)
     except (TypeError, ValueError) as error:
         raise reworded(error, _NAMES, "with heads and seq swapped") from None
-    return out if rank == 4 else out.reshape((*batch, *out.shape[1:])[-rank:])
-
-
-def _broadcast(
-    torch: Any, query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool
-) -> tuple[Any, Tensor, Tensor, Tensor]:
-    """Return the leading axes, and the tensors as `(batch, heads, seq, dim)`."""
-    query, key, value = (x if x.ndim > 2 else x[None] for x in (query, key, value))
-    shapes = [x.shape[:-3] for x in (query, key, value)]
-    try:
-        batch = torch.broadcast_shapes(*shapes)
-    except RuntimeError:
-        reason = f"the batch axes of query, key and value are {[list(x) for x in shapes]}"
-        raise ValueError(invalid("key", reason, "make them equal, or 1")) from None
-    heads = query.shape[-3] if query.shape[-3] != 1 else max(key.shape[-3], value.shape[-3])
-    for name, own in (("key", key.shape[-3]), ("value", value.shape[-3])):
-        if own not in (1, heads) and not (enable_gqa and own > 0 and heads % own == 0):
-            fix = "use a divisor of that" + ("" if enable_gqa else ", and set `enable_gqa=True`")
-            raise ValueError(invalid(name, f"it has {own} heads, and the query {heads}", fix))
-    most = max(key.shape[-3], value.shape[-3])
-    kv_heads = most if most % max(min(key.shape[-3], value.shape[-3]), 1) == 0 else heads
-
-    def fold(tensor: Tensor, wanted: int) -> Tensor:
-        if tensor.shape[-3] not in (1, wanted):
-            tensor = tensor.repeat_interleave(wanted // tensor.shape[-3], dim=-3)
-        shape = (wanted, *tensor.shape[-2:])
-        return tensor.expand(*batch, *shape).reshape(math.prod(batch), *shape)
-
-    return batch, fold(query, heads), fold(key, kv_heads), fold(value, kv_heads)
-
-
-def _fold_mask(mask: Tensor, batch: tuple[int, ...]) -> Tensor:
-    """Make one axis of several leading ones."""
-    last = mask.shape[-3:]
-    if math.prod(mask.shape[:-3]) == 1:
-        return mask.reshape(last)
-    try:
-        return mask.expand(*batch, *last).reshape(math.prod(batch), *last)
-    except RuntimeError:
-        reason = f"its shape is {list(mask.shape)}, beside batch axes of {list(batch)}"
-        raise ValueError(invalid("attn_mask", reason, "make its own equal, or 1")) from None
+    return out

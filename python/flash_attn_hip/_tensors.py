@@ -13,6 +13,7 @@ from . import _operators
 from ._arguments import check_seed
 from ._autograd import NO_GRADIENTS, WithoutGradients, needs_autograd
 from ._call import ARRAYS, INFERENCE_ARRAYS, Caches, Call, Inference, Shape, invalid
+from ._shapes import MAX_AXIS, check_size
 from ._watchers import is_watched
 
 if hasattr(getattr(torch, "compiler", None), "is_compiling"):
@@ -30,6 +31,8 @@ def prepare(call: Call) -> Call:
     _check_types(_NAMES, call[:ARRAYS])
     # A model in 16 bits has its sinks in 16 bits too.
     if call.sinks is not None and call.sinks.dtype in (torch.float16, torch.bfloat16):
+        if call.sinks.numel() > MAX_AXIS:
+            check_size("sinks", call.sinks.shape)
         call = _replace(call, "sinks", call.sinks.float())
     return call
 
@@ -88,6 +91,11 @@ def dropout_mask(like: Any, shape: Shape, dropout_p: float, seed: Any) -> Any:
     return _operators.dropout_mask(seed.to(like.device), dropout_p, shape)
 
 
+def dropout_bytes(call: Call, shape: Shape) -> Any:
+    """Return the same for a call, as uint8. If that is packed, `shape` has no batch axis."""
+    return _operators.dropout_mask(call.seed, call.dropout_p, shape, call.cu_seqlens_q, True)
+
+
 def namespace(array: Any) -> Any:
     """Return PyTorch."""
     return torch
@@ -96,7 +104,7 @@ def namespace(array: Any) -> Any:
 def entries(indices: Any) -> list[int] | None:
     """Return the values of a real tensor on the CPU."""
     is_at_hand = not is_compiling() and type(indices) is Tensor and indices.is_cpu
-    return indices.tolist() if is_at_hand else None
+    return indices.tolist() if is_at_hand and indices.numel() <= MAX_AXIS else None
 
 
 def _is_direct(arrays: Sequence[Any]) -> bool:

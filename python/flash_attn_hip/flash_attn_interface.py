@@ -184,9 +184,9 @@ def flash_attn_varlen_func(
     Args:
         cu_seqlens_q: int32, `(sequences + 1,)`. Where each sequence starts, and the last one ends.
         cu_seqlens_k: The same for the keys.
-        max_seqlen_q: No sequence has more queries. That is checked on the CPU. Only `S_dmask`
+        max_seqlen_q: No sequence has more queries. That is checked on the CPU, and no kernel
             relies on it.
-        max_seqlen_k: The same for the keys.
+        max_seqlen_k: The same for the keys. It is also the width of `S_dmask`.
         block_table: Says that `k` and `v` are paged caches, as in `flash_attn_with_kvcache`.
             `cu_seqlens_k` then gives only their lengths. There is no backward pass.
     """

@@ -46,7 +46,13 @@ impl<'py> Seed<'py> {
         Ok(Operand::beside(beside, "seed", SEED, seed)?.map(Self::Array))
     }
 
-    pub fn dropout(&self, probability: f32) -> PyResult<Dropout<'_>> {
+    pub fn dropout(&self, probability: f64) -> PyResult<Dropout<'_>> {
+        // Before rounding, which would turn -1e-50 into 0, and 1 + 1e-9 into 1.
+        if !(0.0..=1.0).contains(&probability) {
+            let reason = format!("its probability is {probability:?}");
+            return Err(invalid::<PyValueError>("dropout_p", reason, "use one from 0 to 1"));
+        }
+        let probability = probability as f32;
         Ok(match self {
             Self::Value(seed) => Dropout::new(probability, *seed),
             Self::Array(seed) => Dropout::with_seed_in(probability, seed.whole().view()?),
@@ -67,7 +73,7 @@ pub struct Call<'py> {
 }
 
 /// `dropout_p`, `scale`, `softcap`, `causal`, the window's two sides, and `top_left`.
-pub type Settings = (f32, Option<f32>, f32, bool, i64, i64, bool);
+pub type Settings = (f64, Option<f64>, f64, bool, i64, i64, bool);
 
 impl<'py> Call<'py> {
     pub fn new(arrays: &Bound<'py, PyTuple>, settings: Settings) -> PyResult<Self> {
@@ -138,10 +144,10 @@ impl<'py> Call<'py> {
             attention = attention.packed(queries.whole().view()?, keys.whole().view()?);
         }
         if let Some(scale) = scale {
-            attention = attention.scale(scale);
+            attention = attention.scale(to_f32("softmax_scale", scale, SCALE_FIX)?);
         }
         if softcap != 0.0 {
-            attention = attention.softcap(softcap);
+            attention = attention.softcap(to_f32("softcap", softcap, SOFTCAP_FIX)?);
         }
         if dropout_p != 0.0 {
             let seed = self.seed.as_ref().ok_or_else(|| missing("seed"))?;
@@ -149,6 +155,19 @@ impl<'py> Call<'py> {
         }
         Ok(attention)
     }
+}
+
+const SCALE_FIX: &str = "use 0, or a magnitude from 1e-30 to 1e30";
+const SOFTCAP_FIX: &str = "use a cap from 1e-6 to 1e6, or leave it out";
+
+/// Refuses a Python float that fp32 would turn into 0 or infinity. The library checks all others,
+/// but would take that 0 for what the user meant.
+fn to_f32(name: &str, value: f64, fix: &str) -> PyResult<f32> {
+    let rounded = value as f32;
+    if (rounded == 0.0 && value != 0.0) || (rounded.is_infinite() && value.is_finite()) {
+        return Err(invalid::<PyValueError>(name, format!("it is {value:e}"), fix));
+    }
+    Ok(rounded)
 }
 
 /// Two arguments that mean nothing apart.

@@ -1,12 +1,14 @@
 //! The forward pass over a cache or on fp8. `Inference` in `_call.py` has the same order.
 
-use flash_attn_hip::{Append, Attention, CacheLayout, Forward, Rotary, TensorViewMut};
+use flash_attn_hip::{Append, Attention, CacheLayout, Forward, Rotary};
+use numpy::PyUntypedArray;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-use pyo3::types::PyTuple;
+use pyo3::types::{PyCapsule, PyTuple};
 
 use crate::call::{Call, Settings, both};
 use crate::errors::{invalid, without_panic};
+use crate::foreign;
 use crate::operand::{FLOAT32, FLOATS, INDICES, INPUTS, Operand};
 use crate::passes::{required, result};
 use crate::queue::Queue;
@@ -33,24 +35,35 @@ pub fn infer<'py>(
         if caches.is_empty() {
             return queue.run(py, call.device(), &attention, forward);
         }
-        let k_cache = required(&call, "k_cache", INPUTS, &caches.get_item(0)?)?;
-        let v_cache = required(&call, "v_cache", INPUTS, &caches.get_item(1)?)?;
-        let pass =
-            Append::new(writable("k_cache", &k_cache)?, writable("v_cache", &v_cache)?, forward);
+        let k_cache = writable(&call, "k_cache", &caches.get_item(0)?)?;
+        let v_cache = writable(&call, "v_cache", &caches.get_item(1)?)?;
+        // SAFETY: both are writable, and the library refuses one that overlaps another argument.
+        let [k_view, v_view] = [&k_cache, &v_cache].map(|x| unsafe { x.whole().view_mut() });
+        let pass = Append::new(k_view?, v_view?, forward);
         queue.run(py, call.device(), &attention, pass)
     })
 }
 
-fn writable<'a>(name: &str, cache: &'a Operand) -> PyResult<TensorViewMut<'a>> {
-    if cache.is_read_only {
-        return Err(invalid::<PyValueError>(
-            name,
-            "it is read-only, or its library exports a copy",
-            "pass an array that can be written",
-        ));
-    }
-    // SAFETY: the array is writable, and the library refuses it if it overlaps another argument.
-    unsafe { cache.whole().view_mut() }
+/// A cache that new tokens may be written into.
+fn writable<'py>(
+    call: &Call<'py>,
+    name: &'static str,
+    array: &Bound<'py, PyAny>,
+) -> PyResult<Operand<'py>> {
+    let cache = required(call, name, INPUTS, array)?;
+    // PyTorch's tensors come as capsules. They and NumPy's arrays have nothing more to tell.
+    let is_foreign =
+        !(array.is_exact_instance_of::<PyCapsule>() || array.is_instance_of::<PyUntypedArray>());
+    let reason = if cache.is_read_only {
+        "it is read-only, or its library exports a copy"
+    } else if is_foreign && foreign::is_immutable(array)? {
+        "its library does not let it change"
+    } else {
+        return Ok(cache);
+    };
+    let fix = "pass an array that can be written; or put the new tokens into the cache yourself, \
+               count them in `cache_seqlens`, and leave out `k` and `v`";
+    Err(invalid::<PyValueError>(name, reason, fix))
 }
 
 struct Extras<'py> {

@@ -7,6 +7,7 @@ mod call;
 mod device_array;
 mod dlpack;
 mod errors;
+mod foreign;
 mod inference;
 mod operand;
 mod partial;

@@ -15,7 +15,7 @@ use smallvec::SmallVec;
 
 use crate::dlpack::{Consumer, Element, device_of};
 use crate::errors::{invalid, to_python, without_panic};
-use crate::queue;
+use crate::{foreign, queue};
 
 /// The dtypes that an argument may have, by name.
 pub type Kind = &'static [&'static str];
@@ -72,12 +72,12 @@ impl<'py> Operand<'py> {
                 ..Self::new(name, BYTES, &bytes)?
             })
         } else if !object.hasattr(intern!(object.py(), "__dlpack__"))? {
-            let reason = format!("it is a {}", object.get_type().name()?);
-            let fix = "pass a PyTorch tensor, a NumPy array, or an array with `__dlpack__`";
-            Err(invalid::<PyTypeError>(name, reason, fix))
+            Err(foreign::not_an_array(name, object)?)
         } else if let Ok(array) = object.cast::<PyUntypedArray>() {
             // NumPy's own DLPack refuses bfloat16, and before 2.1 whatever is read-only.
             Self::from_numpy(name, kind, array)
+        } else if !object.hasattr(intern!(object.py(), "__dlpack_device__"))? {
+            Err(foreign::not_an_array(name, object)?)
         } else {
             Self::from_dlpack(name, kind, negotiate(name, object)?)
         }

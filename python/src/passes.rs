@@ -6,7 +6,7 @@ use pyo3::types::PyTuple;
 
 use crate::call::{Call, Inputs, Seed, Settings};
 use crate::errors::{missing, without_panic};
-use crate::operand::{BYTES, FLOAT32, FLOATS, Kind, Operand};
+use crate::operand::{BYTES, FLOAT32, FLOATS, INDICES, Kind, Operand};
 use crate::queue::Queue;
 
 pub type Array<'py> = Bound<'py, PyAny>;
@@ -80,10 +80,12 @@ pub fn backward<'py>(
     })
 }
 
+/// With `cu_seqlens_q`, the mask is `(heads, total_q, keys)`.
 #[pyfunction]
 pub fn dropout_mask<'py>(
-    dropout_p: f32,
+    dropout_p: f64,
     seed: Array<'py>,
+    cu_seqlens_q: Array<'py>,
     mask: Array<'py>,
     queue: Queue<'py>,
 ) -> PyResult<()> {
@@ -91,8 +93,13 @@ pub fn dropout_mask<'py>(
         let operand = Operand::new("mask", BYTES, &mask)?;
         let seed = Seed::new(&operand, &seed)?.ok_or_else(|| missing("seed"))?;
         let (dropout, view) = (seed.dropout(dropout_p)?, result(&operand, 4)?);
+        let starts = Operand::beside(&operand, "cu_seqlens_q", INDICES, &cu_seqlens_q)?;
+        let starts = starts.as_ref().map(|starts| starts.whole().view()).transpose()?;
         let stream = queue.stream(mask.py(), operand.device)?;
-        queue.submit(mask.py(), &stream, || dropout.write_mask(&stream, view))
+        queue.submit(mask.py(), &stream, || match starts {
+            Some(starts) => dropout.write_packed_mask(&stream, starts, view),
+            None => dropout.write_mask(&stream, view),
+        })
     })
 }
 

@@ -40,6 +40,20 @@ def test_packed_stacks(gpu):
     assert_close(peek(out), exact.attention(*widened(stack)[None].unbind(2))[0][0])
 
 
+def test_the_dropout_mask_of_packed_sequences(gpu, monkeypatch):
+    def random_bytes(place):
+        np.random.seed(0)
+        arguments = *map(place, (stack, starts)), 30, 0.5
+        return ours.flash_attn_varlen_qkvpacked_func(*arguments, return_attn_probs=True)[2]
+
+    stack, starts = torch.randn(50, 3, 2, 64, dtype=torch.float16), indices(2, 32, 32, 45)
+    # These arrays have no functions of their own, so their results become PyTorch's.
+    library = SimpleNamespace(from_dlpack=peek, where=torch.where)
+    monkeypatch.setattr(Array, "__array_namespace__", lambda _: library, raising=False)
+    on_gpu = random_bytes(lambda x: Array(gpu, x))
+    np.testing.assert_array_equal(on_gpu.numpy(), random_bytes(torch.Tensor.numpy), strict=True)
+
+
 def test_a_step_of_decoding(gpu):
     q, k, v = (torch.randn(1, 20, heads, 64, dtype=torch.bfloat16) for heads in (4, 1, 1))
     caches = [Array(gpu, x.index_fill(1, torch.tensor(19), 0)) for x in (k, v)]
@@ -111,7 +125,7 @@ def test_devices_must_agree_and_exist():
 
 
 def test_results_go_to_the_arrays_own_library_and_outlive_the_call():
-    x = np.random.default_rng(0).standard_normal((1, 9, 2, 8), np.float32)
+    x = np.random.randn(1, 9, 2, 8).astype(np.float32)
     foreign = SimpleNamespace(
         __dlpack__=x.__dlpack__,
         __dlpack_device__=x.__dlpack_device__,
@@ -120,3 +134,17 @@ def test_results_go_to_the_arrays_own_library_and_outlive_the_call():
     out = ours.flash_attn_func(foreign, foreign, foreign)
     gc.collect()
     np.testing.assert_array_equal(out, ours.flash_attn_func(x, x, x), strict=True)
+
+
+def test_a_cache_whose_buffer_is_read_only_is_not_written():
+    k, v = np.zeros((2, 1, 4, 2, 8), np.float32)
+
+    class Frozen(bytes):
+        """Like an array whose capsule is too old to have a flag for that."""
+
+        __dlpack__, __dlpack_device__ = map(staticmethod, (k.__dlpack__, k.__dlpack_device__))
+
+    x = np.ones((1, 1, 2, 8), np.float32)
+    with pytest.raises(ValueError, match="`k_cache`: its library does not let it change"):
+        ours.flash_attn_with_kvcache(x, Frozen(), v, x, x, cache_seqlens=0)
+    assert not k.any() and not v.any()

@@ -5,6 +5,7 @@ import torch
 from exact import indices, leaves, qkv
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
 import flash_attn_hip as ours
@@ -57,6 +58,19 @@ def test_an_option_without_its_partner_is_not_ignored():
 
 def test_opcheck_of_the_mask():
     torch.library.opcheck(_operators.dropout_mask, (torch.tensor([7]), 0.5, [2, 3, 4, 5]))
+    packed = torch.tensor([7]), 0.5, [3, 9, 5], indices(0, 4, 9), True
+    torch.library.opcheck(_operators.dropout_mask, packed)
+
+
+def test_the_compiled_dropout_mask_is_that_of_the_output():
+    @torch.compile(fullgraph=True)
+    def attend(q, v, starts):
+        arguments = q, q, v, starts, starts, 8, 8, 0.5
+        return ours.flash_attn_varlen_func(*arguments, return_attn_probs=True)
+
+    v = torch.eye(8).repeat(2, 1)[:, None]
+    out, _, random_bytes = attend(torch.zeros(16, 1, 8), v, indices(0, 8, 16))
+    assert torch.equal(random_bytes[0].long(), (out[:, 0] == 0) * 255)
 
 
 def results(function, *inputs, seed=0):
@@ -132,6 +146,19 @@ def test_autocast(device, dtype, needs_gradients):
         assert_same(*(torch.autograd.grad(x.sum(), (q, k, v)) for x in (out, expected)))
 
 
+def test_autocast_gives_each_repetition_of_an_expanded_input_its_own_gradient(device):
+    q, k, v = qkv()
+    k, bias = k[:1].expand(k.shape), leaves((70, 90), dtype=torch.float16)[0].expand(2, 4, 70, 90)
+
+    def both_passes(*inputs):
+        with torch.autocast(device.type, torch.bfloat16):
+            out = flash_attn_func(*inputs[:3], bias=inputs[3])
+        return out, *torch.autograd.grad(out.sum(), inputs)
+
+    expected = both_passes(q, k.contiguous(), v, bias.contiguous())
+    assert_same(both_passes(q, k, v, bias), expected)
+
+
 def test_tracers_see_a_call_without_gradients():
     inputs, others = ([x.detach() for x in qkv()] for _ in range(2))
     traced = make_fx(lambda q, k, v: flash_attn_func(q, k, v))(*inputs)
@@ -168,3 +195,33 @@ def test_calls_without_gradients_are_still_seen_by_whatever_watches():
         assert flash_attn_func(q, k, v).dtype == torch.bfloat16
     assert torch.equal(flash_attn_func(q, k, torch._neg_view(-v)), expected)
     assert flash_attn_func(*(x.to("meta") for x in (q, k, v))).shape == expected.shape
+
+
+def test_eager_inference_skips_the_dispatcher(device, monkeypatch):
+    def inference():
+        cache = k.clone(), v.clone()
+        return (
+            flash_attn_func(q, k, v, causal=True),
+            ours.scaled_dot_product_attention(k, k, v),
+            ours.flash_attn_with_kvcache(q, *cache),
+            ours.flash_attn_with_kvcache(q, *cache, v[:, :3], k[:, :3], cache_seqlens=9),
+            *cache,
+        )
+
+    def counted(operator):
+        return lambda *arguments: dispatched.append(operator) or operator(*arguments)
+
+    class Watcher(TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            return function(*args, **kwargs or {})
+
+    (q, k, v), dispatched = (x.detach() for x in qkv(torch.bfloat16, queries=3)), []
+    for name in ("forward", "infer", "append"):
+        monkeypatch.setattr(_operators, name, counted(getattr(_operators, name)))
+    with Watcher():
+        expected = inference()
+    assert len(dispatched) == 4
+    assert_same(inference(), expected)
+    with device:
+        assert_same(inference(), expected)
+    assert len(dispatched) == 4

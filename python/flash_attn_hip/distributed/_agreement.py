@@ -11,7 +11,8 @@ from torch import Tensor
 
 from .. import _tensors
 from .._arguments import require, settings
-from .._call import ARRAYS, NATIVE, Call, invalid, result_shapes
+from .._call import ARRAYS, NATIVE, Call, invalid
+from .._shapes import result_shapes
 from ._group import Group
 
 _TEXT_BYTES = 4096
