@@ -98,8 +98,9 @@ class OnlineSoftmax {
     bool is_out_of_range = false, is_huge = false;
     FLASH_FOR(row, C::kLaneRows) {
       Row& state = rows_[row];
-      tops[row] = kFollowsDown ? scores(row, 0) : fmax(state.maximum, scores(row, 0));
-      FLASH_FOR(i, scores.kValues - 1) tops[row] = fmax(tops[row], scores(row, i + 1));
+      // Taking one score twice makes their number odd, so that v_max3 alone can reduce them.
+      tops[row] = kFollowsDown ? scores(row, scores.kValues - 1) : state.maximum;
+      FLASH_FOR(i, scores.kValues) tops[row] = fmax(tops[row], scores(row, i));
       state.maximum = kFollowsDown ? fmax(state.maximum, tops[row]) : tops[row];
       addends[row] = C::kIsFp32 ? kLog2Gain : fma(-state.reference, log2_factor_, kLog2Gain);
       is_out_of_range |= leaves_range(tops[row], state.reference);
