@@ -17,14 +17,17 @@ pub fn wave_size(arch: &str) -> usize {
     if amd_number(arch).is_some_and(|number| number < 0x1000) { 64 } else { 32 }
 }
 
+pub fn is_rdna(arch: &str) -> bool {
+    matches!(amd_number(arch), Some(0x1000..0x1250))
+}
+
 /// On RDNA, HIP counts pairs of compute units unless it is told not to use them in pairs.
 pub fn compute_units(gpu: &DeviceInfo) -> usize {
-    let is_rdna = matches!(amd_number(&gpu.arch), Some(0x1000..0x1250));
     let uses_pairs = || match std::env::var("GPU_ENABLE_WGP_MODE") {
         Ok(value) => value == "true" || value.parse::<i32>().is_ok_and(|number| number != 0),
         Err(_) => true,
     };
-    gpu.processors * if is_rdna && uses_pairs() { 2 } else { 1 }
+    gpu.processors * if is_rdna(&gpu.arch) && uses_pairs() { 2 } else { 1 }
 }
 
 /// The greatest is the default device: a card, with matrix instructions, with the most units.

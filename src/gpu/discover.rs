@@ -65,7 +65,7 @@ pub(super) fn runtime_with(vendor: Vendor, index: u32) -> Result<&'static Runtim
 
 fn sees_no_device(vendor: Vendor) -> Error {
     match vendor {
-        Vendor::Amd => check_driver(Path::new(AMD_DRIVER)).err().unwrap_or_else(|| {
+        Vendor::Amd => check_amd_driver().err().unwrap_or_else(|| {
             let fix = "check HIP_VISIBLE_DEVICES, ROCR_VISIBLE_DEVICES and access to /dev/dri";
             Error::unavailable("the HIP runtime sees no device", fix)
         }),
@@ -76,7 +76,26 @@ fn sees_no_device(vendor: Vendor) -> Error {
     }
 }
 
-pub(super) fn check_driver(driver: &Path) -> Result<()> {
+/// Why this machine's driver gives no GPU, for a runtime that sees none.
+pub(super) fn check_amd_driver() -> Result<()> {
+    let kernel = std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default();
+    if kernel.to_lowercase().contains("microsoft") {
+        return Err(wsl_error("ROCm reaches no GPU"));
+    }
+    check_driver(Path::new(AMD_DRIVER))
+}
+
+/// WSL has neither the amdgpu module nor its files. Windows' own driver runs the GPU.
+pub(super) fn wsl_error(what: &str) -> Error {
+    Error::unavailable(
+        format!("{what} under WSL, where GPUs come from Windows' driver through /dev/dxg"),
+        "check that AMD lists the GPU for WSL; update AMD's driver in Windows; in WSL 2 install \
+         ROCm by AMD's instructions for WSL, which from ROCm 7.2 on add librocdxg and \
+         HSA_ENABLE_DXG_DETECTION=1; and give a container --device /dev/dxg",
+    )
+}
+
+fn check_driver(driver: &Path) -> Result<()> {
     let opened = std::fs::File::options().read(true).write(true).open(driver);
     opened.map(drop).map_err(|error| driver_error(error.kind()))
 }

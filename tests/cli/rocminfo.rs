@@ -15,6 +15,8 @@ const RADEON: Gpu = ("gfx1100", "Radeon RX 7900 XTX", 32, 96, "gfx11-generic");
 const INSTINCT: Gpu = ("gfx90a", "", 64, 104, "");
 const GPUS: [Gpu; 4] = [INTEGRATED, RADEON, INSTINCT, INSTINCT];
 
+const NO_AGENTS: &str = "ROCk module is loaded\nRuntime Version: 1.1\n==========\nHSA Agents\n==========\n***  Done ***\n";
+
 fn field(depth: usize, label: &str, value: impl ToString) -> String {
     format!("{:depth$}{label:25}{:35}\n", "", value.to_string())
 }
@@ -208,6 +210,7 @@ fn each_failure_of_rocminfo_has_its_own_fix() {
     let unopened = |why| {
         format!("ROCk module is loaded\n\x1b[31mUnable to open /dev/kfd read-write: {why}\x1b[0m\n")
     };
+    let in_wsl = |text: &str| format!("WSL environment detected.\n{text}");
     let failed = "hsa api call failure at: rocminfo.cc:1\nCall returned HSA_STATUS_ERROR: no\n";
     for (text, what, fix) in [
         ("ROCk module is NOT loaded, possibly no GPU devices".into(), "not loaded", "modprobe"),
@@ -216,6 +219,21 @@ fn each_failure_of_rocminfo_has_its_own_fix() {
         (unopened("Bad address"), "does not open (Bad address)", "dmesg"),
         (failed.into(), "fails with HSA_STATUS_ERROR", "renderD"),
         ("bash: rocminfo: command not found".into(), "PATH", "/opt/rocm/bin"),
+        (NO_AGENTS.into(), "finds no agent", "topology/nodes"),
+        (NO_AGENTS.replace('\n', " "), "finds no agent", "topology/nodes"),
+        (in_wsl(""), "under WSL", "driver in Windows"),
+        (in_wsl(failed), "under WSL", "driver in Windows"),
+        (in_wsl("hsa_init Failed, possibly no supported GPU devices"), "under WSL", "librocdxg"),
+        (in_wsl(NO_AGENTS), "under WSL", "driver in Windows"),
+        (in_wsl(&listing(&[])), "under WSL", "/dev/dxg"),
+        (in_wsl(&format!("ROCR: unsupported GPU\n{failed}")), "does not support", "list of GPUs"),
+        ("6.6.87.2-microsoft-standard-WSL2\nROCk module is NOT loaded".into(), "WSL", "/dev/dxg"),
+        (
+            "'rocminfo' is not recognized as an internal or external command".into(),
+            "Windows",
+            "WSL",
+        ),
+        ("error: 'hipErrorNoDevice'(100) at hipInfo.cpp:208".into(), "Windows", "WSL"),
     ] {
         let report = judge(text);
         assert_eq!(report["devices"], json!([]));
@@ -226,6 +244,52 @@ fn each_failure_of_rocminfo_has_its_own_fix() {
         assert!(finding["message"].as_str().unwrap().contains(what), "{finding}");
         assert!(finding["fix"].as_str().unwrap().contains(fix), "{finding}");
     }
+}
+
+#[test]
+fn a_listing_whose_agents_were_cut_out_is_only_a_part() {
+    let cut = NO_AGENTS.replace("***  Done", "[...]\n*** Done");
+    for text in [&cut, NO_AGENTS.split("***").next().unwrap()] {
+        let report = judge(text);
+        assert!(says(&report, "only a part") && !says(&report, "no agent"), "{report}");
+    }
+}
+
+#[test]
+fn a_gpu_that_wsl_lists_is_as_good_as_any() {
+    let text = listing(&[RADEON]);
+    assert_eq!(judge(format!("WSL environment detected.\n{text}")), judge(text));
+}
+
+/// What `hipInfo` prints for these GPUs, which are of RDNA.
+fn hipinfo(gpus: &[Gpu]) -> String {
+    let device = |(index, &(arch, product, wave, units, _)): (usize, &Gpu)| {
+        format!("{:-<80}\n", "")
+            + &field(0, "device#", index)
+            + &field(0, "Name:", product)
+            + &field(0, "pciBusID:", 3)
+            + &field(0, "multiProcessorCount:", units / 2)
+            + &field(0, "warpSize:", wave)
+            + &field(0, "gcnArchName:", arch)
+            + &field(0, "non-peers:", "device#0 device#1")
+            + &field(0, "memInfo.total:", "23.98 GB")
+    };
+    gpus.iter().enumerate().map(device).collect()
+}
+
+#[test]
+fn hipinfo_gives_the_gpus_and_says_that_they_need_linux() {
+    let (gpus, keys) = ([INTEGRATED, RADEON], ["id", "arch", "name", "wave_size", "compute_units"]);
+    let (text, of_rocminfo) = (hipinfo(&gpus), judge(listing(&gpus)));
+    let powershell = format!("\u{feff}{}", text.replace('\n', "\r\n"));
+    let powershell: Vec<_> = powershell.encode_utf16().flat_map(u16::to_le_bytes).collect();
+    for report in [judge(&text), judge(text.replace('\n', " ")), judge(powershell)] {
+        assert_eq!(keys.map(|key| column(&report, key)), keys.map(|key| column(&of_rocminfo, key)));
+        assert!(says(&report, "Windows") && says(&report, "WSL 2"), "{report}");
+        assert!(!says(&report, "run `rocminfo") && report["default_device"].is_null(), "{report}");
+    }
+    assert_eq!(column(&judge(grep(&text, &["gfx"])), "arch"), json!(["gfx1036", "gfx1100"]));
+    assert_eq!(judge(listing(&gpus) + &text), of_rocminfo);
 }
 
 #[test]
@@ -248,7 +312,8 @@ fn damage(text: &mut Vec<u8>, random: &mut fastrand::Rng) {
         Name: gfx|Name: gfx9zz|Name: gfx1999|Name: AMD:AMDGPU:9:0:6|Name: AMD:AMDGPU:0:0:0|Uuid: é€|\
         Device Type: GPU|Compute Unit: 18446744073709551615|Compute Unit: -1|Wavefront Size: 0|\
         Marketing Name:|amdgcn-amd-amdhsa--gfx12-generic|&#x110000;|&amp;amp;|<br|\x1b[|\u{feff}|\0|\n|\
-        Call returned |/dev/kfd read-write: |ROCk module version |Runtime Version: 1.";
+        Call returned |/dev/kfd read-write: |ROCk module version |Runtime Version: 1.|\
+        WSL environment detected.|gcnArchName: gfx1100|multiProcessorCount: 18446744073709551615";
     let at = random.usize(..=text.len());
     let most = random.choice([3, 80, 2000]).unwrap();
     let span = at..text.len().min(at + random.usize(..most));
@@ -269,7 +334,8 @@ fn damage(text: &mut Vec<u8>, random: &mut fastrand::Rng) {
 fn damaged_text_gets_a_sound_report_or_a_message() {
     for seed in crate::common::fuzz_seeds(200) {
         let random = &mut fastrand::Rng::with_seed(seed);
-        let mut text = listing(&GPUS[..random.usize(..=GPUS.len())]).into_bytes();
+        let print = if random.u8(..4) == 0 { hipinfo } else { listing };
+        let mut text = print(&GPUS[..random.usize(..=GPUS.len())]).into_bytes();
         (0..1 << random.u8(..7)).for_each(|_| damage(&mut text, random));
         let line = ["doctor --rocminfo paste", "doctor --rocminfo paste --json"][seed as usize % 2];
         let shell = pasted(&text);

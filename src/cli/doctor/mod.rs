@@ -1,5 +1,6 @@
 //! `doctor`: what will work on this machine or another, and the fix for what will not.
 
+mod hipinfo;
 mod paste;
 mod report;
 mod rocminfo;
@@ -10,7 +11,7 @@ use std::path::{Path, PathBuf};
 use crate::cli::console::Console;
 use crate::cli::failure::{Failure, Result};
 use crate::cli::files;
-use crate::gpu::doctor::{self, Finding, Report};
+use crate::gpu::doctor::{self, Fault, Finding, Report};
 use rocminfo::Listing;
 
 const EXAMPLES: &str = "\
@@ -37,8 +38,14 @@ pub fn main(args: &Args, console: &Console) -> Result<()> {
     };
     let (source, bytes) = read(path)?;
     let text = paste::plain_text(&bytes);
-    let listing = rocminfo::read(&text);
-    if !listing.has_agents && listing.fault.is_none() && listing.hsa_version.is_none() {
+    let mut listing = rocminfo::read(&text);
+    // Beside the output of `rocminfo`, that of `hipInfo` is from Linux.
+    let is_rocminfo = listing.hsa_version.is_some()
+        || listing.runs > 0
+        || listing.fault.as_ref().is_some_and(|fault| *fault != Fault::Windows);
+    if let Some(of_hipinfo) = hipinfo::read(&text).filter(|_| !is_rocminfo) {
+        listing = of_hipinfo;
+    } else if !is_rocminfo && !listing.has_agents && listing.fault.is_none() {
         return Err(not_rocminfo(&source, &text));
     }
     let mut report = doctor::other_machine(&listing.gpus, listing.fault.as_ref());

@@ -10,7 +10,7 @@ use super::paste::regex;
 use crate::gpu::doctor::{Agent, Fault};
 
 /// A chip's name. Generic targets, the CPU's `gfx000` and names that are cut short do not match.
-const CHIP: &str = "gfx(?:[6-9]|1[0-9])[0-9][0-9a-f]";
+pub const CHIP: &str = "gfx(?:[6-9]|1[0-9])[0-9][0-9a-f]";
 
 /// The labels that are read, and those that can follow a name where line breaks are lost.
 const LABELS: &str = r"(?x)
@@ -72,10 +72,12 @@ pub fn read(text: &str) -> Listing {
     let numbers: Vec<_> = records.iter().filter_map(|record| record.number).collect();
     let ends = |record: &&Record| record.last == Field::Done;
     let last = records.iter().rfind(|record| ends(record) || record.number.is_some());
-    let is_whole = last.is_some_and(|record| ends(&record))
-        && numbers.first() == Some(&1)
-        && numbers.windows(2).all(|pair| pair[1] == 1 || pair[1] - 1 == pair[0]);
     let has_agents = !numbers.is_empty() || records.iter().any(|record| record.is_gpu.is_some());
+    let is_empty = !has_agents && ends_right_after_the_heading(text);
+    let is_whole = is_empty
+        || last.is_some_and(|record| ends(&record))
+            && numbers.first() == Some(&1)
+            && numbers.windows(2).all(|pair| pair[1] == 1 || pair[1] - 1 == pair[0]);
 
     records.retain(|record| record.is_gpu == Some(true));
     // Bug reports often have a grep of the names, or `clinfo`, beside the full listing.
@@ -84,13 +86,16 @@ pub fn read(text: &str) -> Listing {
     }
     let (gpus, unnamed): (Vec<_>, Vec<_>) =
         records.into_iter().map(|record| record.agent).partition(|agent| !agent.arch.is_empty());
+    let fault = fault(text).or(is_empty.then_some(Fault::NoAgents));
+    let lacks_gpus = is_whole && gpus.is_empty() && unnamed.is_empty();
+    let fault = wsl_fault(text, fault.as_ref(), lacks_gpus).or(fault);
     Listing {
         gpus,
         unnamed_gpus: unnamed.len(),
         has_agents,
         runs: numbers.iter().filter(|&&number| number == 1).count(),
         is_whole,
-        fault: fault(text),
+        fault,
         hsa_version: capture(text, r"Runtime\s+Version\s*:\s*(\d+\.\d+)"),
         driver_version: capture(text, r"ROCk\s+module\s+version\s+(\d[\d.]*)"),
     }
@@ -99,6 +104,14 @@ pub fn read(text: &str) -> Listing {
 /// Every chip that the text names, in whatever way.
 pub fn chips_mentioned(text: &str) -> Vec<&str> {
     regex(CHIP).find_iter(text).map(|found| found.as_str()).collect()
+}
+
+/// Whether nothing but rules and the prefixes of lines stands where the agents would, and in
+/// particular no mark of a cut.
+fn ends_right_after_the_heading(text: &str) -> bool {
+    let between = capture(text, r"(?s)HSA\s*Agents(.*?)Done");
+    let marks = regex(r"(?i)\.\.\.|…|snip|omit|trunc|cut|Size|Segment");
+    between.is_some_and(|between| between.len() < 1000 && !marks.is_match(&between))
 }
 
 fn records(text: &str) -> Vec<Record> {
@@ -199,7 +212,8 @@ impl Record {
 fn fault(text: &str) -> Option<Fault> {
     let find = |pattern: &str| capture(text, &pattern.replace(' ', r"\s+"));
     let unopened = |reason: &str| find(&format!("/dev/kfd read-write: ({reason})"));
-    let status = find(r"Call returned (\w+)");
+    let status = find(r"Call returned (\w+)")
+        .or_else(|| find("(hsa_init Failed)").map(|_| "an error from hsa_init".into()));
     if find("ROCk module is NOT (loaded|live)").is_some() {
         Some(Fault::ModuleNotLoaded)
     } else if unopened("No such file").is_some() {
@@ -211,6 +225,8 @@ fn fault(text: &str) -> Option<Fault> {
     } else if status.is_some() && find("is (not) member of").is_some() {
         // Early releases check the user's groups, and not whether the driver opens.
         Some(Fault::DriverForbidden)
+    } else if find("(rocminfo(?:.exe)?'? is not recognized)").is_some() {
+        Some(Fault::Windows)
     } else if find("(rocminfo'?:? (?:command )?not found|not found: rocminfo)").is_some() {
         Some(Fault::NotInstalled)
     } else {
@@ -218,7 +234,22 @@ fn fault(text: &str) -> Option<Fault> {
     }
 }
 
+/// Under WSL this replaces the `fault`, since what would mend that on Linux does not exist there.
+fn wsl_fault(text: &str, fault: Option<&Fault>, lacks_gpus: bool) -> Option<Fault> {
+    let has = |pattern: &str| regex(&pattern.replace(' ', r"\s*")).is_match(text);
+    let says_so = has("WSL environment detected|No WDDM adapters");
+    let has_failed = match fault {
+        Some(Fault::NotInstalled | Fault::Windows) => false,
+        Some(_) => true,
+        // A crash leaves nothing after that first line.
+        None => lacks_gpus || says_so && !has(r"Runtime Version|Agent|Name :|gfx"),
+    };
+    let fault =
+        if has("ROCR : unsupported GPU") { Fault::UnsupportedInWsl } else { Fault::NoGpuInWsl };
+    (has_failed && (says_so || has("microsoft-standard-WSL"))).then_some(fault)
+}
+
 /// The first group of the first match.
-fn capture(text: &str, pattern: &str) -> Option<String> {
+pub fn capture(text: &str, pattern: &str) -> Option<String> {
     Some(regex(pattern).captures(text)?.get(1)?.as_str().into())
 }

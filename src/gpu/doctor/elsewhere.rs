@@ -5,7 +5,7 @@ use std::io::ErrorKind;
 use super::{Finding, Gpu, Report};
 use crate::DeviceId;
 use crate::gpu::table::{self, Family};
-use crate::gpu::{catalog, discover};
+use crate::gpu::{catalog, chip, discover};
 
 /// A GPU as `rocminfo` lists it.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -22,7 +22,16 @@ pub struct Agent {
     pub lists_generic_target: bool,
 }
 
-/// Why `rocminfo` gave up.
+impl Agent {
+    /// With HIP's count of multiprocessors, each of which is a pair of compute units on RDNA.
+    pub fn with_multiprocessors(self, count: Option<usize>) -> Self {
+        let units = if chip::is_rdna(&self.arch) { 2 } else { 1 };
+        let compute_units = count.filter(|&count| count > 0).and_then(|n| n.checked_mul(units));
+        Self { compute_units, ..self }
+    }
+}
+
+/// What the text shows to be wrong with the machine.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Fault {
     /// The kernel has no amdgpu module.
@@ -37,6 +46,16 @@ pub enum Fault {
     RuntimeFails(String),
     /// The shell did not find `rocminfo`.
     NotInstalled,
+    /// The listing is whole, and has not even a CPU.
+    NoAgents,
+    /// Under WSL, the runtime fails or lists no GPU.
+    NoGpuInWsl,
+    /// Under WSL, the runtime says that it does not support the GPU.
+    UnsupportedInWsl,
+    /// A shell of Windows did not find `rocminfo`.
+    Windows,
+    /// The text is from `hipInfo`, which suggests Windows.
+    HipInfo,
 }
 
 /// Judges this build against the GPUs of another machine, in the order of their listing.
@@ -50,10 +69,12 @@ pub fn other_machine(agents: &[Agent], fault: Option<&Fault>) -> Report {
         Report { gpus: (0..).zip(agents).map(describe).collect(), ..Report::default() };
     report.default_device = match report.ranked().as_slice() {
         [] => fault.is_none().then_some(DeviceId::Cpu),
+        _ if fault == Some(&Fault::HipInfo) => None,
         gpus => gpus.iter().find(|gpu| gpu.kernels.is_some()).map(|gpu| gpu.id),
     };
     // Beside GPUs, the fault is that of another run in the same text, such as one without sudo.
-    report.findings.extend(fault.map(|fault| explain(fault, agents.is_empty())));
+    let is_problem = agents.is_empty() || fault == Some(&Fault::HipInfo);
+    report.findings.extend(fault.map(|fault| explain(fault, is_problem)));
     report.explain_missing_kernels();
 
     let unproven = report.gpus.iter().zip(agents).filter(|(_, agent)| !agent.lists_generic_target);
@@ -74,6 +95,8 @@ fn doubt_generic(gpu: &Gpu, report: &Report) -> Option<Finding> {
 }
 
 fn explain(fault: &Fault, is_problem: bool) -> Finding {
+    const USE_LINUX: &str = "use Linux, or WSL 2 with ROCm installed by AMD's instructions for WSL";
+    let in_wsl = |what| Finding::of(discover::wsl_error(what), is_problem);
     let of_driver = |kind| Finding::of(discover::driver_error(kind), is_problem);
     let finding = match fault {
         Fault::DriverMissing => of_driver(ErrorKind::NotFound),
@@ -85,7 +108,8 @@ fn explain(fault: &Fault, is_problem: bool) -> Finding {
         Fault::ModuleNotLoaded => Finding::note(
             "the amdgpu driver is not loaded",
             "run `sudo modprobe amdgpu` and look for its errors in `dmesg`; on a cluster, run \
-             rocminfo on a compute node",
+             rocminfo on a compute node; under WSL, which has no such driver, install ROCm by \
+             AMD's instructions for WSL",
         ),
         Fault::RuntimeFails(status) => Finding::note(
             format!("ROCm's runtime fails with {status}"),
@@ -95,6 +119,27 @@ fn explain(fault: &Fault, is_problem: bool) -> Finding {
         Fault::NotInstalled => Finding::note(
             "rocminfo is not on that machine's PATH",
             "run /opt/rocm/bin/rocminfo, or `module load rocm`, or install ROCm 5.7 or later",
+        ),
+        Fault::NoAgents => Finding::note(
+            "ROCm's runtime starts but finds no agent, not even the CPU, so the driver shows it \
+             no device",
+            "check that /sys/class/kfd/kfd/topology/nodes has entries, and if not look for \
+             amdgpu's errors in `dmesg`; in a container, pass --device /dev/kfd --device /dev/dri; \
+             and use a rocminfo and a runtime of one ROCm release that knows the GPU",
+        ),
+        Fault::NoGpuInWsl => in_wsl("ROCm reaches no GPU"),
+        Fault::UnsupportedInWsl => Finding::note(
+            "this ROCm release does not support the GPU under WSL",
+            "use a release whose list of GPUs for WSL has it, or run Linux itself on that machine",
+        ),
+        Fault::Windows => Finding::note(
+            "that machine runs Windows, and this library runs only on Linux",
+            USE_LINUX,
+        ),
+        Fault::HipInfo => Finding::note(
+            "the text is from hipInfo, which lists the GPUs on Windows, and this library runs only \
+             on Linux",
+            format!("{USE_LINUX}; if that machine runs Linux already, disregard this"),
         ),
     };
     Finding { is_problem, ..finding }

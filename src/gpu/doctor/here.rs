@@ -1,13 +1,11 @@
 //! The examination of this machine.
 
 use std::fs;
-use std::path::Path;
 
 use super::{Finding, Gpu, Report, Runtime, environment};
-use crate::gpu::discover::{self, AMD_DRIVER};
 use crate::gpu::runtime::{self, named_library};
 use crate::gpu::table::Vendor;
-use crate::gpu::{chip, installed, visibility};
+use crate::gpu::{chip, discover, installed, visibility};
 use crate::{Device, DeviceInfo, Error, Result};
 
 const OLDEST_HIP: [i32; 2] = [5, 7];
@@ -76,7 +74,7 @@ impl Stack {
             version: version.map(|[major, minor]| format!("{major}.{minor}")),
         });
         let (driver, listed) = match vendor {
-            Vendor::Amd => (discover::check_driver(Path::new(AMD_DRIVER)), installed::amd_archs()),
+            Vendor::Amd => (discover::check_amd_driver(), installed::amd_archs()),
             Vendor::Nvidia if installed::has_nvidia_gpu() => (Ok(()), Vec::new()),
             Vendor::Nvidia => {
                 let fix = "install NVIDIA's driver, or start the container with --gpus all";
