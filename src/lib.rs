@@ -112,6 +112,8 @@ mod problem;
 pub mod reference;
 mod stream;
 mod tensor;
+#[cfg(test)]
+mod test_seeds;
 mod threads;
 mod view;
 
@@ -129,5 +131,7 @@ pub use half::{bf16, f16};
 pub use ndarray;
 pub use stream::Stream;
 pub use tensor::Tensor;
+#[doc(hidden)]
+pub use threads::SpareThreads;
 pub use threads::Threads;
 pub use view::{TensorView, TensorViewMut};

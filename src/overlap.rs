@@ -112,8 +112,9 @@ mod tests {
 
     #[test]
     fn it_agrees_with_listing_every_byte() {
-        let (mut random, mut overlapping) = (fastrand::Rng::with_seed(0), 0);
-        for _ in 0..20_000 {
+        let (seeds, mut overlapping) = (crate::test_seeds::seeds(20_000), 0);
+        for seed in seeds.clone() {
+            let mut random = fastrand::Rng::with_seed(seed);
             let [first, second] = [(); 2].map(|()| {
                 let dtype = random.choice([DType::U8, DType::F16, DType::F32]).unwrap();
                 let axes =
@@ -122,10 +123,15 @@ mod tests {
                 view(dtype, 4096 + random.usize(..16) * dtype.size(), &shape, &strides)
             });
             let expected = !bytes(&first).is_disjoint(&bytes(&second));
-            assert_eq!(may_overlap(&first, &second), expected, "{first:?} and {second:?}");
+            assert_eq!(
+                may_overlap(&first, &second),
+                expected,
+                "seed {seed}: {first:?} and {second:?}"
+            );
             overlapping += usize::from(expected);
         }
-        assert!((1000..10_000).contains(&overlapping), "{overlapping}");
+        let count = seeds.count();
+        assert!(count < 1000 || (count / 20..count / 2).contains(&overlapping), "{overlapping}");
     }
 
     #[test]

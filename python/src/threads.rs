@@ -7,9 +7,9 @@ use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use std::{env, fs, mem, process, thread};
 
-use flash_attn_hip::{Device, Threads};
+use flash_attn_hip::{Device, SpareThreads, Threads};
 use pyo3::Python;
-use rayon::{ThreadPool, ThreadPoolBuilder};
+use rayon::ThreadPool;
 
 static IMPORTED_BY: OnceLock<u32> = OnceLock::new();
 
@@ -30,13 +30,11 @@ pub fn cpu(_gil: Python, pytorch_threads: Option<usize>) -> Device {
         Some(((owner, _), _)) if *owner != key.0 => mem::forget(latest.take()),
         _ => {}
     }
-    let threads: Arc<dyn Threads> = match pytorch_threads.and_then(OpenMp::find) {
-        Some(open_mp) => Arc::new(open_mp),
-        None => {
-            let count = pytorch_threads.unwrap_or_else(default_count);
-            Arc::new(LazyPool { count, pool: OnceLock::new() })
-        }
-    };
+    let wanted = pytorch_threads.unwrap_or_else(default_count);
+    // The caller is one of the threads.
+    let count = 1 + SpareThreads::room_for(wanted.saturating_sub(1));
+    let open_mp = pytorch_threads.filter(|_| count == wanted).and_then(OpenMp::find);
+    let threads = Arc::new(LazyPool { count, open_mp, helpers: OnceLock::new() });
     latest.insert((key, Device::cpu_on(threads))).1.clone()
 }
 
@@ -49,7 +47,26 @@ fn default_count() -> usize {
 /// Starts its threads when a call first needs them.
 struct LazyPool {
     count: usize,
-    pool: OnceLock<Option<ThreadPool>>,
+    open_mp: Option<OpenMp>,
+    helpers: OnceLock<Helpers>,
+}
+
+/// The threads beside the caller's.
+enum Helpers {
+    OfPyTorch(OpenMp),
+    Ours(ThreadPool),
+    None,
+}
+
+impl LazyPool {
+    fn start(&self) -> Helpers {
+        // libgomp ends the process if it is refused a thread, so these also try on its behalf.
+        let threads = SpareThreads::start(self.count - 1);
+        match self.open_mp.filter(|_| threads.count() == self.count - 1) {
+            Some(open_mp) => Helpers::OfPyTorch(open_mp),
+            None => threads.into_pool().map_or(Helpers::None, Helpers::Ours),
+        }
+    }
 }
 
 impl Threads for LazyPool {
@@ -58,11 +75,10 @@ impl Threads for LazyPool {
     }
 
     fn run(&self, count: usize, work: &(dyn Fn() + Sync)) {
-        // The caller is one of the threads.
-        let helpers = ThreadPoolBuilder::new().num_threads(self.count - 1);
-        match self.pool.get_or_init(|| helpers.build().ok()) {
-            Some(pool) => pool.run(count, work),
-            None => work(),
+        match self.helpers.get_or_init(|| self.start()) {
+            Helpers::OfPyTorch(open_mp) => open_mp.run(work),
+            Helpers::Ours(pool) => pool.run(count, work),
+            Helpers::None => work(),
         }
     }
 }
@@ -73,6 +89,7 @@ type Parallel =
 
 /// PyTorch's threads. They spin for milliseconds after each operation, and would take that time
 /// from a second pool.
+#[derive(Clone, Copy)]
 struct OpenMp {
     parallel: Parallel,
     count: usize,
@@ -92,14 +109,8 @@ impl OpenMp {
         };
         Some(Self { parallel, count })
     }
-}
 
-impl Threads for OpenMp {
-    fn count(&self) -> usize {
-        self.count
-    }
-
-    fn run(&self, _: usize, work: &(dyn Fn() + Sync)) {
+    fn run(&self, work: &(dyn Fn() + Sync)) {
         struct Region<'a> {
             work: &'a (dyn Fn() + Sync),
             panic: Mutex<Option<Box<dyn Any + Send>>>,

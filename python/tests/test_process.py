@@ -92,6 +92,37 @@ def test_a_fork_leaves_our_own_pool_behind():
     run(script, RAYON_NUM_THREADS="3")
 
 
+@pytest.mark.parametrize("has_pytorch", [False, True])
+@pytest.mark.parametrize("megabytes", [60, 600])
+def test_threads_that_cannot_start_change_no_result(has_pytorch, megabytes):
+    script = f"""
+        import resource, numpy as np, flash_attn_hip as ours
+        x = np.ones((1, 512, 32, 64), np.float32)
+        if {has_pytorch}:
+            import torch
+            torch.set_num_threads(64)
+        ours.forward(*[x[:, :1, :1]] * 3)
+        used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+        resource.setrlimit(resource.RLIMIT_AS, (used + ({megabytes} << 20),) * 2)
+        assert (ours.forward(x, x, x).out == 1).all()
+    """
+    run(script, RAYON_NUM_THREADS="64")
+
+
+def test_flushing_subnormals_after_the_threads_have_started_changes_no_bit():
+    run("""
+        import torch, flash_attn_hip as ours
+        torch.set_num_threads(3)
+        q, k, v = torch.randn(3, 1, 512, 8, 64, generator=torch.Generator().manual_seed(0))
+        v = v * 1e-39
+        attend = lambda: ours.flash_attn_func(q, k, v).view(torch.int32)
+        expected = attend()
+        assert torch.set_flush_denormal(True) and expected.bitwise_and(0x7FFFFFFF).any()
+        assert all(torch.equal(attend(), expected) for _ in range(3))
+        assert torch.tensor(1e-30) * 1e-10 == 0, "the caller's mode is kept"
+    """)
+
+
 def test_other_python_threads_run_during_a_call():
     x = np.ones((1, 1024, 4, 64), np.float32)
     flash_attn_hip.flash_attn_func(x, x, x)

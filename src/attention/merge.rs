@@ -5,6 +5,7 @@ use smallvec::{SmallVec, smallvec};
 use super::checker::{HEADS_FIRST, strided};
 use super::operands::Operands;
 use super::{Attention, Forward};
+use crate::cpu::float_mode;
 use crate::gpu::Access;
 use crate::problem::merge::{MAX_PARTS, Merger, Part};
 use crate::problem::{Strided, state};
@@ -41,7 +42,8 @@ impl<'a> Partial<'a> {
         out: impl Into<TensorView<'a>>,
         state: impl Into<TensorView<'a>>,
     ) -> Self {
-        Self { out: out.into(), state: state.into(), score_unit: Some(attention.score_unit()) }
+        let score_unit = Some(float_mode::by_default(|| attention.score_unit()));
+        Self { out: out.into(), state: state.into(), score_unit }
     }
 
     fn unit(&self) -> Result<f32> {
@@ -113,8 +115,12 @@ pub fn merge(stream: &Stream, parts: &[Partial], results: Forward) -> Result<()>
     // attention call do.
     unsafe {
         match stream.gpu() {
-            Some(stream) => gpu::merge(stream, &merger, &checker.operands.uses())?,
-            None => cpu::merge(stream.device().threads(), &merger),
+            Some(stream) => {
+                float_mode::by_default(|| gpu::merge(stream, &merger, &checker.operands.uses()))?
+            }
+            None => float_mode::by_default_on(stream.device().threads(), |threads| {
+                cpu::merge(threads, &merger)
+            }),
         }
     }
     Ok(())

@@ -18,6 +18,7 @@ pub use merge::{Partial, merge};
 pub use options::Alignment;
 pub use passes::{Backward, Forward, KeyValuePhase, Pass, QueryPhase, Saved};
 
+use crate::cpu::float_mode;
 use crate::problem::{Problem, Workspace, state};
 use crate::{DType, Error, Result, Stream, Tensor, TensorView, TensorViewMut, cpu, gpu};
 use options::Options;
@@ -200,7 +201,7 @@ fn launch(stream: &Stream, call: Checked, workspace: Option<TensorViewMut>) -> R
     // and the maker of a raw view has promised as much.
     unsafe {
         match stream.gpu() {
-            Some(stream) => gpu::run(stream, &problem, workspace, &uses),
+            Some(stream) => float_mode::by_default(|| gpu::run(stream, &problem, workspace, &uses)),
             None => cpu::run(stream.device().threads(), &problem, workspace),
         }
     }

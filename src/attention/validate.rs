@@ -4,6 +4,7 @@ use super::cache_checks::Keys;
 use super::checker::{Checker, Expected};
 use super::operands::{Operands, check_limits};
 use super::{Attention, Pass};
+use crate::cpu::float_mode;
 use crate::problem::Problem;
 use crate::{Error, Result, Stream, TensorView, TensorViewMut, Workload};
 
@@ -19,6 +20,11 @@ impl Attention<'_> {
         stream: &'c Stream,
         pass: &'c impl Pass,
     ) -> Result<Checked<'c>> {
+        // The checks compute the default scale and the gain of dropout.
+        float_mode::by_default(|| self.check_all(stream, pass))
+    }
+
+    fn check_all<'c>(&'c self, stream: &'c Stream, pass: &'c impl Pass) -> Result<Checked<'c>> {
         let mut checker = self.check_inputs(stream, pass.caches().is_some())?;
         let [batch, queries, heads, head_dim] = checker.query_shape;
         let options = &self.options;

@@ -9,13 +9,14 @@ use super::arena::Arena;
 use super::cache::decode;
 use super::dropout::{self, Kept};
 use super::head::{Head, Reach};
-use super::kernels::{Counters, Left, RunningSoftmax, Update};
+use super::kernels::{Counters, Left, Rescale, RunningSoftmax, Update, carry_one, rescale_between};
 use super::logits::{BiasStaging, RowLogits, sink_score};
+use super::long_sum::LongSum;
 use super::lookahead::Lookahead;
 use super::matrix::ViewMut;
 use super::rows::{Rows, Selection};
 use super::sharing::share_in_runs;
-use super::tiling::{BLOCK, TILE, Tiling, cut, padded_keys, relative, tiles_of};
+use super::tiling::{BLOCK, PerRow, TILE, Tiling, cut, padded_keys, relative, tiles_of};
 use crate::problem::{Problem, Strided, Workspace, log2_factor, state};
 use crate::{Result, Threads};
 
@@ -98,8 +99,22 @@ struct Block<'w> {
     counters: Option<Counters>,
     queries: ViewMut<'w>,
     /// Not yet divided by the softmax's sum.
-    out: ViewMut<'w>,
+    out: LongSum<'w>,
+    /// Its sums are carried whenever `out` is.
     softmax: RunningSoftmax,
+    carried: CarriedSoftmax,
+}
+
+/// The totals of a [`RunningSoftmax`]'s sums, and its maximum, at the last carry.
+struct CarriedSoftmax {
+    maximum: PerRow,
+    sum: PerRow,
+    packed_sum: PerRow,
+}
+
+impl CarriedSoftmax {
+    const EMPTY: Self =
+        Self { maximum: [f32::NEG_INFINITY; BLOCK], sum: [0.0; BLOCK], packed_sum: [0.0; BLOCK] };
 }
 
 impl<'a> Forward<'a> {
@@ -141,7 +156,8 @@ impl<'a> Forward<'a> {
             logits: RowLogits::NONE,
             counters: None,
             queries: tiling.block_wide(arena, key_dim.width),
-            out: tiling.block_wide(arena, value_dim.width),
+            out: tiling.sums_over_keys(arena, value_dim.width),
+            carried: CarriedSoftmax::EMPTY,
             softmax: RunningSoftmax::EMPTY,
         };
         arena.each(0..self.threads, |arena, _| Worker {
@@ -176,7 +192,7 @@ impl<'a> Forward<'a> {
             ahead.aim_at(next);
             late.iter_mut().for_each(|block| self.attend_tile(block, tile, ahead));
         }
-        blocks.iter().for_each(|block| self.finish(block, staging));
+        blocks.iter_mut().for_each(|block| self.finish(block, staging));
     }
 
     fn start(&self, block: &mut Block, head: &Head, rows: Range<usize>, staging: &mut ViewMut) {
@@ -193,7 +209,7 @@ impl<'a> Forward<'a> {
         kernels.load(&q, queries.view_mut());
         kernels.scale(queries.view_mut(), problem.scale.sign);
         tiling.transpose_operand(queries.view(), &mut block.queries);
-        kernels.clear(block.out.block_mut(0..value_dim.width, 0..columns));
+        block.out.start(*kernels, value_dim.width, columns);
         block.softmax = RunningSoftmax::EMPTY;
         if problem.sinks.is_some() {
             (0..q.len())
@@ -222,8 +238,11 @@ impl<'a> Forward<'a> {
 
     fn attend_tile(&self, block: &mut Block, tile: &mut Tile, ahead: &mut Lookahead) {
         let tiling @ &Tiling { problem, kernels, key_dim, value_dim, .. } = &self.tiling;
-        let Block { reach, logits, counters, queries, out, softmax } = block;
-        let Some(keys) = reach.keys_in(&tile.range) else { return };
+        let Some(keys) = block.reach.keys_in(&tile.range) else { return };
+        if block.out.is_due() {
+            self.carry(block);
+        }
+        let Block { reach, logits, counters, queries, out, softmax, .. } = block;
         let (part, columns) = (relative(&keys, tile.range.start), tiling.columns(&reach.rows));
 
         let mut scores = tile.scores.block_mut(0..keys.len(), 0..columns);
@@ -245,7 +264,7 @@ impl<'a> Forward<'a> {
             kernels.drop_weights(weights.view_mut(), kept);
         }
         kernels.product(
-            out.block_mut(0..value_dim.depth, 0..columns),
+            out.for_addition(kernels).top_mut(value_dim.depth),
             Update::Rescale(&softmax.rescale),
             Left::Transposed(tile.values.block(words, 0..value_dim.depth)),
             weights.view(),
@@ -253,13 +272,35 @@ impl<'a> Forward<'a> {
         );
     }
 
-    fn finish(&self, Block { reach, logits, out, softmax, .. }: &Block, staging: &mut ViewMut) {
-        let tiling @ &Tiling { problem, kernels, value_dim, .. } = &self.tiling;
+    /// Brings the totals to the present maximum, and carries the recent sums into them.
+    fn carry(&self, Block { out, softmax, carried, .. }: &mut Block) {
+        if !out.has_carried() {
+            *carried = CarriedSoftmax::EMPTY;
+        }
+        let factor = log2_factor(self.tiling.problem.score_unit());
+        let rescale: [f64; BLOCK] = std::array::from_fn(|i| {
+            rescale_between(carried.maximum[i], softmax.maximum[i], factor)
+        });
+        for (i, &rescale) in rescale.iter().enumerate() {
+            carry_one(&mut carried.sum[i], rescale, &mut softmax.sum[i]);
+            carry_one(&mut carried.packed_sum[i], rescale, &mut softmax.packed_sum[i]);
+        }
+        carried.maximum = softmax.maximum;
+        out.carry(self.tiling.kernels, Rescale::PerColumn(&rescale));
+    }
+
+    fn finish(&self, block: &mut Block, staging: &mut ViewMut) {
+        let tiling @ &Tiling { problem, kernels, .. } = &self.tiling;
+        if block.out.has_carried() {
+            self.carry(block);
+            block.softmax.sum = block.carried.sum;
+            block.softmax.packed_sum = block.carried.packed_sum;
+        }
+        let Block { reach, logits, out, softmax, .. } = block;
         let RunningSoftmax { maximum, sum, packed_sum, .. } = softmax;
         let selection = reach.head.select_rows(&reach.rows);
 
-        let columns = tiling.columns(&reach.rows);
-        kernels.transpose(out.block(0..value_dim.width, 0..columns), staging.top_mut(columns));
+        kernels.transpose(out.finish(kernels), staging.top_mut(tiling.columns(&reach.rows)));
         let gain = dropout::gain(problem) * reach.head.descale(&problem.descales.v);
         let factors = packed_sum.map(|sum| if sum == 0.0 { 0.0 } else { gain / sum });
         // SAFETY: see the module `cpu`; each block is in one span only.

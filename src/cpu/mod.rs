@@ -13,10 +13,12 @@ mod arena;
 mod backward;
 mod cache;
 mod dropout;
+pub(crate) mod float_mode;
 mod forward;
 mod head;
 mod kernels;
 mod logits;
+mod long_sum;
 mod lookahead;
 mod matrix;
 mod merge;
@@ -50,7 +52,9 @@ pub(crate) fn info(threads: &dyn Threads) -> DeviceInfo {
 }
 
 pub(crate) fn workspace_size(threads: &dyn Threads, problem: &Problem) -> Result<usize> {
-    let bytes = Plan::fastest(threads, problem).workspace_size()?;
+    let bytes = float_mode::by_default_on(threads, |threads| {
+        Plan::fastest(threads, problem).workspace_size()
+    })?;
     Ok(bytes + append::workspace_size(problem))
 }
 
@@ -63,8 +67,8 @@ pub(crate) unsafe fn run(
     workspace: Workspace,
 ) -> Result<()> {
     // SAFETY: the caller's promise is the same.
-    unsafe {
+    float_mode::by_default_on(threads, |threads| unsafe {
         let (q, workspace) = append::run(threads, problem, workspace);
         Plan::fastest(threads, &Problem { q, ..*problem }).run(threads, workspace)
-    }
+    })
 }

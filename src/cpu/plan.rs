@@ -43,12 +43,9 @@ impl<'a> Plan<'a> {
         else {
             unreachable!("the checks give a cache no other task")
         };
-        let (results, queries) = (forward::Results { out, lse, state }, tiling.extent.queries);
-        let takes_all = decode::takes_queries(problem, queries);
-        let takes_any =
-            tiling.blocks > 0 && (takes_all || problem.sequences.queries.starts.is_some());
-        let decode =
-            takes_any.then(|| Decode::new(problem, &cache, results, decoding, queries, workers));
+        let results = forward::Results { out, lse, state };
+        let decode = Decode::new(problem, &cache, results, decoding, workers);
+        let takes_all = decode::takes_queries(problem, tiling.extent.queries);
         let forward = (!takes_all).then(|| Forward::new(tiling, results, workers));
         Self { tiling, workers, pass: Pass::Cached(decode, forward) }
     }

@@ -19,6 +19,8 @@ pub struct Sequence {
 
 impl Sequence {
     pub fn new(problem: &Problem, index: usize) -> Self {
+        #[cfg(test)]
+        super::tests::count_lookup();
         let [queries, keys] = Axis::both(problem);
         let batch = queries.batch(index);
         let keys =

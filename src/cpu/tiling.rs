@@ -11,6 +11,7 @@ use std::ops::Range;
 use super::arena::Arena;
 use super::head::Head;
 use super::kernels::{KEYS_ABREAST, Kernels};
+use super::long_sum::LongSum;
 use super::matrix::{View, ViewMut, spread_stride};
 use super::sequences::Extent;
 use super::simd::MAX_LANES;
@@ -104,6 +105,19 @@ impl<'a> Tiling<'a> {
         padded_keys(self.extent.keys.min(band.left + band.right + BLOCK + philox::KEYS))
     }
 
+    /// The most tiles that a block meets.
+    pub fn tiles_per_block(&self) -> usize {
+        // A window's keys may start anywhere in a tile.
+        (self.keys_per_block().div_ceil(TILE) + 1).min(self.extent.keys.div_ceil(TILE))
+    }
+
+    /// The most blocks that meet a tile.
+    pub fn blocks_per_tile(&self) -> usize {
+        let band = self.problem.band;
+        let rows = (band.left + band.right + TILE).saturating_mul(self.problem.group());
+        (rows.div_ceil(BLOCK) + 1).min(self.blocks)
+    }
+
     /// The number of `rows`, padded to whole vectors.
     pub fn columns(&self, rows: &Range<usize>) -> usize {
         rows.len().next_multiple_of(self.kernels.lanes())
@@ -119,6 +133,11 @@ impl<'a> Tiling<'a> {
         // Products read narrower vectors in several panels, each of which should use every set.
         let in_one_panel = self.kernels.panel_width() == BLOCK;
         arena.matrix(rows, BLOCK, if in_one_panel { BLOCK } else { spread_stride(BLOCK) })
+    }
+
+    /// The same for sums over all of a block's keys.
+    pub fn sums_over_keys<'w>(&self, arena: &mut Arena<'w>, rows: usize) -> LongSum<'w> {
+        LongSum::carve(arena, self.tiles_per_block(), |arena| self.block_wide(arena, rows))
     }
 
     /// Room for a block's rows of any tensor, on their way to or from a transpose.

@@ -34,6 +34,11 @@ pub fn live_objects() -> u64 {
     call!(flashSimLiveObjects() -> u64)
 }
 
+/// The count of loads and stores of global memory by all lanes of the process's kernels.
+pub fn global_accesses() -> u64 {
+    call!(flashSimGlobalAccesses() -> u64)
+}
+
 /// Runs `work`, of whose calls into the runtime that of this `index` fails. Also returns its name.
 pub fn failing<T>(index: u64, work: impl FnOnce() -> T) -> (T, Option<&'static str>) {
     call!(flashSimFailAfter(index => u64) -> ());

@@ -9,6 +9,7 @@ use crate::cpu::dropout::{self, Kept};
 use crate::cpu::head::{Head, Reach};
 use crate::cpu::kernels::{Counters, DeltaTerms, Left, SavedSoftmax, Update};
 use crate::cpu::logits::{BiasStaging, RowLogits};
+use crate::cpu::long_sum::LongSum;
 use crate::cpu::lookahead::{Lookahead, Region};
 use crate::cpu::matrix::ViewMut;
 use crate::cpu::rows::{Rows, Selection};
@@ -39,7 +40,7 @@ pub struct Block<'w> {
     /// `dout · out`, which the residual is measured from.
     dots: PerRow,
     /// The residual over the keys and the sink of this call.
-    found_residual: PerRow,
+    found_residual: [f64; BLOCK],
     /// P times the slope of the softcap. Strips have a row for each key of the reach.
     probabilities: ViewMut<'w>,
     /// P where dropout keeps it, unless `probabilities` is that too.
@@ -47,9 +48,9 @@ pub struct Block<'w> {
     /// dP after the first sweep, and dS during the second.
     score_gradients: ViewMut<'w>,
     /// Transposed, and not yet times the scale.
-    dq: Option<ViewMut<'w>>,
+    dq: Option<LongSum<'w>>,
     /// Likewise.
-    mean_key: Option<ViewMut<'w>>,
+    mean_key: Option<LongSum<'w>>,
 }
 
 /// A block's rows as the right operand of both kinds of product.
@@ -95,10 +96,9 @@ impl Overlap {
 impl<'w> Block<'w> {
     pub fn new(Job { tiling, tensors, .. }: &Job, arena: &mut Arena<'w>) -> Self {
         let Tiling { problem, key_dim, value_dim, .. } = *tiling;
-        let transposed = |arena: &mut Arena<'w>, dim: Dim| tiling.block_wide(arena, dim.width);
         let operand = |arena: &mut Arena<'w>, dim: Dim| Operand {
             plain: arena.spread(BLOCK, dim.width),
-            transposed: transposed(arena, dim),
+            transposed: tiling.block_wide(arena, dim.width),
         };
         // Whole vectors of keys, from wherever a tile starts, can be transposed.
         let keys = tiling.keys_per_block() + tiling.kernels.lanes();
@@ -124,8 +124,10 @@ impl<'w> Block<'w> {
             probabilities: strip(arena),
             weights: has_weights.then(|| strip(arena)),
             score_gradients: strip(arena),
-            dq: results.map(|_| transposed(arena, key_dim)),
-            mean_key: results.and_then(|x| x.mean_key).map(|_| transposed(arena, key_dim)),
+            dq: results.map(|_| tiling.sums_over_keys(arena, key_dim.width)),
+            mean_key: results
+                .and_then(|x| x.mean_key)
+                .map(|_| tiling.sums_over_keys(arena, key_dim.width)),
         }
     }
 
@@ -153,7 +155,8 @@ impl<'w> Block<'w> {
         self.found_residual = [0.0; BLOCK];
         if problem.sinks.is_some() {
             for i in 0..q.len() {
-                self.found_residual[i] -= self.sink_probability(tiling, i) * self.dots[i];
+                self.found_residual[i] -=
+                    f64::from(self.sink_probability(tiling, i) * self.dots[i]);
             }
         }
         for Operand { plain, transposed } in [&mut self.queries, &mut self.dout] {
@@ -161,7 +164,7 @@ impl<'w> Block<'w> {
             kernels.pack_rows(plain.top_mut(columns));
         }
         for sums in self.dq.iter_mut().chain(&mut self.mean_key) {
-            kernels.clear(sums.block_mut(0..sums.rows(), 0..columns));
+            sums.start(*kernels, tiling.key_dim.width, columns);
         }
     }
 
@@ -255,7 +258,7 @@ impl<'w> Block<'w> {
     /// the caller corrects dQ, with the mean key.
     pub fn settle_delta(&mut self, job: &Job) {
         if matches!(job.tensors.delta, Delta::Refine { .. }) && self.mean_key.is_none() {
-            self.delta.residual = self.found_residual;
+            self.delta.residual = self.found_residual.map(|residual| residual as f32);
         }
     }
 
@@ -275,8 +278,14 @@ impl<'w> Block<'w> {
             let Some(sums) = sums else { continue };
             let float_keys = tile.float_keys();
             let left = Left::Transposed(float_keys.block(overlap.in_tile.clone(), 0..depth));
-            let target = sums.block_mut(0..depth, overlap.columns.clone());
-            kernels.float_product(target, Update::AddTimes(unit), left, weights, ahead);
+            let mut sums = sums.for_addition(kernels);
+            kernels.float_product(
+                sums.top_mut(depth),
+                Update::AddTimes(unit),
+                left,
+                weights,
+                ahead,
+            );
         }
     }
 
@@ -312,6 +321,7 @@ impl<'w> Block<'w> {
         ] {
             kernels.pack_columns(overlap.of(strip));
             let left = Left::Plain(strip.block(overlap.in_strips.clone(), 0..words));
+            let mut sums = sums.for_addition(*kernels);
             let target = sums.block_mut(overlap.in_tile.clone(), 0..sums.columns());
             let update = Update::AddTimes(self.gradient_unit);
             kernels.product(target, update, left, right.plain.top(words), ahead);
@@ -328,7 +338,7 @@ impl<'w> Block<'w> {
         kernels.add_rows(sums, ds.top(keys.len()), self.gradient_unit);
     }
 
-    pub fn finish(&self, job: &Job, sink_shares: Option<&Strided>, scratch: &mut Scratch) {
+    pub fn finish(&mut self, job: &Job, sink_shares: Option<&Strided>, scratch: &mut Scratch) {
         let tiling @ &Tiling { problem, kernels, .. } = &job.tiling;
         let Reach { head, rows, .. } = &self.reach;
         let (selection, columns) = (head.select_rows(rows), tiling.columns(rows));
@@ -346,15 +356,17 @@ impl<'w> Block<'w> {
             }
         }
         let Some(results) = &job.tensors.query_results else { return };
-        for pair in [(&self.dq, Some(&results.dq)), (&self.mean_key, results.mean_key.as_ref())] {
+        for pair in
+            [(&mut self.dq, Some(&results.dq)), (&mut self.mean_key, results.mean_key.as_ref())]
+        {
             let (Some(sums), Some(result)) = pair else { continue };
             let mut staged = scratch.staging.top_mut(columns);
-            kernels.transpose(sums.block(0..sums.rows(), 0..columns), staged.view_mut());
+            kernels.transpose(sums.finish(kernels), staged.view_mut());
             kernels.store(staged.view(), &[problem.scale.value(); BLOCK], &rows_of(result));
         }
         if let Some(result) = &results.row_terms {
             for (i, mut terms) in rows_of(result).iter().enumerate() {
-                let residual = self.found_residual[i] * self.gradient_unit;
+                let residual = self.found_residual[i] as f32 * self.gradient_unit;
                 terms.set(row_terms::ESTIMATE, self.delta.estimate[i] * self.gradient_unit);
                 terms.set(row_terms::RESIDUAL, residual);
                 terms.set(row_terms::ROUNDED_RESIDUAL, residual);

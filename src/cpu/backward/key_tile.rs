@@ -6,6 +6,7 @@ use super::Job;
 use crate::cpu::arena::Arena;
 use crate::cpu::dropout;
 use crate::cpu::head::Head;
+use crate::cpu::long_sum::LongSum;
 use crate::cpu::lookahead::Region;
 use crate::cpu::matrix::{View, ViewMut};
 use crate::cpu::rows::Rows;
@@ -25,9 +26,9 @@ pub struct KeyTile<'w> {
 
 pub struct KeySums<'w> {
     /// Not yet times the scale's magnitude.
-    pub dk: ViewMut<'w>,
+    pub dk: LongSum<'w>,
     /// Not yet times the gain of dropout.
-    pub dv: ViewMut<'w>,
+    pub dv: LongSum<'w>,
 }
 
 impl<'w> KeyTile<'w> {
@@ -35,7 +36,11 @@ impl<'w> KeyTile<'w> {
     pub fn new(Job { tiling, tensors, .. }: &Job, keys: usize, arena: &mut Arena<'w>) -> Self {
         let (rows, &Tiling { key_dim, value_dim, .. }) = (padded_keys(keys), tiling);
         let paired = tiling.kernels.values_per_word() > 1;
-        let mut sums = |Dim { width, .. }| arena.matrix(rows, width, width);
+        let mut sums = |Dim { width, .. }| {
+            LongSum::carve(arena, tiling.blocks_per_tile(), |arena| {
+                arena.matrix(rows, width, width)
+            })
+        };
         let gradients =
             tensors.key_results.map(|_| KeySums { dk: sums(key_dim), dv: sums(value_dim) });
         let float_keys = |arena: &mut Arena<'w>| arena.spread(rows, key_dim.width);
@@ -46,7 +51,7 @@ impl<'w> KeyTile<'w> {
             widened_keys: (paired && tensors.query_results.is_some()).then(|| float_keys(arena)),
             gradient_regions: gradients
                 .as_ref()
-                .map(|sums| [sums.dk.region(), sums.dv.region()])
+                .map(|sums| [sums.dk.recent().region(), sums.dv.recent().region()])
                 .unwrap_or_default(),
             gradients: gradients.map(InTurns::new),
         }
@@ -66,7 +71,7 @@ impl<'w> KeyTile<'w> {
     }
 
     pub fn start(&mut self, job: &Job, head: &Head, keys: Range<usize>) {
-        let Tiling { problem, kernels, .. } = &job.tiling;
+        let Tiling { problem, kernels, key_dim, value_dim, .. } = job.tiling;
         let (selection, rows) = (head.select_keys(&keys), padded_keys(keys.len()));
         if !head.rows_seeing(&keys).is_empty() {
             // SAFETY: see the module `cpu`; these are only read.
@@ -78,8 +83,8 @@ impl<'w> KeyTile<'w> {
             kernels.load_operand(&v, self.values.top_mut(rows));
         }
         if let Some(KeySums { dk, dv }) = self.gradients.as_mut().map(InTurns::restart) {
-            dk.top_mut(rows).clear();
-            dv.top_mut(rows).clear();
+            dk.start(kernels, rows, key_dim.width);
+            dv.start(kernels, rows, value_dim.width);
         }
         self.range = keys;
     }
@@ -93,7 +98,7 @@ impl<'w> KeyTile<'w> {
         // SAFETY: see the module `cpu`; only this tile has these keys.
         let [dk, dv] = [&results.dk, &results.dv].map(|x| unsafe { Rows::new(x, &selection) });
         // The scale's sign came in with the queries.
-        kernels.store(sums.dk.view(), &[problem.scale.magnitude; TILE], &dk);
-        kernels.store(sums.dv.view(), &[dropout::gain(problem); TILE], &dv);
+        kernels.store(sums.dk.finish(*kernels), &[problem.scale.magnitude; TILE], &dk);
+        kernels.store(sums.dv.finish(*kernels), &[dropout::gain(problem); TILE], &dv);
     }
 }

@@ -201,7 +201,7 @@ impl<'a> Backward<'a> {
             (head.rows_seeing(&tile.range).end - 1 - rows.start) / (self.blocks_per_span * BLOCK)
         };
         self.second_sweep(blocks, tiles, scratch, turn);
-        blocks.iter().for_each(|block| block.finish(job, sink_shares, scratch));
+        blocks.iter_mut().for_each(|block| block.finish(job, sink_shares, scratch));
     }
 
     fn first_sweep(&self, blocks: &mut [Block], tiles: &[KeyTile], scratch: &mut Scratch) {

@@ -4,6 +4,7 @@
 //! *patch* of the gradient, repeats the first sweep of every block that adds to it, and rounds the
 //! sum once. Blocks add in turns, and no fp32 copy of the whole gradient is needed.
 
+use std::cmp::Reverse;
 use std::ops::Range;
 
 use super::block::{Block, Scratch};
@@ -11,13 +12,15 @@ use super::key_tile::KeyTile;
 use super::{Job, Tensors, divide_threads};
 use crate::cpu::arena::Arena;
 use crate::cpu::head::Head;
+use crate::cpu::long_sum::LongSum;
 use crate::cpu::lookahead::Lookahead;
 use crate::cpu::matrix::ViewMut;
 use crate::cpu::rows::{Rows, Selection, narrow};
+use crate::cpu::sequences::Sequence;
 use crate::cpu::sharing::{InTurns, share};
-use crate::cpu::tiling::{BLOCK, TILE, Tiling, cut, tiles_of};
+use crate::cpu::tiling::{BLOCK, TILE, Tiling, cut, relative, tiles_of};
 use crate::problem::{Strided, Workspace};
-use crate::{Result, Threads};
+use crate::{Result, Threads, host_memory};
 
 pub struct SummedBias<'a> {
     job: Job<'a>,
@@ -27,8 +30,8 @@ pub struct SummedBias<'a> {
 }
 
 pub struct Team<'w> {
-    /// The patch, transposed. Only the first row counts if all keys share the bias.
-    sums: InTurns<ViewMut<'w>>,
+    /// The patch, transposed, in tiles of keys. Only the first row counts if all keys share the bias.
+    sums: InTurns<Vec<LongSum<'w>>>,
     staging: ViewMut<'w>,
     workers: Vec<Worker<'w>>,
 }
@@ -62,8 +65,14 @@ impl<'a> SummedBias<'a> {
             tile: KeyTile::new(job, tiling.extent.keys.min(TILE), arena),
             scratch: Scratch::new(tiling, arena),
         };
+        let sums = |arena: &mut Arena<'w>, keys| {
+            // Any number of sequences may add to a patch.
+            LongSum::carve(arena, usize::MAX, |arena| {
+                tiling.block_wide(arena, tiling.columns(&keys))
+            })
+        };
         arena.each(0..self.teams, |arena, _| Team {
-            sums: InTurns::new(tiling.block_wide(arena, tiling.columns(&keys))),
+            sums: InTurns::new(arena.each(cut(keys.clone(), TILE), sums)),
             staging: arena.spread(BLOCK, TILE),
             workers: arena.each(0..self.team_size, worker),
         })
@@ -75,6 +84,7 @@ impl<'a> SummedBias<'a> {
     pub unsafe fn run(&self, threads: &dyn Threads, workspace: Workspace) -> Result<()> {
         // SAFETY: the caller's promise.
         let mut teams = unsafe { Arena::carve(workspace, |arena| self.teams(arena))? };
+        let listed = self.list_sequences()?;
         let [sequences, queries, heads, _] = self.dbias.shape;
         let patches = (0..sequences * heads).flat_map(|index| {
             let (batch, head) = (index / heads, index % heads);
@@ -82,29 +92,64 @@ impl<'a> SummedBias<'a> {
             cut(0..queries, BLOCK).rev().map(patch)
         });
         share(threads, &mut teams, patches, |Team { sums, staging, workers }, patch| {
-            sums.restart().clear();
-            let blocks = self.blocks_of(&patch).enumerate();
+            let tiles = self.start(sums.restart(), &patch);
+            let blocks = self.blocks_of(&patch, &listed).enumerate();
             share(threads, workers, blocks, |worker, (turn, (head, rows))| {
                 let keys = self.first_sweep(worker, &head, rows);
                 sums.update(turn, |sums| self.add(&mut worker.block, keys, sums));
             });
-            self.store(sums.restart(), staging, &patch);
+            self.store(&mut sums.restart()[..tiles], staging, &patch);
         });
         Ok(())
     }
 
+    /// The count of queries and the index of each sequence, longest first if they share the bias. A
+    /// patch then stops at the first that is too short to reach it. Looking at them all would take
+    /// quadratic time where one sequence is long and many are short.
+    fn list_sequences(&self) -> Result<Vec<(Reverse<usize>, usize)>> {
+        let Tiling { problem, blocks, .. } = self.job.tiling;
+        let count = if blocks == 0 { 0 } else { problem.sequences.count };
+        let mut sequences = host_memory::room_for(count)?;
+        sequences.extend((0..count).map(|i| (Reverse(Sequence::new(problem, i).queries.len()), i)));
+        if self.dbias.shape[0] == 1 {
+            sequences.sort_unstable();
+        }
+        Ok(sequences)
+    }
+
+    /// Starts the tiles of `sums` that any block of the patch may add to, and returns their count.
+    fn start(&self, sums: &mut [LongSum], patch: &Selection) -> usize {
+        let tiling @ &Tiling { problem, kernels, extent, .. } = &self.job.tiling;
+        let [sequences, .., keys] = self.dbias.shape;
+        let longest = if sequences == 1 {
+            extent.keys
+        } else {
+            Sequence::new(problem, patch.batch).keys.len()
+        };
+        let tiles = cut(0..keys.min(longest), TILE);
+        for (sums, keys) in sums.iter_mut().zip(tiles.clone()) {
+            sums.start(kernels, tiling.columns(&keys), BLOCK);
+        }
+        tiles.len()
+    }
+
     /// The blocks that add to `patch`, each of one query head.
-    fn blocks_of(&self, patch: &Selection) -> impl Iterator<Item = (Head, Range<usize>)> + Send {
-        let (Tiling { problem, blocks, .. }, shape) = (self.job.tiling, self.dbias.shape);
+    fn blocks_of(
+        &self,
+        patch: &Selection,
+        sequences: &[(Reverse<usize>, usize)],
+    ) -> impl Iterator<Item = (Head, Range<usize>)> + Send {
+        let (problem, shape) = (self.job.tiling.problem, self.dbias.shape);
         let sharing = move |axis: usize, own: &Range<usize>, all: usize| {
             if shape[axis] == 1 { 0..all } else { own.start..own.end.min(all) }
         };
-        let sequences = if blocks == 0 { 0 } else { problem.sequences.count };
-        let heads =
-            sharing(0, &(patch.batch..patch.batch + 1), sequences).flat_map(move |sequence| {
-                let heads = sharing(2, &patch.heads, problem.heads);
-                heads.map(move |head| Head::new(problem, sequence, head..head + 1))
-            });
+        let sequences = sharing(0, &(patch.batch..patch.batch + 1), sequences.len())
+            .map(|index| sequences[index])
+            .take_while(|&(Reverse(queries), _)| queries > patch.rows.start);
+        let heads = sequences.flat_map(move |(_, sequence)| {
+            let heads = sharing(2, &patch.heads, problem.heads);
+            heads.map(move |head| Head::new(problem, sequence, head..head + 1))
+        });
         heads.flat_map(move |head| {
             cut(sharing(1, &patch.rows, head.rows()), BLOCK).map(move |rows| (head.clone(), rows))
         })
@@ -124,28 +169,34 @@ impl<'a> SummedBias<'a> {
         keys_seen
     }
 
-    fn add(&self, block: &mut Block, keys: Range<usize>, sums: &mut ViewMut) {
+    fn add(&self, block: &mut Block, keys: Range<usize>, sums: &mut [LongSum]) {
         for keys in tiles_of(keys) {
-            let rows = if self.dbias.shape[3] == 1 { 0..1 } else { keys.clone() };
-            block.add_bias_gradients(&self.job, &keys, sums.block_mut(rows, 0..BLOCK));
+            let own = if self.dbias.shape[3] == 1 { 0..1 } else { keys.clone() };
+            let tile = own.start / TILE;
+            let mut sums = sums[tile].for_addition(self.job.tiling.kernels);
+            let sums = sums.block_mut(relative(&own, tile * TILE), 0..BLOCK);
+            block.add_bias_gradients(&self.job, &keys, sums);
         }
     }
 
-    fn store(&self, sums: &mut ViewMut, staging: &mut ViewMut, patch: &Selection) {
-        let tiling @ Tiling { kernels, .. } = &self.job.tiling;
-        if self.dbias.shape[1] == 1 {
-            for key in 0..sums.rows() {
-                sums.row_mut(key)[0] = sums.row(key).iter().sum();
+    fn store(&self, sums: &mut [LongSum], staging: &mut ViewMut, patch: &Selection) {
+        let tiling @ &Tiling { kernels, .. } = &self.job.tiling;
+        let mut staging = staging.top_mut(tiling.columns(&patch.rows));
+        for (tile, keys) in cut(0..self.dbias.shape[3], TILE).enumerate() {
+            // A bias may have more keys than its sequences use.
+            staging.block_mut(0..patch.rows.len(), 0..tiling.columns(&keys)).clear();
+            match sums.get_mut(tile).map(|sums| sums.finish(kernels)) {
+                None => {}
+                Some(sums) if self.dbias.shape[1] == 1 => {
+                    for (key, sum) in staging.row_mut(0)[..sums.rows()].iter_mut().enumerate() {
+                        *sum = sums.row(key).iter().copied().map(f64::from).sum::<f64>() as f32;
+                    }
+                }
+                Some(sums) => {
+                    let sums = sums.block(0..sums.rows(), 0..staging.rows());
+                    kernels.transpose(sums, staging.view_mut());
+                }
             }
-        }
-        let columns = tiling.columns(&patch.rows);
-        for keys in cut(0..self.dbias.shape[3], TILE) {
-            // A bias for packed sequences may have more keys than any of them.
-            let summed = keys.start.min(sums.rows())..(keys.start + TILE).min(sums.rows());
-            staging
-                .block_mut(0..columns, summed.len()..tiling.columns(&keys).max(summed.len()))
-                .clear();
-            kernels.transpose(sums.block(summed, 0..columns), staging.view_mut());
             let result = narrow(&self.dbias, &keys);
             // SAFETY: see the module `cpu`; the patches are disjoint.
             kernels.store(staging.view(), &[1.0; BLOCK], &unsafe { Rows::new(&result, patch) });

@@ -5,6 +5,7 @@
 //! thread takes a *split* of a sequence's keys, for as many heads as it can. The splits follow the
 //! lengths and the number of rows in the call, so the thread count changes no bit.
 
+use std::mem;
 use std::ops::Range;
 
 use bytemuck::{cast_slice, cast_slice_mut};
@@ -16,12 +17,13 @@ use crate::cpu::forward::Results;
 use crate::cpu::head::Head;
 use crate::cpu::kernels::{self, DECODE_TILE, Kernels, RowSoftmax, padded_rows};
 use crate::cpu::logits::sink_score;
+use crate::cpu::long_sum::LongSum;
 use crate::cpu::matrix::{View, ViewMut};
 use crate::cpu::rows::{Rows, element};
-use crate::cpu::sequences::{Axis, Sequence};
+use crate::cpu::sequences::Axis;
 use crate::cpu::sharing::{share, worth_waking};
 use crate::cpu::tiling::cut;
-use crate::problem::{Cache, MAX_HEAD_DIM, Problem, Workspace, log2_factor};
+use crate::problem::{Cache, MAX_HEAD_DIM, Problem, Sequences, Workspace, log2_factor};
 use crate::{DType, Result, Threads, host_memory};
 
 /// Above this many rows on a key head, lanes along the queries are faster.
@@ -50,59 +52,82 @@ fn most_queries(problem: &Problem) -> usize {
     (FEW_ROWS / problem.group()).max(1)
 }
 
+/// The rows that each head of a sequence has in every matrix here, or 0 if it is not decoded here.
+fn pitch(problem: &Problem, sequence: usize) -> usize {
+    let queries = Axis::both(problem)[0].room(sequence).len();
+    if takes_queries(problem, queries) { padded_rows(queries * problem.group()) } else { 0 }
+}
+
 pub struct Decode<'a> {
     pub(super) problem: &'a Problem,
     results: Results,
     pub(super) kernels: &'static dyn Kernels,
-    /// The rows that each head has in every matrix here.
-    pub(super) pitch: usize,
     /// The head dims, padded to whole vectors.
     pub(super) key_width: usize,
     pub(super) value_width: usize,
-    pub(super) heads_per_item: usize,
+    /// The most rows of the heads that a thread takes together.
+    pub(super) rows_per_item: usize,
+    heads_are_in_step: bool,
+    /// Of all heads of all sequences.
+    rows: usize,
     splits: usize,
     keys_per_split: usize,
     threads: usize,
 }
 
+/// A sequence, and how its work is divided.
+pub(super) struct Decoded {
+    pub sequence: usize,
+    pub pitch: usize,
+    /// That its queries see.
+    keys: Range<usize>,
+    keys_per_split: usize,
+    /// That a thread takes together.
+    heads_per_run: usize,
+}
+
+impl Decoded {
+    fn splits(&self) -> impl ExactSizeIterator<Item = Range<usize>> + use<> {
+        cut(self.keys.clone(), self.keys_per_split)
+    }
+}
+
 impl<'a> Decode<'a> {
-    /// `queries` is the most that any sequence has, and is not 0.
+    /// `None` if no sequence is decoded here.
     pub fn new(
         problem: &'a Problem,
         cache: &Cache,
         results: Results,
         kernels: &'static dyn Kernels,
-        queries: usize,
         threads: usize,
-    ) -> Self {
-        let pitch = padded_rows(queries.min(most_queries(problem)) * problem.group());
-        let heads = problem.sequences.count * problem.kv_heads;
+    ) -> Option<Self> {
+        let Problem { sequences: Sequences { count, queries, .. }, kv_heads, .. } = *problem;
+        let (distinct, copies) = if queries.starts.is_some() { (count, 1) } else { (1, count) };
+        let pitches = (0..distinct).map(|sequence| pitch(problem, sequence));
+        let rows = pitches.clone().sum::<usize>().saturating_mul(copies).saturating_mul(kv_heads);
+        let largest_pitch = pitches.max().filter(|_| rows > 0)?;
+
         let (most, keys_per_split) = match cache.splits {
             Some(splits) => (splits, DECODE_TILE),
-            None => {
-                (MOST_SPLITS.min(MOST_SPLIT_ROWS / heads.saturating_mul(pitch)), KEYS_PER_SPLIT)
-            }
+            None => (MOST_SPLITS.min(MOST_SPLIT_ROWS / rows), KEYS_PER_SPLIT),
         };
         let splits = most.min(problem.keys.div_ceil(keys_per_split)).max(1);
         let [key_width, value_width] = [problem.head_dim, problem.value_dim]
             .map(|dim| dim.next_multiple_of(kernels.lanes() * kernels.values_per_word()));
-        let in_step =
-            has_heads_in_step(&problem.k, key_width) && has_heads_in_step(&problem.v, value_width);
-        let heads_per_item =
-            if in_step { (ROWS_PER_ITEM / pitch).clamp(1, problem.kv_heads) } else { 1 };
-        let threads = threads.min(heads.saturating_mul(splits));
-        Self {
+        Some(Self {
             problem,
             results,
             kernels,
-            pitch,
             key_width,
             value_width,
-            heads_per_item,
+            rows_per_item: ROWS_PER_ITEM.clamp(largest_pitch, largest_pitch * kv_heads),
+            heads_are_in_step: has_heads_in_step(&problem.k, key_width)
+                && has_heads_in_step(&problem.v, value_width),
+            rows,
             splits,
             keys_per_split,
-            threads,
-        }
+            threads: threads.min((count * kv_heads).saturating_mul(splits)),
+        })
     }
 
     /// Only a cache of bf16 is multiplied in pairs.
@@ -118,35 +143,32 @@ impl<'a> Decode<'a> {
     ///
     /// The problem's tensors and the workspace must be valid host memory.
     pub unsafe fn run(&self, threads: &dyn Threads, workspace: Workspace) -> Result<()> {
-        let Self { problem: problem @ &Problem { kv_heads, .. }, pitch, .. } = *self;
+        let problem @ &Problem { kv_heads, .. } = self.problem;
         // SAFETY: the caller's promise.
         let (mut workers, mut parts) =
             unsafe { Arena::carve(workspace, |arena| self.carve(arena))? };
-        let taken = |&index: &usize| {
-            takes(problem, index) && !Sequence::new(problem, index).queries.is_empty()
-        };
-        let indices = (0..problem.sequences.count).filter(taken);
         let mut sequences = host_memory::room_for(problem.sequences.count)?;
-        sequences.extend(indices.map(|index| (index, self.splits_of(index))));
+        sequences.extend((0..problem.sequences.count).filter_map(|index| self.divide(index)));
 
-        let splits = || sequences.iter().flat_map(|(_, splits)| splits.clone());
-        let (keys, split_count) = (splits().map(|keys| keys.len()).sum(), splits().count());
-        let work = [keys, kv_heads, pitch.max(4), problem.head_dim + problem.value_dim];
+        let scores = sequences.iter().map(|x| x.keys.len().saturating_mul(x.pitch.max(4)));
+        let scores = scores.fold(0, usize::saturating_add);
+        let work = [scores, kv_heads, problem.head_dim + problem.value_dim];
         let workers = &mut workers[..worth_waking(threads, &work).min(self.threads)];
         // Fewer heads at a time, if threads would otherwise go without work.
-        let heads_per_run =
-            self.heads_per_item.min(kv_heads.div_ceil(workers.len().div_ceil(split_count.max(1))));
+        let splits = sequences.iter().map(|x| x.splits().len()).sum::<usize>().max(1);
+        let most_heads = kv_heads.div_ceil(workers.len().div_ceil(splits));
+        sequences.iter_mut().for_each(|x| x.heads_per_run = x.heads_per_run.min(most_heads));
 
         let parts = parts.dense_words();
         // SAFETY: the caller's promise is the same.
         unsafe {
-            self.attend_splits(threads, workers, &sequences, heads_per_run, parts);
-            self.merge_splits(threads, &sequences, heads_per_run, parts);
+            self.attend_splits(threads, workers, &sequences, parts);
+            self.merge_splits(threads, &sequences, parts);
         }
         Ok(())
     }
 
-    /// Fills `parts`. Each of `sequences` is an index, with the keys of each split.
+    /// Fills `parts`.
     ///
     /// # Safety
     ///
@@ -155,28 +177,27 @@ impl<'a> Decode<'a> {
         &self,
         threads: &dyn Threads,
         workers: &mut [Worker],
-        sequences: &[(usize, impl Iterator<Item = Range<usize>> + Clone + Send + Sync)],
-        heads_per_run: usize,
-        parts: &mut [f32],
+        sequences: &[Decoded],
+        mut parts: &mut [f32],
     ) {
-        let Self { problem: &Problem { kv_heads, .. }, pitch, value_width, .. } = *self;
-        let [words_per_head, words_per_split, words_per_sequence] = self.part_sizes();
-        let sequences = sequences.iter().zip(parts.chunks_mut(words_per_sequence));
-        let splits = sequences.flat_map(|((sequence, splits), words)| {
-            let splits = splits.clone().zip(words.chunks_mut(words_per_split));
-            splits.map(move |(keys, words)| (*sequence, keys, words))
+        let Self { problem: &Problem { kv_heads, .. }, value_width, .. } = *self;
+        let splits = sequences.iter().flat_map(|x| x.splits().map(move |keys| (x, keys)));
+        let runs = splits.flat_map(|(decoded, keys)| {
+            cut(0..kv_heads, decoded.heads_per_run).map(move |heads| (decoded, keys.clone(), heads))
         });
-        let runs = splits.flat_map(|(sequence, keys, words)| {
-            let words = words.chunks_mut(heads_per_run * words_per_head);
-            let runs = cut(0..kv_heads, heads_per_run).zip(words);
-            runs.map(move |(heads, words)| (sequence, keys.clone(), heads, words))
+        let runs = runs.map(|(decoded, keys, heads)| {
+            let words;
+            (words, parts) =
+                mem::take(&mut parts).split_at_mut(heads.len() * self.words_per_head(decoded));
+            (decoded, keys, heads, words)
         });
-        share(threads, workers, runs, |worker, (sequence, keys, heads, words)| {
-            let (out, softmax) = words.split_at_mut(heads.len() * pitch * value_width);
-            let out = ViewMut::new(out, heads.len() * pitch, value_width, value_width);
+        share(threads, workers, runs, |worker, (decoded, keys, heads, words)| {
+            let rows = heads.len() * decoded.pitch;
+            let (out, softmax) = words.split_at_mut(rows * value_width);
+            let out = ViewMut::new(out, rows, value_width, value_width);
             let results = SplitResults { out, softmax: cast_slice_mut(softmax) };
             // SAFETY: the caller's promise.
-            unsafe { worker.attend(self, sequence, &keys, heads, results) };
+            unsafe { worker.attend(self, decoded, &keys, heads, results) };
         });
     }
 
@@ -185,29 +206,24 @@ impl<'a> Decode<'a> {
     /// # Safety
     ///
     /// The problem's tensors must be valid host memory.
-    unsafe fn merge_splits(
-        &self,
-        threads: &dyn Threads,
-        sequences: &[(usize, impl ExactSizeIterator + Sync)],
-        heads_per_run: usize,
-        parts: &[f32],
-    ) {
-        let Self { problem: problem @ &Problem { kv_heads, .. }, pitch, value_width, .. } = *self;
-        let [words_per_head, words_per_split, words_per_sequence] = self.part_sizes();
-        let split_count = sequences.iter().map(|(_, splits)| splits.len()).sum();
-        let work = [split_count, kv_heads, words_per_head, WORK_PER_MERGED];
+    unsafe fn merge_splits(&self, threads: &dyn Threads, sequences: &[Decoded], mut parts: &[f32]) {
+        let Self { problem: problem @ &Problem { kv_heads, .. }, value_width, .. } = *self;
+        let words_of = |x: &Decoded| x.splits().len() * kv_heads * self.words_per_head(x);
+        let work = [sequences.iter().map(words_of).sum(), WORK_PER_MERGED];
         let workers = &mut vec![(); worth_waking(threads, &work)];
 
-        let sequences = sequences.iter().zip(parts.chunks(words_per_sequence));
-        let heads = sequences.flat_map(|((sequence, splits), words)| {
-            let splits = words.chunks(words_per_split).take(splits.len());
-            (0..kv_heads).map(move |key_head| (*sequence, key_head, splits.clone()))
+        let heads = sequences.iter().flat_map(|decoded| {
+            let words;
+            (words, parts) = parts.split_at(words_of(decoded));
+            (0..kv_heads).map(move |key_head| (decoded, key_head, words))
         });
-        share(threads, workers, heads, |(), (sequence, key_head, splits)| {
+        share(threads, workers, heads, |(), (decoded, key_head, words)| {
+            let Decoded { sequence, pitch, heads_per_run, .. } = *decoded;
+            let words_per_head = self.words_per_head(decoded);
             let first_of_run = key_head / heads_per_run * heads_per_run;
             let rows_in_run = heads_per_run.min(kv_heads - first_of_run) * pitch;
             let own_row = (key_head - first_of_run) * pitch;
-            let parts = splits.map(|words| {
+            let parts = words.chunks(kv_heads * words_per_head).map(|words| {
                 let run = &words[first_of_run * words_per_head..];
                 let (out, softmax) = run.split_at(rows_in_run * value_width);
                 let softmax = &softmax[own_row * RowSoftmax::WORDS..][..pitch * RowSoftmax::WORDS];
@@ -218,11 +234,9 @@ impl<'a> Decode<'a> {
         });
     }
 
-    /// The words of one head over one split, of all heads over one, and of all over all splits.
-    fn part_sizes(&self) -> [usize; 3] {
-        let head = self.pitch * (self.value_width + RowSoftmax::WORDS);
-        let split = self.problem.kv_heads * head;
-        [head, split, self.splits * split]
+    /// In the part of one split.
+    fn words_per_head(&self, decoded: &Decoded) -> usize {
+        decoded.pitch * (self.value_width + RowSoftmax::WORDS)
     }
 
     /// The workers, and room for the *parts*: the results of every head over every split.
@@ -230,27 +244,25 @@ impl<'a> Decode<'a> {
     /// The parts are ordered by sequence, split and run of heads. A run has the output rows of all
     /// its heads, and then their [`RowSoftmax`]es.
     fn carve<'w>(&self, arena: &mut Arena<'w>) -> (Vec<Worker<'w>>, ViewMut<'w>) {
-        let factors =
-            [self.problem.sequences.count, self.splits, self.problem.kv_heads, self.pitch];
-        let (rows, words) = (
-            factors.into_iter().fold(1, usize::saturating_mul),
-            self.value_width + RowSoftmax::WORDS,
-        );
+        let words = self.value_width + RowSoftmax::WORDS;
         (
             arena.each(0..self.threads, |arena, _| Worker::new(self, arena)),
-            arena.matrix(rows, words, words),
+            arena.matrix(self.rows.saturating_mul(self.splits), words, words),
         )
     }
 
-    /// The keys that a sequence's queries see, in parts of whole tiles.
-    fn splits_of(
-        &self,
-        sequence: usize,
-    ) -> impl ExactSizeIterator<Item = Range<usize>> + Clone + use<> {
-        let head = Head::of_group(self.problem, sequence, 0);
+    /// Cuts a sequence's keys into splits of whole tiles. `None` if it has no work here.
+    fn divide(&self, sequence: usize) -> Option<Decoded> {
+        let (pitch, head) =
+            (pitch(self.problem, sequence), Head::of_group(self.problem, sequence, 0));
+        if pitch == 0 || head.rows() == 0 {
+            return None;
+        }
         let keys = head.keys_seen_exactly(&(0..head.rows()));
         let size = keys.len().div_ceil(self.splits).max(self.keys_per_split);
-        cut(keys, size.next_multiple_of(DECODE_TILE))
+        let heads_per_run = if self.heads_are_in_step { self.rows_per_item / pitch } else { 1 };
+        let keys_per_split = size.next_multiple_of(DECODE_TILE);
+        Some(Decoded { sequence, pitch, keys, keys_per_split, heads_per_run })
     }
 
     /// Merges a head's outputs and softmaxes over its splits, in their order.
@@ -266,6 +278,10 @@ impl<'a> Decode<'a> {
         let Self { problem, kernels, value_width, .. } = *self;
         let (factor, descale) =
             (log2_factor(problem.score_unit()), head.descale(&problem.descales.v));
+        let [mut recent, mut total] = [[0.0; MAX_HEAD_DIM]; 2];
+        let [recent, total] =
+            [&mut recent, &mut total].map(|row| ViewMut::new(row, 1, value_width, value_width));
+        let mut merged = LongSum::new(recent, Some(total));
         for (row, (_, query_head)) in head.select_scores(&(0..head.rows())).places().enumerate() {
             // SAFETY: the caller's promise.
             let sink = problem
@@ -278,22 +294,26 @@ impl<'a> Decode<'a> {
                 if own == f32::NEG_INFINITY { 0.0 } else { ((own - maximum) * factor).exp2() }
             };
 
-            let (mut merged, mut sum) = ([0.0; MAX_HEAD_DIM], weight(sink_score));
-            let mut merged = ViewMut::new(&mut merged, 1, value_width, value_width);
+            let mut sum = f64::from(weight(sink_score));
+            merged.start(kernels, 1, value_width);
             for (out, softmax) in parts.clone() {
                 let weight = weight(softmax[row].maximum);
-                sum += weight * softmax[row].sum;
+                sum += f64::from(weight * softmax[row].sum);
                 kernels.add_rows(
-                    merged.view_mut(),
+                    merged.for_addition(kernels),
                     View::new(&out[row * value_width..], 1, value_width, value_width),
                     weight,
                 );
             }
-            let selection = head.select_rows(&(row..row + 1));
+            let (sum, selection) = (sum as f32, head.select_rows(&(row..row + 1)));
             let gain = if sum == 0.0 { 0.0 } else { descale / sum };
             // SAFETY: the caller's promise.
             unsafe {
-                kernels.store(merged.view(), &[gain], &Rows::new(&self.results.out, &selection));
+                kernels.store(
+                    merged.finish(kernels),
+                    &[gain],
+                    &Rows::new(&self.results.out, &selection),
+                );
                 self.results.write_softmax(problem, &selection, |_| [maximum, sum, sink]);
             }
         }

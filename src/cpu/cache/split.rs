@@ -2,16 +2,23 @@
 
 use std::ops::Range;
 
+use bytemuck::cast_slice_mut;
 use smallvec::SmallVec;
 
-use super::decode::Decode;
+use super::decode::{Decode, Decoded};
 use super::tile::{Side, Tile};
 use crate::cpu::arena::Arena;
 use crate::cpu::head::Head;
-use crate::cpu::kernels::{DECODE_TILE, Groups, KEYS_ABREAST, RowSoftmax, Softcap};
+use crate::cpu::kernels::{
+    DECODE_TILE, Groups, KEYS_ABREAST, Rescale, RowSoftmax, Softcap, carry_one, rescale_between,
+};
 use crate::cpu::matrix::ViewMut;
 use crate::cpu::rows::{Rows, element};
 use crate::problem::log2_factor;
+
+/// A tile makes eight additions to each output. These are [long sums](crate::cpu::long_sum), whose
+/// recent parts are in the [`SplitResults`].
+const TILES_PER_CARRY: usize = 8;
 
 /// The results of those heads.
 pub struct SplitResults<'w> {
@@ -25,15 +32,21 @@ pub struct Worker<'w> {
     queries: ViewMut<'w>,
     scores: ViewMut<'w>,
     spare: ViewMut<'w>,
+    /// The totals of the outputs.
+    carried_out: ViewMut<'w>,
+    /// A [`RowSoftmax`] for each of their rows: the maximum at the last carry, and the sum's total.
+    carried_softmax: ViewMut<'w>,
 }
 
 impl<'w> Worker<'w> {
     pub fn new(decode: &Decode, arena: &mut Arena<'w>) -> Self {
-        let rows = (decode.heads_per_item * decode.pitch).next_multiple_of(KEYS_ABREAST);
+        let rows = decode.rows_per_item.next_multiple_of(KEYS_ABREAST);
         Self {
             queries: arena.spread(rows, decode.key_width),
             scores: arena.matrix(rows, DECODE_TILE, DECODE_TILE),
             spare: arena.spread(DECODE_TILE, decode.key_width.max(decode.value_width)),
+            carried_out: arena.matrix(rows, decode.value_width, decode.value_width),
+            carried_softmax: arena.matrix(rows, RowSoftmax::WORDS, RowSoftmax::WORDS),
         }
     }
 
@@ -43,12 +56,12 @@ impl<'w> Worker<'w> {
     pub unsafe fn attend(
         &mut self,
         decode: &Decode,
-        sequence: usize,
+        &Decoded { sequence, pitch, .. }: &Decoded,
         keys: &Range<usize>,
         key_heads: Range<usize>,
         mut results: SplitResults,
     ) {
-        let Decode { problem, kernels, pitch, key_width, value_width, .. } = *decode;
+        let Decode { problem, kernels, key_width, value_width, .. } = *decode;
         let heads: SmallVec<[Head; 8]> =
             key_heads.clone().map(|index| Head::of_group(problem, sequence, index)).collect();
         let groups = Groups { rows: heads[0].rows(), pitch };
@@ -67,6 +80,11 @@ impl<'w> Worker<'w> {
         let factor = log2_factor(problem.score_unit());
         let locate = |index| Tile::new(problem, &heads[0].sequence, keys, index);
         let (tiles, mut next) = (keys.len().div_ceil(DECODE_TILE), locate(0));
+        let is_long = tiles > TILES_PER_CARRY;
+        if is_long {
+            self.carried_out.top_mut(results.out.rows()).clear();
+            cast_slice_mut(self.carried_softmax.dense_words()).fill(RowSoftmax::EMPTY);
+        }
         for index in 1..=tiles {
             let tile = next;
             if index < tiles {
@@ -77,7 +95,7 @@ impl<'w> Worker<'w> {
                 let k =
                     tile.rows(&next, problem, Side::Keys, &key_heads, key_width, &mut self.spare);
                 kernels.score_cached(self.scores.view_mut(), self.queries.view(), groups, &k);
-                self.make_logits(decode, &heads, &tile, keys);
+                self.make_logits(decode, &heads, pitch, &tile, keys);
                 kernels.absorb_rows(
                     self.scores.view_mut(),
                     groups,
@@ -95,6 +113,31 @@ impl<'w> Worker<'w> {
                 );
                 kernels.add_cached(results.out.view_mut(), self.scores.view(), groups, &v);
             }
+            if is_long && (index % TILES_PER_CARRY == 0 || index == tiles) {
+                self.carry(decode, factor, &mut results);
+            }
+        }
+        if is_long {
+            let totals = self.carried_out.top(results.out.rows());
+            kernels.add_rows(results.out, totals, 1.0);
+            results.softmax.copy_from_slice(
+                &cast_slice_mut(self.carried_softmax.dense_words())[..totals.rows()],
+            );
+        }
+    }
+
+    /// Brings the totals to each row's present maximum, and carries `recent` into them.
+    fn carry(&mut self, decode: &Decode, factor: f32, recent: &mut SplitResults) {
+        let totals: &mut [RowSoftmax] = cast_slice_mut(self.carried_softmax.dense_words());
+        for (row, (total, softmax)) in totals.iter_mut().zip(&mut *recent.softmax).enumerate() {
+            let rescale = rescale_between(total.maximum, softmax.maximum, factor);
+            total.maximum = softmax.maximum;
+            carry_one(&mut total.sum, rescale, &mut softmax.sum);
+            decode.kernels.carry(
+                self.carried_out.block_mut(row..row + 1, 0..decode.value_width),
+                Rescale::All(rescale),
+                recent.out.block_mut(row..row + 1, 0..decode.value_width),
+            );
         }
     }
 
@@ -105,10 +148,11 @@ impl<'w> Worker<'w> {
         &mut self,
         decode: &Decode,
         heads: &[Head],
+        pitch: usize,
         tile: &Tile,
         split: &Range<usize>,
     ) {
-        let Decode { problem, kernels, pitch, .. } = *decode;
+        let Decode { problem, kernels, .. } = *decode;
         let (logits, rows) = (&problem.logits, heads[0].rows());
         let unit = if logits.are_scores() && logits.softcap.is_none() {
             problem.scale.magnitude

@@ -4,16 +4,16 @@ use std::marker::PhantomData;
 
 use super::format::{Floats, Format};
 use super::{
-    Alibi, CachedRows, Counters, DeltaTerms, Groups, Kernels, Left, RowSoftmax, RunningSoftmax,
-    SavedSoftmax, Softcap, Update, arrange, convert, decode, dropout, logits, product, row_wise,
-    softmax,
+    Alibi, CachedRows, Counters, DeltaTerms, Groups, Kernels, Left, Rescale, RowSoftmax,
+    RunningSoftmax, SavedSoftmax, Softcap, Update, arrange, carry, convert, decode, dropout,
+    logits, product, row_wise, softmax,
 };
 use crate::DType;
 use crate::cpu::lookahead::Lookahead;
 use crate::cpu::matrix::{View, ViewMut};
 use crate::cpu::rows::Rows;
 use crate::cpu::simd::{self, Simd};
-use crate::cpu::tiling::PerRow;
+use crate::cpu::tiling::{BLOCK, PerRow};
 
 pub fn fastest(dtype: DType) -> &'static dyn Kernels {
     let pays = |kernels: &&dyn Kernels| kernels.values_per_word() == 1 || has_fast_dot_product();
@@ -163,7 +163,7 @@ impl<S: Simd, F: Format<S>> Kernels for Compiled<S, F> {
         softmax: &SavedSoftmax,
         dp: View,
         dots: &PerRow,
-        residual: &mut PerRow,
+        residual: &mut [f64; BLOCK],
     ) {
         compiled!(self, softmax::probabilities, scores, factor, softmax, dp, dots, residual);
     }
@@ -178,6 +178,10 @@ impl<S: Simd, F: Format<S>> Kernels for Compiled<S, F> {
 
     fn add_rows(&self, sums: ViewMut, rows: View, factor: f32) {
         compiled!(self, row_wise::add_rows, sums, rows, factor);
+    }
+
+    fn carry(&self, totals: ViewMut, rescale: Rescale, recent: ViewMut) {
+        compiled!(self, carry::carry, totals, rescale, recent);
     }
 
     fn cap(&self, scores: ViewMut, softcap: Softcap, slopes: Option<ViewMut>) {

@@ -1,6 +1,7 @@
 //! The operations on tiles.
 
 mod arrange;
+mod carry;
 mod compiled;
 mod convert;
 mod decode;
@@ -12,6 +13,7 @@ mod product;
 mod row_wise;
 mod softmax;
 
+pub use carry::{Rescale, carry_one, rescale_between};
 #[cfg(test)]
 pub use compiled::available;
 pub use compiled::fastest;
@@ -24,7 +26,7 @@ pub use softmax::{DeltaTerms, KEYS_ABREAST, RunningSoftmax, SavedSoftmax};
 use super::lookahead::Lookahead;
 use super::matrix::{View, ViewMut};
 use super::rows::Rows;
-use super::tiling::PerRow;
+use super::tiling::{BLOCK, PerRow};
 
 /// One instruction set's kernels. A call does a tile's worth of work, which hides its dispatch.
 ///
@@ -96,7 +98,7 @@ pub trait Kernels: Sync {
         softmax: &SavedSoftmax,
         dp: View,
         dots: &PerRow,
-        residual: &mut PerRow,
+        residual: &mut [f64; BLOCK],
     );
     /// Turns dP into dS.
     fn score_gradients(&self, dp: ViewMut, p: View, delta: &DeltaTerms);
@@ -104,6 +106,9 @@ pub trait Kernels: Sync {
     fn copy_weights(&self, p: ViewMut, copy: ViewMut, holds_slopes: bool);
     /// Adds `rows` times `factor` to `sums`, which has as many rows, or one for them all.
     fn add_rows(&self, sums: ViewMut, rows: View, factor: f32);
+
+    /// [`carry_one`] for each element.
+    fn carry(&self, totals: ViewMut, rescale: Rescale, recent: ViewMut);
 
     /// Scales and caps `scores`. `slopes` gets the slope of the cap at each.
     fn cap(&self, scores: ViewMut, softcap: Softcap, slopes: Option<ViewMut>);

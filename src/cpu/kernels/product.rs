@@ -24,7 +24,7 @@ pub enum Left<'a> {
 /// What becomes of the target's old values.
 ///
 /// The product is summed from zero and added last, so the rounding error of a sum over many tiles
-/// grows with the number of tiles, not of terms.
+/// grows with the number of tiles, not of terms. A [long sum](crate::cpu::long_sum) bounds that too.
 #[derive(Clone, Copy)]
 pub enum Update<'a> {
     Overwrite,

@@ -5,7 +5,7 @@ use half::bf16;
 use super::exp::exp2;
 use super::format::Format;
 use crate::cpu::matrix::{View, ViewMut};
-use crate::cpu::simd::Simd;
+use crate::cpu::simd::{MAX_LANES, Simd};
 use crate::cpu::tiling::{BLOCK, PerRow};
 
 /// Tiles have a multiple of this many keys, whose exponentials are computed side by side.
@@ -160,7 +160,7 @@ pub fn probabilities<S: Simd>(
     softmax: &SavedSoftmax,
     dp: View,
     dots: &PerRow,
-    residual: &mut PerRow,
+    residual: &mut [f64; BLOCK],
 ) {
     for column in (0..scores.columns()).step_by(S::LANES) {
         let maximum = simd.load(&softmax.maximum[column..]);
@@ -176,8 +176,11 @@ pub fn probabilities<S: Simd>(
                 sum = simd.mul_add(p, simd.sub(dp[i], dots), sum);
             }
         }
-        let residual = &mut residual[column..];
-        simd.store(residual, simd.add(simd.load(residual), sum));
+        let mut lanes = [0.0; MAX_LANES];
+        simd.store(&mut lanes, sum);
+        for (residual, sum) in residual[column..][..S::LANES].iter_mut().zip(lanes) {
+            *residual += f64::from(sum);
+        }
     }
 }
 

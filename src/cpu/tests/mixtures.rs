@@ -7,6 +7,7 @@ use super::harness::{Call, Results, calls};
 use super::options::Options;
 use crate::conformance::{Random, Shape};
 use crate::cpu::tiling::{BLOCK, TILE};
+use crate::test_seeds::seeds;
 use crate::{Alignment, DType};
 
 const LENGTHS: [usize; 9] = [0, 1, 7, 16, BLOCK - 1, BLOCK + 1, TILE, TILE + 9, 2 * TILE + 21];
@@ -69,7 +70,7 @@ fn tensors(Results { out, lse, dq, keys }: &Results) -> impl Iterator<Item = &Va
 
 #[test]
 fn mixtures_are_right_in_every_element_at_any_thread_count() {
-    for seed in 0..50 {
+    for seed in seeds(50) {
         let call = mixture(seed);
         let (got, exact) = (call.both_passes(), call.exact());
         // The results are fp32, so only kernels that round P and dS to pairs lose more.

@@ -2,7 +2,10 @@
 
 mod buffer;
 mod cache;
+mod float_mode;
+mod growth;
 mod harness;
+mod long_sums;
 mod mixtures;
 mod options;
 mod variants;
@@ -15,6 +18,7 @@ use crate::DType;
 use crate::conformance::{Shape, round};
 use crate::problem::row_terms;
 use buffer::{Layout, Values};
+pub use growth::count_lookup;
 use harness::{Call, calls, workspace_sizes};
 use options::Options;
 
@@ -134,8 +138,8 @@ fn the_workspace_is_constant_forward_and_linear_backward() {
         for kernels in kernels::available(dtype) {
             let [short, long] = [1 << 12, 1 << 24]
                 .map(|tokens| workspace_sizes(kernels, dtype, [tokens, dim], &Options::default()));
-            assert!(short[0] == long[0] && long[0] < 1 << 20, "{short:?}, {long:?}");
-            assert!(long[1] >> 24 <= 1400 + 16 * dim, "{long:?}");
+            assert!(short[0] == long[0] && long[0] < 5 << 18, "{short:?}, {long:?}");
+            assert!(long[1] >> 24 <= 1400 + 24 * dim, "{long:?}");
         }
     }
 }

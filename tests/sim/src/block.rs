@@ -3,6 +3,7 @@
 
 use std::cell::{Cell, RefCell};
 use std::ptr;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use corosensei::stack::DefaultStack;
 use corosensei::{Coroutine, CoroutineResult};
@@ -15,6 +16,9 @@ use crate::{Fault, Launch, Memory, instructions};
 
 type Fiber = Coroutine<(), Pause, (), DefaultStack>;
 
+/// The loads and stores of all lanes of all finished blocks: a measure of work.
+pub(crate) static GLOBAL_ACCESSES: AtomicU64 = AtomicU64::new(0);
+
 /// What the lanes of a block share.
 pub(crate) struct Block<'a> {
     pub launch: &'a Launch,
@@ -22,6 +26,7 @@ pub(crate) struct Block<'a> {
     pub index: [u32; 3],
     pub lds: RefCell<Lds>,
     pub fault: Cell<Option<Fault>>,
+    pub global_accesses: Cell<u64>,
     lds_cycles: RefCell<Cycles>,
 }
 
@@ -41,6 +46,7 @@ pub(crate) fn run(
         index,
         lds,
         fault: Cell::new(None),
+        global_accesses: Cell::new(0),
         lds_cycles: RefCell::default(),
     };
     let shared = ptr::from_ref(&block).cast::<Block<'static>>();
@@ -57,6 +63,7 @@ pub(crate) fn run(
         stacks.push(fiber.into_stack());
     }
     result.map_err(|fault| fault.within(format_args!("block {index:?}")))?;
+    GLOBAL_ACCESSES.fetch_add(block.global_accesses.get(), Ordering::Relaxed);
     Ok(block.lds_cycles.take())
 }
 

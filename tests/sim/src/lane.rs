@@ -119,6 +119,7 @@ extern "C" fn execute(instruction: Instruction, registers: *mut Registers) {
 
 extern "C" fn check_global(address: u64, bytes: u32, alignment: u32) {
     let lane = Lane::running();
+    lane.block.global_accesses.update(|count| count + 1);
     lane.require(lane.block.memory.check(address as usize, bytes as usize));
     if !address.is_multiple_of(alignment.into()) {
         lane.fail(fault!(Misaligned, "{bytes} bytes at {address:#x}"));

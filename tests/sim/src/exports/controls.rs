@@ -3,8 +3,10 @@
 use std::cell::Cell;
 use std::ffi::{CStr, c_char};
 use std::ptr::null;
+use std::sync::atomic::Ordering;
 
 use super::{OUT_OF_MEMORY, Status, lock};
+use crate::block::GLOBAL_ACCESSES;
 use crate::table::Vendor;
 
 thread_local! {
@@ -63,4 +65,10 @@ extern "C" fn flashSimBlockingCalls() -> u64 {
 #[unsafe(no_mangle)]
 extern "C" fn flashSimLiveObjects() -> u64 {
     [Vendor::Amd, Vendor::Nvidia].map(|vendor| lock(vendor).live_objects() as u64).iter().sum()
+}
+
+/// How many loads and stores of global memory the process's kernels have made, over all lanes.
+#[unsafe(no_mangle)]
+extern "C" fn flashSimGlobalAccesses() -> u64 {
+    GLOBAL_ACCESSES.load(Ordering::Relaxed)
 }

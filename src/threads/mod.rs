@@ -1,7 +1,13 @@
 //! The threads that calls on the CPU run on.
 
+mod spare;
+
+use std::num::NonZero;
 use std::panic::catch_unwind;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
+use std::{env, thread};
+
+pub use spare::SpareThreads;
 
 /// A thread pool for [`Device::cpu_on`](crate::Device::cpu_on). Sharing a framework's own pool keeps
 /// two sets of threads from competing for the cores.
@@ -46,17 +52,39 @@ impl Threads for Counted {
     }
 }
 
-/// The `rayon` pool that the caller is in, or else the global one.
+/// The `rayon` pool that the caller is in, or else the global one, or else the caller alone.
 pub(crate) struct CurrentPool;
+
+impl CurrentPool {
+    /// Whether there is one. The first call from outside a pool starts the global one, unless the
+    /// program has done so, with as many of `wanted` threads as it can. `None` is `rayon`'s default.
+    pub fn start(wanted: Option<NonZero<usize>>) -> bool {
+        static HAS_GLOBAL_POOL: OnceLock<bool> = OnceLock::new();
+        let start_global_pool = || {
+            let wanted = wanted
+                .or_else(|| env::var("RAYON_NUM_THREADS").ok()?.parse().ok())
+                .or_else(|| thread::available_parallelism().ok());
+            let threads = SpareThreads::start(wanted.map_or(1, NonZero::get));
+            let has_threads = threads.count() > 0;
+            threads.into_global_pool();
+            // `rayon` panics if the program's own attempt at a global pool has failed.
+            has_threads && catch_unwind(rayon::current_num_threads).is_ok()
+        };
+        rayon::current_thread_index().is_some() || *HAS_GLOBAL_POOL.get_or_init(start_global_pool)
+    }
+}
 
 impl Threads for CurrentPool {
     fn count(&self) -> usize {
-        // `rayon` panics if the system refuses it threads. One worker needs no pool.
-        catch_unwind(rayon::current_num_threads).unwrap_or(1)
+        if Self::start(None) { rayon::current_num_threads() } else { 1 }
     }
 
     fn run(&self, count: usize, work: &(dyn Fn() + Sync)) {
-        rayon::in_place_scope(|scope| join_in(scope, count, work));
+        if Self::start(None) {
+            rayon::in_place_scope(|scope| join_in(scope, count, work));
+        } else {
+            work();
+        }
     }
 }
 
