@@ -6,6 +6,7 @@ use serde_json::{Map, Value, json};
 use crate::cli::console::{Console, cell};
 use crate::cli::device::{self, DeviceFlag};
 use crate::cli::failure::{Failure, Result};
+use crate::cli::pool;
 use crate::conformance::{
     BIAS_LIMIT, Case, ELEMENTS_FOR_BIAS, Measurement, Quantity, Unit, Verdict,
 };
@@ -38,6 +39,7 @@ pub struct Args {
 pub fn main(args: &Args, console: &Console) -> Result<()> {
     let mut cases = if args.quick { Case::quick() } else { Case::all() };
     cases.retain(|case| args.only.is_empty() || args.only.iter().any(|name| name == case.name));
+    pool::start(None)?;
     let stream = args.device.open()?;
     let info = stream.device().info();
     // A case that is asked for by name must run.

@@ -2,19 +2,35 @@
 
 use std::fmt::Display;
 use std::io::{self, ErrorKind, Write};
+use std::path::Path;
 
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
 
 use crate::cli::failure::{Failure, Result};
+use crate::cli::files;
 
 pub struct Console {
     json: bool,
+    /// Whether each is free for text, and not where a file is written.
+    has_stdout: bool,
+    has_stderr: bool,
     progress: ProgressBar,
 }
 
 impl Console {
     pub fn new(json: bool) -> Self {
-        Self { json, progress: ProgressBar::hidden() }
+        Self { json, has_stdout: true, has_stderr: true, progress: ProgressBar::hidden() }
+    }
+
+    /// A console that prints nothing into `file`, which may be `/dev/stdout` or the like. In that
+    /// case the report goes to standard error.
+    pub fn avoiding(&self, file: &Path) -> Self {
+        Self {
+            json: self.json,
+            has_stdout: files::behind(io::stdout(), file).is_none(),
+            has_stderr: files::behind(io::stderr(), file).is_none(),
+            progress: self.progress.clone(),
+        }
     }
 
     /// Prints a line of the text report, unless JSON was asked for.
@@ -30,7 +46,9 @@ impl Console {
 
     /// Prints a line on standard error. If that fails, there is nowhere left to say so.
     pub fn note(&self, line: impl Display) {
-        let _ = self.progress.suspend(|| writeln!(io::stderr(), "{line}"));
+        if self.has_stderr {
+            let _ = self.progress.suspend(|| writeln!(io::stderr(), "{line}"));
+        }
     }
 
     /// Shows a progress bar, if standard error is a terminal.
@@ -50,6 +68,10 @@ impl Console {
     }
 
     fn print(&self, line: impl Display) -> Result<()> {
+        if !self.has_stdout {
+            self.note(line);
+            return Ok(());
+        }
         let written = self.progress.suspend(|| writeln!(io::stdout(), "{line}"));
         written.map_err(|error| match error.kind() {
             ErrorKind::BrokenPipe => Failure::ClosedPipe,

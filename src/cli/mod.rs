@@ -9,6 +9,7 @@ mod failure;
 mod files;
 mod kernels;
 mod options;
+mod pool;
 mod run;
 mod tensor_file;
 

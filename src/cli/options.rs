@@ -21,11 +21,11 @@ pub struct OptionFlags {
     pub top_left: bool,
 
     /// Turn each scaled score x into CAP·tanh(x / CAP)
-    #[arg(long, value_name = "CAP", allow_hyphen_values = true)]
+    #[arg(long, value_name = "CAP", allow_hyphen_values = true, value_parser = parse_float)]
     pub softcap: Option<f32>,
 
     /// Drop each softmax weight with this probability
-    #[arg(long, value_name = "P", allow_hyphen_values = true)]
+    #[arg(long, value_name = "P", allow_hyphen_values = true, value_parser = parse_float)]
     pub dropout: Option<f32>,
 
     /// The seed of dropout [default: 0]
@@ -63,6 +63,20 @@ impl OptionFlags {
 
     pub fn dropout(&self) -> Option<Dropout<'static>> {
         self.dropout.map(|probability| Dropout::new(probability, self.seed.unwrap_or(0)))
+    }
+}
+
+/// Refuses what fp32 would silently turn into zero or infinity.
+pub fn parse_float(text: &str) -> Result<f32, &'static str> {
+    let value: f32 = text.parse().map_err(|_| "expected a number, such as 0.125")?;
+    // By the digits, since a number can be too small for float64 too.
+    let mut digits = text.chars().take_while(|c| !matches!(c, 'e' | 'E'));
+    if value == 0.0 && digits.any(|digit| matches!(digit, '1'..='9')) {
+        Err("it is too small for fp32, which would make it 0; use a larger magnitude")
+    } else if value.is_infinite() {
+        Err("it is too large for fp32; use a smaller magnitude")
+    } else {
+        Ok(value)
     }
 }
 

@@ -72,3 +72,23 @@ fn a_full_disk_is_an_error() {
     assert_eq!(output.status.code(), Some(3));
     assert!(output.stderr.starts_with(b"error: cannot write to standard output"), "{output:?}");
 }
+
+#[test]
+fn where_threads_cannot_start_a_command_works_or_says_so() {
+    let shell = Shell::new();
+    for limit in common::ulimit::against_threads() {
+        let run = |line: &str| {
+            let output = shell.script(&format!("{limit}; exec \"$0\" {line}"));
+            (output.status.code(), String::from_utf8(output.stderr).unwrap())
+        };
+        assert_eq!(run(SMALL_BENCH), (Some(0), String::new()), "{limit}");
+
+        let (code, message) = run(&format!("{SMALL_BENCH} --threads 64"));
+        assert!(code == Some(3) && message.contains("pass --threads"), "{limit}: {message}");
+
+        // It must run each case again on another number of threads.
+        let (code, message) = run("check --device cpu --only one-key");
+        let is_refused = code == Some(3) && message.contains("threads cannot be started");
+        assert!(code == Some(0) || is_refused, "{limit}: {message}");
+    }
+}

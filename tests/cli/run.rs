@@ -251,6 +251,9 @@ fn wrong_options_are_refused() {
     refuses("-o absent/out", &["--output absent/out", "create the folder"]);
     refuses("-o out --scale nan", &["scale", "NaN"]);
     refuses("-o out --scale 1e-60", &["--scale", "1e-60", "too small"]);
+    refuses("-o out --scale -1e-400", &["--scale", "-1e-400", "too small"]);
+    refuses("-o out --softcap 1e-50", &["--softcap", "1e-50", "too small"]);
+    refuses("-o out --dropout 1e-50", &["--dropout", "1e-50", "too small"]);
     refuses("-o out --scale 1e60", &["--scale", "1e60", "too large"]);
     refuses("-o out --scale 0,5", &["--scale", "0,5", "0.125"]);
     refuses("-o out --window 5", &["--window", "1024,0"]);
@@ -277,14 +280,51 @@ fn results_go_through_a_link_and_replace_earlier_ones() {
 }
 
 #[test]
+fn a_file_that_is_written_to_a_descriptor_is_whole_and_holds_nothing_else() {
+    let (shell, mut inputs) = (Shell::new(), small_inputs());
+    inputs.insert("unknown", inputs["q"].clone());
+    save_inputs(&shell, "in", &inputs);
+    shell.exits("run in -o expected --device cpu", 0);
+    let expected = fs::read(shell.path("expected")).unwrap();
+
+    for (ending, report) in [
+        ("-o /dev/stdout", "dq"),
+        ("-o /dev/stdout --json", "\"tensors\""),
+        ("-o /proc/self/fd/1", "dq"),
+        ("-o /dev/stdout 2>&1", ""),
+        ("-o /dev/stderr 3>&1 1>&2 2>&3", "dq"),
+        ("-o /dev/fd/3 3>&1 1>&2", "dq"),
+        ("-o /dev/stdout >file && cat file", "dq"),
+        ("-o file >file && cat file", "dq"),
+        ("-o /dev/fd/3 3>file 1>&2 && cat <file", "dq"),
+    ] {
+        let output = shell.script(&format!("cat in | \"$0\" run /dev/stdin --device cpu {ending}"));
+        let errors = String::from_utf8_lossy(&output.stderr);
+        assert!(output.status.success() && errors.contains(report), "{ending}: {errors}");
+        assert!(output.stdout == expected, "{ending}");
+    }
+}
+
+#[test]
+fn threads_that_cannot_start_change_no_result() {
+    let (shell, shape) = (Shell::new(), Shape::new(256, 256, 64).heads(4, 4));
+    save_inputs(&shell, "in", &encode(&Inputs::random(DType::BF16, shape, &mut Random::new(0))));
+    shell.text("run in -o expected --device cpu");
+    for limit in common::ulimit::against_threads() {
+        let output = shell.script(&format!("{limit}; exec \"$0\" run in -o out --device cpu"));
+        assert!(output.status.success() && output.stderr.is_empty(), "{limit}: {output:?}");
+        let [out, expected] = ["out", "expected"].map(|name| fs::read(shell.path(name)).unwrap());
+        assert!(out == expected, "{limit}");
+        fs::remove_file(shell.path("out")).unwrap();
+    }
+}
+
+#[test]
 fn the_umask_applies_to_a_new_file_and_not_to_a_replaced_one() {
     let shell = Shell::new();
     save_inputs(&shell, "in", &small_inputs());
     let mode_after_a_run = || {
-        let script = "umask 027; exec \"$0\" run in -o out --device cpu";
-        let mut command = std::process::Command::new("sh");
-        command.args(["-c", script, env!("CARGO_BIN_EXE_flash-attn-hip")]);
-        let output = command.current_dir(shell.path("")).output().unwrap();
+        let output = shell.script("umask 027; exec \"$0\" run in -o out --device cpu");
         assert!(output.status.success(), "{output:?}");
         fs::metadata(shell.path("out")).unwrap().permissions().mode() & 0o777
     };
@@ -304,9 +344,7 @@ fn a_write_that_fails_or_is_killed_halfway_keeps_the_earlier_results() {
         fs::write(shell.path("out"), "earlier results").unwrap();
         let script =
             format!("{signal} ulimit -c 0; ulimit -f 1; exec \"$0\" run in -o out --device cpu");
-        let mut command = std::process::Command::new("sh");
-        command.args(["-c", &script, env!("CARGO_BIN_EXE_flash-attn-hip")]);
-        let output = command.current_dir(shell.path("")).output().unwrap();
+        let output = shell.script(&script);
         assert_eq!(output.status.code(), code, "{output:?}");
         assert_eq!(fs::read(shell.path("out")).unwrap(), b"earlier results");
         if code.is_some() {

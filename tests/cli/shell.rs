@@ -28,6 +28,13 @@ impl Shell {
         command
     }
 
+    /// Runs a script in which `$0` is the command.
+    pub fn script(&self, script: &str) -> Output {
+        let mut command = Command::new("sh");
+        command.args(["-c", script, env!("CARGO_BIN_EXE_flash-attn-hip")]);
+        command.current_dir(&self.folder).output().unwrap()
+    }
+
     /// Standard output and standard error of a command that must exit with `code`.
     #[track_caller]
     pub fn exits(&self, line: &str, code: i32) -> (String, String) {

@@ -17,6 +17,7 @@ pub use args::Args;
 use crate::DeviceId;
 use crate::cli::console::Console;
 use crate::cli::failure::{Failure, Result};
+use crate::cli::pool;
 use crate::conformance::Shape;
 use accuracy::Accuracy;
 use args::PassFlag;
@@ -60,10 +61,7 @@ struct Cost {
 
 pub fn main(args: &Args, console: &Console) -> Result<()> {
     args.check()?;
-    if let Some(threads) = args.threads {
-        let pool = rayon::ThreadPoolBuilder::new().num_threads(threads.get()).build_global();
-        pool.map_err(|error| Failure::System(format!("cannot start {threads} threads: {error}")))?;
-    }
+    pool::start(args.threads)?;
     let stream = args.device.open()?;
     let device = stream.device();
     if args.threads.is_some() && !args.has_baseline() && device.id() != DeviceId::Cpu {

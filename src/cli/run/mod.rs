@@ -11,7 +11,7 @@ use crate::cli::console::Console;
 use crate::cli::device::{self, DeviceFlag};
 use crate::cli::failure::{Failure, Result};
 use crate::cli::files;
-use crate::cli::options::OptionFlags;
+use crate::cli::options::{OptionFlags, parse_float};
 use crate::cli::tensor_file::{self, TensorFile};
 use crate::{Gradients, Stream};
 use inputs::Inputs;
@@ -62,7 +62,7 @@ pub struct Args {
     dropout_mask: bool,
 
     /// The factor on q·k, which may be zero or negative [default: 1/sqrt(dim)]
-    #[arg(long, value_name = "X", allow_hyphen_values = true, value_parser = parse_scale)]
+    #[arg(long, value_name = "X", allow_hyphen_values = true, value_parser = parse_float)]
     scale: Option<f32>,
 
     #[command(flatten)]
@@ -72,6 +72,7 @@ pub struct Args {
 pub fn main(args: &Args, console: &Console) -> Result<()> {
     let bytes = files::read(&args.input)?;
     check_output(args)?;
+    let console = &console.avoiding(&args.output);
     let file = TensorFile::parse(&args.input, &bytes)?;
     args.options.check(file.has("alibi_slopes"))?;
     let mut unused = file.names();
@@ -126,16 +127,6 @@ fn finished<T>(stream: &Stream, results: T) -> Result<T> {
     Ok(results)
 }
 
-/// Refuses what fp32 would silently turn into zero or infinity.
-fn parse_scale(text: &str) -> Result<f32, &'static str> {
-    let exact: f64 = text.parse().map_err(|_| "expected a number, such as 0.125")?;
-    match exact as f32 {
-        0.0 if exact != 0.0 => Err("it is too small for fp32; use 0 or a larger magnitude"),
-        scale if scale.is_infinite() => Err("it is too large for fp32; use a smaller magnitude"),
-        scale => Ok(scale),
-    }
-}
-
 /// Finds a mistake in `-o` before the work and not after it.
 fn check_output(Args { input, output, .. }: &Args) -> Result<()> {
     let folder = output.parent().filter(|folder| !folder.as_os_str().is_empty());
@@ -144,7 +135,7 @@ fn check_output(Args { input, output, .. }: &Args) -> Result<()> {
         "is a folder; name a file in it"
     } else if folder.is_some_and(|folder| !folder.is_dir()) {
         "is in a folder that does not exist; create the folder first"
-    } else if output.exists() && resolved(output) == resolved(input) {
+    } else if resolved(output).is_some_and(|output| Some(output) == resolved(input)) {
         "would replace the input; name another file"
     } else {
         return Ok(());
