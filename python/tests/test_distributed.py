@@ -7,12 +7,14 @@ import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as collectives
 from cluster import on_ranks
+from seeds import seeds
 from torch.utils.checkpoint import checkpoint
 
 from flash_attn_hip.distributed import _passes, ring_attention, shard, ulysses_attention, unshard
 
 both = pytest.mark.parametrize("attend", [ring_attention, ulysses_attention])
 DTYPES = torch.float32, torch.bfloat16, torch.float16
+DROPOUT_SEED = seeds(1).start + 1
 
 
 def inputs(dtype, queries=200, keys=200, heads=8, kv_heads=2, value_dim=32):
@@ -29,7 +31,7 @@ def assert_matches(attend, whole, group=None, kept=None, floors=2, **options):
     expected_gradients = torch.autograd.grad(expected, wide, dout.double())
 
     shards = [shard(x, group) for x in whole]
-    torch.manual_seed(1)
+    torch.manual_seed(DROPOUT_SEED)
     out = attend(*shards, group=group, **options)
     gradients = torch.autograd.grad(out, shards, shard(dout, group))
     for got, wanted in zip((out, *gradients), (expected, *expected_gradients), strict=True):
@@ -136,7 +138,7 @@ def test_dropout_has_one_mask_in_both_passes_that_does_not_repeat(attend):
     whole = inputs(torch.float32, queries=128, keys=128, heads=4)
     # With these values, the output is the matrix of weights.
     zeros, identity = torch.zeros(2, 128, 4, 8), torch.eye(128)[:, None].expand(2, 128, 4, 128)
-    torch.manual_seed(1)
+    torch.manual_seed(DROPOUT_SEED)
     weights = attend(*map(shard, (zeros, zeros, identity)), dropout_p=0.5, window_size=(128, 128))
     kept = unshard(weights).transpose(1, 2) * 128
     assert kept.round().unique().tolist() == [0, 2]
@@ -167,7 +169,7 @@ def test_autocast_checkpoints_and_compiling_change_no_bit(attend):
             return layer(*qkv)
 
     def both_passes(function):
-        torch.manual_seed(1)
+        torch.manual_seed(DROPOUT_SEED)
         out = function(*shards)
         return out, *torch.autograd.grad(out.square().sum(), shards)
 
@@ -184,7 +186,7 @@ def test_autocast_checkpoints_and_compiling_change_no_bit(attend):
 @on_ranks(2)
 def test_results_of_asynchronous_collectives_are_taken(attend):
     def both_passes(prepare):
-        x = torch.randn(1, 8, 2, 8, generator=torch.Generator().manual_seed(0))
+        x = torch.randn(1, 8, 2, 8, generator=torch.Generator().manual_seed(seeds(1).start))
         q = prepare(x).requires_grad_()
         out = attend(q, prepare(x), prepare(x), causal=True)
         return out, *torch.autograd.grad(out, q, prepare(x))
