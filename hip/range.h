@@ -49,7 +49,7 @@ class GradientScale {
         overflows |= largest[row] * scales_[row] > kLargestFp16;
       }
       const bool may_grow = u32(first) % kRowsPerLook < C::kStepRows;
-      if (FLASH_RARELY(vote_any(overflows) | may_grow)) {
+      if (FLASH_RARELY(vote_any(overflows | may_grow))) {
         FLASH_FOR(row, C::kLaneRows) {
           rescale(row, refit(row, max_across_row(largest[row]), may_grow));
         }
