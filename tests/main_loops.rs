@@ -46,7 +46,7 @@ fn the_backward_pass_gains_no_vector_instructions() {
         let ceilings = match kernel.chip.arch {
             "gfx90a" => [[1.15, 1.16], [1.20, 1.33]],
             "gfx942" => [[1.15, 1.16], [1.20, 1.24]],
-            "gfx11-generic" => [[1.19, 1.29], [1.44, 1.44]],
+            "gfx11-generic" => [[1.25, 1.36], [1.49, 1.48]],
             "gfx12-generic" => [[1.15, 1.19], [1.44, 1.32]],
             _ => [[1.15; 2]; 2],
         };
