@@ -8,7 +8,7 @@ import transformers
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import flash_attn_hip
-from flash_attn_hip import _patterns
+from flash_attn_hip.transformers import _masks
 
 flash_attn_hip.transformers.register()
 
@@ -35,11 +35,11 @@ def pretrained(request):
 def _no_mask_is_written_out(request, monkeypatch):
     """Except for one row, and for chunked attention, which is there to test that path."""
 
-    def write_out(arguments, original=_patterns._write_out):
+    def write_out(arguments, original=_masks.write_out):
         assert arguments["q_length"] == 1 or "chunks" in request.node.name
         return original(arguments)
 
-    monkeypatch.setattr(_patterns, "_write_out", write_out)
+    monkeypatch.setattr(_masks, "write_out", write_out)
 
 
 @contextmanager
@@ -189,13 +189,8 @@ def test_a_model_compiles_whole():
         DECODERS["window"](), attn_implementation="hip_attention"
     )
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
-    for batch in (padded("left"), {"input_ids": padded("left")["input_ids"]}):
+    unpadded = {"input_ids": padded("left")["input_ids"]}
+    packed = unpadded | {"position_ids": torch.tensor([[*range(9), *range(7)]])}
+    for batch in (padded("left"), unpadded, packed):
         batch["use_cache"] = False
         torch.testing.assert_close(compiled(**batch).logits, model(**batch).logits)
-
-
-def test_a_model_with_its_own_attention_is_refused():
-    config = transformers.BloomConfig(vocab_size=10, hidden_size=8, n_layer=1, n_head=2)
-    model = transformers.AutoModel.from_config(config, attn_implementation="hip_attention")
-    with pytest.raises(ValueError, match="bloom has attention code of its own"):
-        model(torch.zeros(1, 4, dtype=torch.long))

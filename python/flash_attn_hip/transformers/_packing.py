@@ -1,0 +1,128 @@
+"""Sequences that lie end to end in one row of a batch."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+from transformers import masking_utils
+
+from .._call import invalid
+from . import _masks
+from ._patterns import Pattern, is_chunked, starts_of
+
+_ENDS = WeakIdKeyDictionary()
+
+
+class Packing(NamedTuple):
+    """`cu_seqlens` of the queries and of the keys, over the flattened batch."""
+
+    queries: Tensor
+    keys: Tensor
+
+
+def find(arguments: dict[str, Any], q: Tensor, k: Tensor, pattern: Pattern) -> Packing | None:
+    """Find packed sequences in the mask's pattern, and where `flash_attention_2` does."""
+    if pattern.starts is None:
+        return by_lengths(arguments, q, k) or _by_positions(arguments, q, k)
+    starts = pattern.starts.to(q.device)
+    if (stated := by_lengths(arguments, q, k)) is not None:
+        # Both hold. A boundary that both name makes an empty sequence, and `unique` would wait
+        # for the device.
+        starts = torch.cat([starts, stated.queries]).sort().values
+    return Packing(starts, starts)
+
+
+def by_lengths(arguments: dict[str, Any], q: Tensor, k: Tensor) -> Packing | None:
+    """Read the arguments that `DataCollatorWithFlattening` makes for flash attention.
+
+    A model hands its keywords to all of its parts, so the lengths of the text also reach an image
+    tower or a cross-attention. They count only where they add up to the layer's tokens.
+    """
+    queries, keys = arguments.get("cu_seq_lens_q"), arguments.get("cu_seq_lens_k")
+    if queries is None or keys is None:
+        return None
+    if torch.compiler.is_compiling() or (q.is_cuda and torch.cuda.is_current_stream_capturing()):
+        # A graph cannot branch on values.
+        do_fit = q.shape[1] == k.shape[1]
+    else:
+        do_fit = (_end(queries), _end(keys)) == (q.shape[:2].numel(), k.shape[:2].numel())
+    if not do_fit:
+        return None
+    return Packing(queries.to(q.device, torch.int32), keys.to(q.device, torch.int32))
+
+
+def has_several_lengths(arguments: dict[str, Any]) -> bool:
+    """Whether the arguments of `by_lengths` name more than one sequence."""
+    starts = arguments.get("cu_seq_lens_q")
+    return starts is not None and arguments.get("cu_seq_lens_k") is not None and len(starts) > 2
+
+
+def refuse(name: str, part: str) -> NoReturn:
+    """Say that a `part` of the model, such as its bias, spans the packed sequences."""
+    fix = f"pad the batch, since this model's {part} does not follow packed sequences"
+    raise ValueError(invalid(name, "they describe packed sequences", fix))
+
+
+def check_apart(arguments: dict[str, Any], q: Tensor, visible: Tensor) -> None:
+    """Refuse a mask that shows any key to the queries of two packed sequences.
+
+    This is for a layer with more keys than tokens, where we cannot tell whose each key is.
+    """
+    sequences = _sequences(arguments["cu_seq_lens_q"].to(q.device), q)[:, None, :, None]
+    first = torch.where(visible, sequences, sequences.max()).amin(-2)
+    last = torch.where(visible, sequences, sequences.min()).amax(-2)
+    if (first < last).any():
+        refuse("cu_seq_lens_q", "mask")
+
+
+def same_sequence(packing: Packing, q: Tensor, k: Tensor) -> Tensor:
+    """Write the packing out as a boolean `(batch, 1, queries, keys)`."""
+    of_queries, of_keys = _sequences(packing.queries, q), _sequences(packing.keys, k)
+    return of_queries[:, None, :, None] == of_keys[:, None, None]
+
+
+def chunks_within(packing: Packing, request: dict[str, Any], q: Tensor) -> Tensor | None:
+    """Write a chunked mask anew, with the chunks counted from the start of each sequence."""
+    if not is_chunked(request["mask_function"]) or request["q_length"] != request["kv_length"]:
+        return None
+    positions = _tokens(q) - packing.queries[_sequences(packing.queries, q)]
+    function = masking_utils.remap_positions_for_packed_sequence(
+        request["mask_function"], positions.to(request["device"])
+    )
+    return _masks.write_out(request | {"mask_function": function}).to(q.device)
+
+
+def _by_positions(arguments: dict[str, Any], q: Tensor, k: Tensor) -> Packing | None:
+    """As `flash_attention_2`: in a batch of one row, each lowest position starts a sequence."""
+    positions = arguments.get("position_ids")
+    if positions is None or not positions.shape == q.shape[:2] == (1, k.shape[1]):
+        return None
+    is_first = positions == positions.min()
+    # A compiled graph cannot branch on values, and a single packed sequence is right too.
+    if not (torch.compiler.is_compiling() or is_first[:, 1:].any()):
+        return None
+    starts = starts_of(is_first.to(q.device))
+    return Packing(starts, starts)
+
+
+def _end(starts: Tensor) -> int:
+    """Read the last entry. That waits for the device, so only the first layer does."""
+    # Inference mode does not count a tensor's changes.
+    if starts.is_inference():
+        return int(starts[-1])
+    version, end = _ENDS.get(starts, (None, 0))
+    if version != starts._version:
+        version, end = _ENDS[starts] = starts._version, int(starts[-1])
+    return int(end)
+
+
+def _tokens(x: Tensor) -> Tensor:
+    return torch.arange(x.shape[0] * x.shape[1], device=x.device).view(x.shape[:2])
+
+
+def _sequences(starts: Tensor, x: Tensor) -> Tensor:
+    """Number the sequence of each token of `(batch, seq, ...)`."""
+    return torch.searchsorted(starts.long(), _tokens(x), right=True) - 1
