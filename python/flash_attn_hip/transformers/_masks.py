@@ -27,6 +27,9 @@ _DEFAULTS = {
 # Padding on the left sees no key. Our kernels give it zeros, and eager's finite mask the mean of
 # all values. These models mix that into their real tokens, so they need eager's mask itself.
 _READ_THEIR_PADDING = ("blt_local_encoder", "blt_local_decoder")
+# This one takes eager's zeros for false, so eager attention gives it NaN. It needs `sdpa`'s mask.
+_READ_A_BOOLEAN_MASK = ("nemotron_asr_streaming_encoder",)
+_NO_SKIPS = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
 # The `id` of each config for `was_skipped`. A config has no hash.
 _SKIPPED: set[int] = set()
 # Methods that tell nothing about a tensor's values, and the only attributes that do.
@@ -37,6 +40,11 @@ _VIEWS = ("T", "mT", "H", "mH", "data", "real")
 def make_mask(**arguments: Any) -> Tensor | None:
     """Stand in for `eager_mask`, whose arguments these are."""
     request = _DEFAULTS | arguments
+    config = request.get("config")
+    model_type = getattr(config, "model_type", None)
+    if model_type in _READ_A_BOOLEAN_MASK:
+        visible: Tensor = masking_utils.sdpa_mask(**(request | _NO_SKIPS))
+        return visible
     may_skip = request.get("allow_is_bidirectional_skip", False)
     if request["q_length"] == 1 and not (may_skip or request.get("allow_is_causal_skip", True)):
         # A step with a static cache. Its mask is one row, and an input of a replayed graph.
@@ -46,14 +54,12 @@ def make_mask(**arguments: Any) -> Tensor | None:
         request["q_offset"] = request["q_offset"].clone()
     # Where eager attention has no mask, the library's models must not find one. Others always get
     # one, because a layer from elsewhere that has none is taken at its `is_causal`.
-    config = request.get("config")
     if may_skip and is_from_transformers(type(config)):
         window = request.get("local_size")
         if (window is None or request["kv_length"] < window) and real_keys_of(request) is None:
             _note_skipped(config)
             return None
     pattern = describe(request)
-    model_type = getattr(config, "model_type", None)
     if model_type in _READ_THEIR_PADDING and pattern is not None and pattern.real_keys is not None:
         pattern = None
     return LazyMask.of(request, pattern)
@@ -84,7 +90,7 @@ def _add_to_skipped(config_id: int) -> bool:
 
 def write_out(request: dict[str, Any]) -> Tensor:
     """Give the `(batch, 1, queries, keys)` mask that eager attention adds to its scores."""
-    mask: Tensor = masking_utils.eager_mask(**(request | {"allow_is_bidirectional_skip": False}))
+    mask: Tensor = masking_utils.eager_mask(**(request | _NO_SKIPS))
     return mask
 
 
