@@ -66,13 +66,13 @@ fn build() -> Result<()> {
     })?;
 
     let (mut catalog, mut skipped, mut reasons) = (String::new(), Vec::new(), Vec::new());
-    for (target, Attempt { entries, rejections }) in targets.iter().zip(attempts) {
-        match entries {
-            Some(entries) => catalog += &entries,
-            None if target.requested => {
+    for (target, attempt) in targets.iter().zip(attempts) {
+        match attempt {
+            Attempt::Built(entries) => catalog += &entries,
+            Attempt::Rejected(rejections) if target.requested => {
                 return Err(no_compiler(&[target], &compilers, &rejections).into());
             }
-            None => {
+            Attempt::Rejected(rejections) => {
                 skipped.push(target);
                 // One target's are enough to read.
                 reasons = if reasons.is_empty() { rejections } else { reasons };
@@ -97,11 +97,11 @@ fn setting(name: &str) -> Option<String> {
     env::var(name).ok().filter(|value| !value.trim().is_empty())
 }
 
-struct Attempt {
-    /// The target's part of the catalog, if any compiler built it.
-    entries: Option<String>,
-    /// Why each compiler before that one did not.
-    rejections: Vec<String>,
+enum Attempt {
+    /// The target's part of the catalog.
+    Built(String),
+    /// Why each compiler would not do.
+    Rejected(Vec<String>),
 }
 
 /// Builds every unit with the first compiler that knows `target` and keeps its chips' rules.
@@ -113,7 +113,7 @@ fn build_target(
 ) -> Result<Attempt> {
     let (arch, oldest) = (&target.arch, target.oldest_clang());
     let units: Vec<_> = Unit::of(target.family).collect();
-    let mut rejections = Vec::new();
+    let (mut rejections, mut refusals) = (Vec::new(), Vec::new());
     for compiler in compilers {
         if compiler.major < oldest {
             rejections.push(format!("{compiler} is too old: {arch} needs clang {oldest} or later"));
@@ -132,15 +132,18 @@ fn build_target(
             }
         };
         match built {
-            Ok(entries) => return Ok(Attempt { entries: Some(entries), rejections }),
+            Ok(entries) => {
+                warn(&refusals.join("\n"));
+                return Ok(Attempt::Built(entries));
+            }
             Err(refusal) if refusal.is::<Refusal>() => {
-                warn(&format!("{compiler} is refused for {arch}: {refusal}"));
+                refusals.push(format!("{compiler} is refused for {arch}: {refusal}"));
             }
             // Another compiler would only hide a mistake in a kernel, or a full disk.
             Err(error) => return Err(error),
         }
     }
-    Ok(Attempt { entries: None, rejections })
+    Ok(Attempt::Rejected([refusals, rejections].concat()))
 }
 
 fn no_compiler(targets: &[&Target], tried: &[Compiler], rejections: &[String]) -> String {
