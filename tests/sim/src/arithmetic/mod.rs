@@ -12,6 +12,8 @@ mod cdna;
 mod fixed_point;
 mod nvidia;
 mod rdna;
+#[cfg(test)]
+mod tests;
 
 pub(crate) use cdna::{Cdna2, Cdna3, Cdna3Fp8, FusedMultiplyAdd};
 use fixed_point::{Factor, Term};
