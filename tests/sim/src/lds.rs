@@ -50,7 +50,18 @@ impl Lds {
         }
     }
 
+    #[inline(always)]
     pub fn read(&mut self, thread: u16, offset: u32, to: &mut [u32]) -> Result<()> {
+        // Nearly every read has one of these sizes, and with the size known its loops unroll.
+        match to.len() {
+            4 => self.read_words(thread, offset, &mut to[..4]),
+            2 => self.read_words(thread, offset, &mut to[..2]),
+            _ => self.read_words(thread, offset, to),
+        }
+    }
+
+    #[inline(always)]
+    fn read_words(&mut self, thread: u16, offset: u32, to: &mut [u32]) -> Result<()> {
         self.record(Access { thread, offset, words: to.len(), is_write: false });
         let range = self.range(offset, to.len())?;
         for users in &mut self.users[range.clone()] {
@@ -114,13 +125,14 @@ impl Lds {
         }
     }
 
+    #[inline(always)]
     fn range(&self, offset: u32, words: usize) -> Result<Range<usize>> {
         let (first, bytes, size) = (offset as usize / 4, words * 4, self.words.len() * 4);
         if offset as usize + bytes > size {
             Err(fault!(OutOfBounds, "{bytes} bytes at LDS offset {offset} of {size}"))
         } else if offset as usize & (bytes - 1) != 0 {
             Err(fault!(Misaligned, "{bytes} bytes at LDS offset {offset}"))
-        } else if self.poisoned[first..first + words].contains(&true) {
+        } else if self.poisoned[first..first + words].iter().fold(false, |any, &x| any | x) {
             Err(fault!(MissingWait, "LDS offset {offset} awaits an asynchronous load"))
         } else {
             Ok(first..first + words)
