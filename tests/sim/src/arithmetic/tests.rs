@@ -1,8 +1,12 @@
 //! Sums that tell each chip's arithmetic from IEEE's and from the other chips'. Every expected value
 //! follows by hand from the rule that its test names.
 
+use half::f16;
+
 use super::*;
+use crate::Chip;
 use crate::format::{Bf16, F16, F32, Format, Fp8};
+use crate::instructions::{Instruction, Registers, execute};
 
 const INFINITY: f32 = f32::INFINITY;
 
@@ -33,6 +37,29 @@ macro_rules! assert_sum {
         let (got, expected) = (dot($arithmetic, $format, &$products, $sum), f32::to_bits($expected));
         assert!(got == expected, "{got:#010x} is not {expected:#010x}");
     };
+}
+
+#[test]
+fn each_chip_has_its_own_arithmetic() {
+    let in_every_element = |x: f32| [u32::from(f16::from_f32(x).to_bits()) * 0x1_0001; 8];
+    // Each product is 11/32 of the last bit of the sum, which is 1.
+    let (a, b) = (in_every_element(1.375 * two_to(-12)), in_every_element(two_to(-13)));
+    for (arch, instruction, last_bits) in [
+        ("gfx90a", Instruction::Mfma32x32x8F16, 2),
+        ("gfx942", Instruction::Mfma32x32x8F16, 3),
+        ("gfx950", Instruction::Mfma32x32x16F16, 6),
+        ("gfx1101", Instruction::Wmma16x16x16F16, 0),
+        ("gfx1201", Instruction::WmmaGfx12F16, 4),
+        ("sm_80", Instruction::Mma16x8x16F16, 0),
+        ("sm_89", Instruction::Mma16x8x16F16, 0),
+        ("sm_90", Instruction::Mma16x8x16F16, 4),
+    ] {
+        let chip = Chip::new(arch).unwrap();
+        let lane = |_| Registers { a, b, c: [1f32.to_bits(); 16] };
+        let mut lanes: Vec<_> = (0..chip.wave_size).map(lane).collect();
+        execute(instruction, &chip, &mut lanes.iter_mut().collect::<Vec<_>>()).unwrap();
+        assert_eq!(lanes[0].c[0] - 1f32.to_bits(), last_bits, "{arch}");
+    }
 }
 
 #[test]
