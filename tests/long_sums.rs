@@ -17,14 +17,14 @@ use flash_attn_hip::{Attention, DType, Device, Stream};
 
 /// RDNA 3, RDNA 4, Ampere and Hopper.
 const ARCHS: [&str; 4] = ["gfx1101", "gfx1201", "sm_80", "sm_90"];
-/// The drift is the same in bf16, whose floor is eight times as large.
+/// The drift is about as large in bf16, whose floor is eight times as large.
 const DTYPE: DType = DType::F16;
 /// The contract's floor is never less than this share of a result.
 const LEAST_FLOOR: f64 = 0.2125 / 1024.0;
-/// The head dim, and the length of the side that is not summed over. Neither changes the drift.
+/// The head dim, and the length of the side that is not summed over.
 const SHORT: usize = 32;
 /// For a limit that still holds at the longest length that is tried.
-const NEVER_FAILS: u32 = 31;
+const UNREACHED: u32 = 31;
 
 #[test]
 fn random_over_keys() {
@@ -38,7 +38,7 @@ fn random_over_queries() {
 
 #[test]
 fn bias_over_keys() {
-    LongSum::over_keys(&[Out], Limit::Bias, |_| {}).holds_up_to([17, NEVER_FAILS, 18, 18]);
+    LongSum::over_keys(&[Out], Limit::Bias, |_| {}).holds_up_to([17, UNREACHED, 18, 18]);
 }
 
 #[test]
@@ -50,7 +50,8 @@ fn offset_values_over_keys() {
 fn offset_gradient_over_queries() {
     // The division keeps dv within fp16.
     let offset = |x: &mut Inputs| x.dout = (&x.dout + 32.0) / 64.0;
-    LongSum::over_queries(&[Dk, Dv], Limit::Floors(6.0), offset).holds_up_to([18, NEVER_FAILS, 16, 17]);
+    let sum = LongSum::over_queries(&[Dk, Dv], Limit::Floors(6.0), offset);
+    sum.holds_up_to([18, UNREACHED, 16, 17]);
 }
 
 #[test]
