@@ -13,8 +13,10 @@ use crate::shell::Shell;
 #[test]
 fn it_runs_every_case_by_default() {
     let (text, mut cases) = (Shell::new().text("check --device cpu"), Case::all());
-    cases.retain(|case| case.name != "fp8-forward");
-    assert!(text.contains("no kernels for fp8-forward"), "{text}");
+    for name in ["fp8-forward", "fp8-tail"] {
+        cases.retain(|case| case.name != name);
+        assert!(text.contains(&format!("no kernels for {name}")), "{text}");
+    }
     Shell::new().refuses("check --device cpu --only fp8-forward", 3, &["gfx942", "the CPU"]);
     assert!(text.lines().nth(1) == Some(""), "{text}");
     for case in &cases {
