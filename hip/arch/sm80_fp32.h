@@ -12,7 +12,11 @@ struct Arch : RegisterTiles<Singles> {
   static constexpr Policy policy(Pass pass, int head_dim, bool general) {
     Policy policy = RegisterTiles::policy(pass, head_dim, general);
     policy.forgets_work = head_dim >= 128;
-    if (pass == Pass::kForward && head_dim == 128) policy.carry_loads = 1;
+    // Otherwise its two rows a lane would spill.
+    if (pass == Pass::kForward && head_dim == 128) {
+      policy.carry_loads = 1;
+      policy.fetches_early = false;
+    }
     return policy;
   }
 };
