@@ -9,20 +9,28 @@ fn assert_holds(devices: &[Device], limits: &Limits, call: &Call, seed: u64) {
     for device in devices {
         let results = call.run(&Stream::new(device).unwrap()).unwrap();
         let verdict = limits.judge(call, &results).unwrap();
-        eprintln!("{} {verdict}", common::label(device));
+        println!("{} {verdict}", common::label(device));
         assert!(verdict.passed(), "{}, seed {seed}: {call}\n{verdict}", common::label(device));
     }
 }
 
-/// Each weight of the tail is 2^-27 of the sink's. Without them, 32,768 keys are off by 16 floors.
-#[test]
-fn a_long_tail_behind_a_sink_keeps_three_floors_in_both_passes() {
-    let seed = common::fuzz_seeds(1).start;
-    let shape = Shape::new(64, 32_768, 64);
+/// Each weight of the tail is 2^-27 of the sink's.
+fn assert_tail_is_kept(devices: &[Device], keys: usize) {
+    let (shape, seed) = (Shape::new(64, keys, 64), common::fuzz_seeds(1).start);
     let mut inputs = Inputs::random(DType::F16, shape, &mut Random::new(seed));
     inputs.put_tail_behind_sink(19.0, 0.1);
     inputs.dout *= 256.0;
-    assert_holds(&common::devices(), &Limits::new(Kind::Extreme), &Call::new(shape, inputs), seed);
+    assert_holds(devices, &Limits::new(Kind::Extreme), &Call::new(shape, inputs), seed);
+}
+
+#[test]
+fn a_long_tail_behind_a_sink_keeps_three_floors_in_both_passes() {
+    assert_tail_is_kept(&common::devices(), 32_768);
+    if common::is_full_run() {
+        // `tests/long_sums.rs` has the chips whose sums drift at this length.
+        let devices = [Some(Device::cpu()), common::simulated("gfx90a")];
+        assert_tail_is_kept(&devices.into_iter().flatten().collect::<Vec<_>>(), 131_072);
+    }
 }
 
 /// The two slopes of a row can differ a thousandfold. The correction of dq then moves the rounding

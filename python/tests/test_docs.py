@@ -36,7 +36,9 @@ SHORTENINGS = {
     r"(benches/distributed.py)": r"\1 --tokens 256",
     r"--suite --scaling --plot \S+": "--dtype bf16 --rounds 1",
     r"cpu hip:0 hip:1 hip:2 cuda:0": "cpu",
-    r"(cargo test --test sweep|cargo bench --manifest-path \S+)": r"\1 --no-run",
+    # The tests have run it on the other chips.
+    r"gfx1101,gfx1201,sm_80,(sm_90 cargo test)": r"\1",
+    r"(cargo test --test (sweep|errata)|cargo bench --manifest-path \S+)": r"\1 --no-run",
     r"(check( --device \S+)?)$": r"\1 --only random",
     r"FLASH_ATTN_HIP_UPDATE_DOCS=1 ": "",
 }
