@@ -140,6 +140,13 @@ def test_packed_lengths_that_fall_short_are_refused_even_after_a_change_in_place
         model(**batch)
 
 
+def test_packed_lengths_may_leave_out_padding_at_the_end():
+    model, batch = build("llama"), {"input_ids": inputs.packed([5, 7, 4])["input_ids"]}
+    got = model(**batch, **inputs.boundaries([5, 7])).logits
+    expected = model(**inputs.packed([5, 7, 4])).logits
+    torch.testing.assert_close(got[:, :12], expected[:, :12], rtol=1e-4, atol=1e-4)
+
+
 def test_a_mask_from_the_caller_is_obeyed_though_positions_restart():
     mask = torch.randn(1, 1, 12, 12)
     assert_as_eager("llama", inputs.packed([5, 7]) | {"attention_mask": mask})

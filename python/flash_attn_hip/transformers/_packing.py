@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 from torch.utils.weak import WeakIdKeyDictionary
 from transformers import masking_utils
 
@@ -52,6 +53,21 @@ def by_lengths(arguments: dict[str, Any], q: Tensor, k: Tensor) -> Packing | Non
     if not do_fit:
         return None
     return Packing(queries.to(q.device, torch.int32), keys.to(q.device, torch.int32))
+
+
+def before_padding(arguments: dict[str, Any], q: Tensor, k: Tensor) -> Packing:
+    """Read lengths that leave out the last tokens, as where padding fills a row to a fixed size.
+
+    That padding has positions like any other token. Without them, the rest may be something that
+    the model has added and needs, such as an image, so any other mismatch is refused.
+    """
+    starts, positions = arguments["cu_seq_lens_q"], arguments.get("position_ids")
+    tokens = k.shape[:2].numel()
+    has_positions = positions is not None and positions.shape[-1] == q.shape[1] == k.shape[1]
+    if not (has_positions and _end(starts) == _end(arguments["cu_seq_lens_k"]) < tokens):
+        refuse("cu_seq_lens_q", f"layer of {tokens} keys")
+    starts = pad(starts.to(q.device, torch.int32), (0, 1), value=tokens)
+    return Packing(starts, starts)
 
 
 def has_several_lengths(arguments: dict[str, Any]) -> bool:

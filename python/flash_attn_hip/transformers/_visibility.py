@@ -114,7 +114,7 @@ def _unpadded(
         # The lengths count other tokens. Only a tower or a cross-attention may go on without them.
         reads_text = hasattr(getattr(layer, "config", None), "vocab_size")
         if pattern.causal or (reads_text and q.shape[1] == k.shape[1]):
-            _packing.refuse("cu_seq_lens_q", f"layer of {k.shape[:2].numel()} keys")
+            packing = _packing.before_padding(arguments, q, k)
     if packing is None or arguments.get("position_bias") is None:
         return Visibility(pattern, packing)
     # The bias spans the whole row. A model that put the packing in its mask made it for that.
