@@ -75,11 +75,10 @@ inline u32 pack_fp8(float first, float second, u32 old, bool is_high) {
   SIM_EXECUTE(flash::f32x16, kMfma32x32x16Fp8, a, b, c)
 #define __builtin_amdgcn_wmma_f32_16x16x16_fp8_fp8_w32_gfx12(a, b, c) \
   SIM_EXECUTE(flash::f32x8, kWmmaGfx12Fp8, a, b, c)
-#define __builtin_amdgcn_mfma_scale_f32_32x32x64_f8f6f4(a, b, c, a_format, b_format, a_byte, \
-                                                        a_scale, b_byte, b_scale)            \
-  [&] {                                                                                      \
-    static_assert(a_format == 0 && b_format == 0, "only e4m3 is modelled");                  \
-    static_assert(a_byte == 0 && b_byte == 0 && a_scale == 0 && b_scale == 0,                \
-                  "and no scales");                                                          \
-    return SIM_EXECUTE(flash::f32x16, kMfma32x32x64Fp8, a, b, c);                            \
+#define __builtin_amdgcn_mfma_scale_f32_32x32x64_f8f6f4(a, b, c, a_format, b_format, a_byte,    \
+                                                        a_scale, b_byte, b_scale)               \
+  [&] {                                                                                         \
+    static_assert(a_format == 0 && b_format == 0, "only e4m3 is modelled");                     \
+    static_assert(a_byte == 0 && b_byte == 0 && a_scale == 0 && b_scale == 0, "and no scales"); \
+    return SIM_EXECUTE(flash::f32x16, kMfma32x32x64Fp8, a, b, c);                               \
   }()
