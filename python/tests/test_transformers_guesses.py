@@ -141,10 +141,20 @@ def test_packed_lengths_that_fall_short_are_refused_even_after_a_change_in_place
 
 
 def test_packed_lengths_may_leave_out_padding_at_the_end():
-    model, batch = build("llama"), {"input_ids": inputs.packed([5, 7, 4])["input_ids"]}
-    got = model(**batch, **inputs.boundaries([5, 7])).logits
-    expected = model(**inputs.packed([5, 7, 4])).logits
+    model, batch = build("llama"), inputs.packed([5, 7, 4])
+    got = model(batch["input_ids"], **inputs.boundaries([5, 7])).logits
+    expected = model(**batch).logits
     torch.testing.assert_close(got[:, :12], expected[:, :12], rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+@pytest.mark.parametrize(("lengths", "pads"), [([5, 7], 4), ([5, 7, 4], 4), ([5, 7, 4], 0)])
+def test_packed_lengths_hold_beside_a_mask_of_padding(lengths, pads, is_compiled):
+    model, batch = build("llama"), inputs.packed([5, 7, 4])
+    mask = (torch.arange(16) < 16 - pads).long()[None]
+    run = torch.compile(model, fullgraph=True, backend="eager") if is_compiled else model
+    got = run(**batch, **inputs.boundaries(lengths), attention_mask=mask).logits
+    torch.testing.assert_close(got[:, :12], model(**batch).logits[:, :12], rtol=1e-4, atol=1e-4)
 
 
 def test_a_mask_from_the_caller_is_obeyed_though_positions_restart():
@@ -183,6 +193,16 @@ def mask_for(create):
     return create(Config(attn_implementation=OURS), torch.zeros(1, 6, 8), None, cache=None)
 
 
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_a_tower_takes_only_lengths_that_count_its_own_tokens(is_compiled):
+    x, tower = torch.randn(2, 2, 8, 8), Layer()
+    tower.is_causal = False
+    run = torch.compile(tower, fullgraph=True, backend="eager") if is_compiled else tower
+    torch.testing.assert_close(run(x, **inputs.boundaries([5, 4, 3])), attend(x))
+    got = run(x, **inputs.boundaries([5, 3, 8]))
+    torch.testing.assert_close(got[:1, :, :5], attend(x[:1, :, :5]))
+
+
 def test_an_unknown_argument_is_refused():
     class Sparse(Layer):
         def forward(self, x):
@@ -200,6 +220,8 @@ def test_a_selection_of_keys_without_its_mask_is_refused():
 def test_a_foreign_layer_is_taken_at_its_flag_only_if_it_asked_for_no_mask():
     x = torch.randn(1, 2, 6, 8)
     torch.testing.assert_close(Layer()(x), attend(x, is_causal=True))
+    without_a_flag, _ = ATTENTIONS[OURS](torch.nn.Module(), x, x, x, None)
+    torch.testing.assert_close(without_a_flag.transpose(1, 2), attend(x, is_causal=True))
     torch.testing.assert_close(
         Layer()(x, mask_for(masking_utils.create_bidirectional_mask)), attend(x)
     )

@@ -12,7 +12,7 @@ from transformers import masking_utils
 
 from .._call import invalid
 from . import _masks
-from ._patterns import Pattern, is_chunked, starts_of
+from ._patterns import Pattern, is_chunked, real_keys_of, starts_of
 
 _ENDS = WeakIdKeyDictionary()
 
@@ -45,14 +45,52 @@ def by_lengths(arguments: dict[str, Any], q: Tensor, k: Tensor) -> Packing | Non
     queries, keys = arguments.get("cu_seq_lens_q"), arguments.get("cu_seq_lens_k")
     if queries is None or keys is None:
         return None
-    if torch.compiler.is_compiling() or (q.is_cuda and torch.cuda.is_current_stream_capturing()):
-        # A graph cannot branch on values.
+    if is_in_a_graph(q):
         do_fit = q.shape[1] == k.shape[1]
     else:
         do_fit = (_end(queries), _end(keys)) == (q.shape[:2].numel(), k.shape[:2].numel())
     if not do_fit:
         return None
     return Packing(queries.to(q.device, torch.int32), keys.to(q.device, torch.int32))
+
+
+def is_in_a_graph(q: Tensor) -> bool:
+    """Whether the call is being compiled or captured, and so cannot branch on values."""
+    return torch.compiler.is_compiling() or (q.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
+def void_unless_they_fit(arguments: dict[str, Any], q: Tensor) -> dict[str, Any]:
+    """Do without a branch what `by_lengths` does for a tower that gets the lengths of the text.
+
+    Lengths that count other tokens become empty sequences, beside one sequence for each row.
+    """
+    names, (batch, length) = ("cu_seq_lens_q", "cu_seq_lens_k"), q.shape[:2]
+    if any(arguments.get(name) is None for name in names):
+        return arguments
+    rows = torch.arange(batch + 1, device=q.device) * length
+
+    def or_rows(starts: Tensor) -> Tensor:
+        return torch.cat([rows, starts * (starts[-1] == batch * length)]).sort().values
+
+    return arguments | {name: or_rows(arguments[name].to(q.device)) for name in names}
+
+
+def among_padding(
+    arguments: dict[str, Any], q: Tensor, k: Tensor, request: dict[str, Any]
+) -> Tensor | None:
+    """As `same_sequence`, for lengths beside a mask of padding. They may count that or not."""
+    starts, rows = arguments.get("cu_seq_lens_q"), q.shape[:2]
+    # With no more sequences than rows, the padding has already parted them.
+    if starts is None or len(starts) <= rows[0] + 1 or rows != k.shape[:2]:
+        return None
+    if (real := real_keys_of(request)) is None:
+        return None
+    starts, real = starts.to(q.device).long(), real.to(q.device).expand(rows)
+    counts_padding, counts_real = starts[-1] == real.numel(), starts[-1] == real.sum()
+    places = torch.where(counts_padding, _tokens(q), real.flatten().cumsum(0).view(rows) - 1)
+    # Lengths that count neither belong to another part of the model.
+    sequences = torch.searchsorted(starts, places, right=True) * (counts_padding | counts_real)
+    return sequences[:, None, :, None] == sequences[:, None, None]
 
 
 def before_padding(arguments: dict[str, Any], q: Tensor, k: Tensor) -> Packing:

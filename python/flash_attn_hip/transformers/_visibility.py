@@ -28,6 +28,8 @@ def visibility(
     layer: torch.nn.Module, mask: Tensor | None, q: Tensor, k: Tensor, arguments: dict[str, Any]
 ) -> Visibility:
     """Read a call, whose `q` and `k` are `(batch, seq, heads, dim)`."""
+    if _packing.is_in_a_graph(q) and not (_reads_text(layer) or getattr(layer, "is_causal", False)):
+        arguments = _packing.void_unless_they_fit(arguments, q)
     if mask is None:
         return _unpadded(layer, _without_a_mask(layer, arguments), q, k, arguments)
     if not isinstance(mask, LazyMask):
@@ -35,6 +37,21 @@ def visibility(
     if not mask.is_unchanged() or mask.shape != (q.shape[0], 1, q.shape[1], k.shape[1]):
         return _written(layer, mask.dense(), q, k, arguments)
 
+    seen = _described(layer, mask, q, k, arguments)
+    together = None if seen.packing else _packing.among_padding(arguments, q, k, mask.request)
+    if together is None:
+        return seen
+    return seen._replace(allowed=together if seen.allowed is None else seen.allowed & together)
+
+
+def _reads_text(layer: torch.nn.Module) -> bool:
+    return hasattr(getattr(layer, "config", None), "vocab_size")
+
+
+def _described(
+    layer: torch.nn.Module, mask: LazyMask, q: Tensor, k: Tensor, arguments: dict[str, Any]
+) -> Visibility:
+    """Read a mask that is still what its request says."""
     pattern = mask.pattern
     if pattern is None:
         return _undescribed(mask, q, k, arguments)
@@ -48,7 +65,8 @@ def visibility(
 def _without_a_mask(layer: torch.nn.Module, arguments: dict[str, Any]) -> Pattern:
     """Eager attention then sees every key, and the library's `is_causal` flags are often wrong.
 
-    Only a layer from elsewhere, whose model never asked for a mask, is taken at its flags.
+    Only a layer from elsewhere, whose model never asked for a mask, is taken at its flags, with the
+    defaults of `sdpa`.
     """
     if extends_transformers(type(layer)) or (
         hasattr(layer, "config") and was_skipped(layer.config)
@@ -57,7 +75,7 @@ def _without_a_mask(layer: torch.nn.Module, arguments: dict[str, Any]) -> Patter
     causal, window = arguments.get("is_causal"), arguments.get("sliding_window")
     if not isinstance(window, (tuple, list)):
         window = (-1, -1) if window is None else (window - 1, window - 1)
-    return Pattern(getattr(layer, "is_causal", False) if causal is None else causal, *window)
+    return Pattern(getattr(layer, "is_causal", True) if causal is None else causal, *window)
 
 
 def _written(
@@ -108,13 +126,12 @@ def _padded(
 def _unpadded(
     layer: torch.nn.Module, pattern: Pattern, q: Tensor, k: Tensor, arguments: dict[str, Any]
 ) -> Visibility:
-    """Add the packing. As in `flash_attention_2`, only a batch without padding has one."""
+    """Add the packing to the pattern of a batch without padding."""
     packing = _packing.find(arguments, q, k, pattern)
-    if packing is None and _packing.has_several_lengths(arguments):
-        # The lengths count other tokens. Only a tower or a cross-attention may go on without them.
-        reads_text = hasattr(getattr(layer, "config", None), "vocab_size")
-        if pattern.causal or (reads_text and q.shape[1] == k.shape[1]):
-            packing = _packing.before_padding(arguments, q, k)
+    # If the lengths count other tokens, only a tower or a cross-attention may go on without them.
+    needs_them = pattern.causal or (_reads_text(layer) and q.shape[1] == k.shape[1])
+    if packing is None and needs_them and _packing.has_several_lengths(arguments):
+        packing = _packing.before_padding(arguments, q, k)
     if packing is None or arguments.get("position_bias") is None:
         return Visibility(pattern, packing)
     # The bias spans the whole row. A model that put the packing in its mask made it for that.
