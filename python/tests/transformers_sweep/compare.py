@@ -12,6 +12,7 @@ from flash_attn_hip.transformers import _attention, _masks
 
 from . import inputs
 from .shrink import is_also_a_decoder, model_class, tiny_config, tiny_model
+from .special_calls import WITHOUT_GRADIENTS, call_of, main_part
 
 # Of the norm of the difference, relative to the norm of eager's result.
 TOLERANCES = {"outputs": 1e-4, "gradients": 1e-3}
@@ -100,6 +101,7 @@ def infer(model, batch):
 
 
 def generate(model, batch, cache):
+    model = main_part(model)
     batch = {name: value for name, value in batch.items() if not name.startswith("decoder_")}
     settings = copy.deepcopy(model.generation_config)
     settings.update(
@@ -160,6 +162,8 @@ def watching():
 
 
 def _checks(model, batch):
+    if model.config.model_type in WITHOUT_GRADIENTS:
+        return {"plain-inference": (infer, batch)}
     checks = {"plain": (train, batch)}
     takes = inputs.arguments_of(model)
     has_padding = "attention_mask" in takes and inputs.padded(batch, "left")
@@ -194,7 +198,7 @@ def _first_that_runs(model, log):
 def _outputs(model, batch):
     # Some models draw noise, or the patches to hide, even in evaluation.
     torch.manual_seed(0)
-    result = model(**copy.deepcopy(batch))
+    result = call_of(model)(**copy.deepcopy(batch))
     if isinstance(result, torch.Tensor):
         result = [result]
     values = [x for x in (result.values() if isinstance(result, dict) else result)]

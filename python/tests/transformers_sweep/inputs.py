@@ -5,6 +5,7 @@ import inspect
 import torch
 
 from .shrink import TEXT_TOKENS
+from .special_calls import call_of
 from .special_inputs import SPECIAL_INPUTS
 
 BATCH, TOKENS = 2, 13
@@ -37,7 +38,8 @@ def candidates(model):
 
 
 def arguments_of(model):
-    return set(inspect.signature(model.forward).parameters)
+    call = call_of(model)
+    return set(inspect.signature(getattr(call, "forward", call)).parameters)
 
 
 def padded(batch, side):

@@ -7,10 +7,10 @@ import re
 
 import torch
 import transformers
-from transformers import CONFIG_MAPPING, PreTrainedModel
+from transformers import CONFIG_MAPPING, PreTrainedModel, ViTConfig
 from transformers.models.auto import modeling_auto
 
-from .overrides import OVERRIDES
+from .overrides import OVERRIDES, VIT
 
 WIDTH, HEADS, HEAD_DIM, VOCABULARY = 64, 4, 16, 256
 # Special tokens keep an id below the text's, or get one above it.
@@ -48,8 +48,13 @@ LIMITS = {
 HEADS_TO_TRY = "SEQ_TO_SEQ_CAUSAL_LM", "SPEECH_SEQ_2_SEQ", "IMAGE_TEXT_TO_TEXT", "CAUSAL_LM"
 
 
-# These join any two models, and have no defaults.
-PAIRS = "encoder-decoder", "vision-encoder-decoder", "speech-encoder-decoder"
+# The first three join any two models, and the last one rejects its own defaults.
+WITHOUT_DEFAULTS = (
+    "encoder-decoder",
+    "vision-encoder-decoder",
+    "speech-encoder-decoder",
+    "gemma4_assistant",
+)
 
 
 class TooLarge(Exception):
@@ -58,8 +63,12 @@ class TooLarge(Exception):
 
 def tiny_config(model_type, **changes):
     cls = CONFIG_MAPPING[model_type]
-    fields = {} if model_type in PAIRS else _shrunk(cls().to_dict(), {})
-    return cls(**_merged(_overridden(fields, model_type), changes))
+    fields = {} if model_type in WITHOUT_DEFAULTS else _shrunk(cls().to_dict(), {})
+    config = cls(**_merged(_overridden(fields, model_type), changes))
+    if model_type == "gemma3n":
+        # Its image tower needs `timm`, and the config's validation takes no other.
+        vars(config)["vision_config"] = ViTConfig(**VIT, vocab_offset=VOCABULARY, rms_norm_eps=1e-6)
+    return config
 
 
 def tiny_model(cls, config, implementation, seed=0):
@@ -77,6 +86,9 @@ def tiny_model(cls, config, implementation, seed=0):
         model = cls._from_config(
             copy.deepcopy(config), attn_implementation=implementation, dtype=torch.float32
         )
+    if config.model_type == "rag":
+        # Its config does not pass the implementation on to its two models.
+        model.set_attn_implementation(implementation)
     # The usual start has flat attention and closed gates, which would hide a fault.
     with torch.no_grad():
         for parameter in model.parameters():
@@ -87,8 +99,9 @@ def tiny_model(cls, config, implementation, seed=0):
             elif parameter.is_floating_point():
                 parameter += torch.empty_like(parameter).uniform_(0.1, 0.3)
         for name, buffer in model.named_buffers():
-            # The codebook of an audio codec starts as zeros, which would make all tokens alike.
-            if name.endswith("embed_sum"):
+            # An audio codec's codebook and a weather model's mesh start as zeros, which would make
+            # all tokens alike.
+            if name.endswith(("embed_sum", "mesh_spatial_features")):
                 buffer.normal_()
     return model.eval()
 
@@ -131,7 +144,9 @@ def is_also_a_decoder(model_type):
 def _shrunk(fields, special_tokens):
     small = {}
     for name, value in fields.items():
-        if isinstance(value, dict) and name.endswith(("config", "coder", "_args", "backbone")):
+        if isinstance(value, dict) and name.endswith(
+            ("config", "coder", "_args", "backbone", "generator")
+        ):
             small[name] = _overridden(_shrunk(value, special_tokens), value.get("model_type"))
         elif re.search(r"token\w*_(id|ids|index)$|(?<!per)_token$", str(name)):
             small[name] = _each(value, lambda id: _token(id, special_tokens))

@@ -43,6 +43,63 @@ def frames(config, count):
     return {"pixel_values_videos": torch.randn(2, count, 3, side, side)}
 
 
+def weather(config):
+    """The 42 nodes of the mesh are 3 blocks of 16. A block has its neighbours' keys too."""
+    queries = torch.arange(48).view(3, 1, 16, 1)
+    keys = queries[:, :, :1] + torch.arange(-16, 32)
+    is_near = ((queries - keys).abs() < 16) & ((queries + keys) % 3 != 1)
+    spatial = config.num_node_spatial_features
+    return {
+        "grid_features": torch.randn(2, config.num_grid_input_channels - spatial, 3, 4),
+        "global_features": torch.randn(2, config.num_mesh_input_channels - spatial),
+        "noise": torch.randn(2, config.noise_channels),
+        "attention_mask": is_near & (queries < 42) & (keys >= 0) & (keys < 42),
+    }
+
+
+def proteins(config):
+    """Two chains in each row, and three atoms in each residue."""
+    index = torch.arange(7).repeat(2, 1)
+    chain, residue = (index > 2).long(), index.repeat_interleave(3, 1)
+    return {
+        "input_ids": tokens(7) - 105,
+        "real_tokens": lengths(7, 5).bool(),
+        "token_index": index,
+        "residue_index": index,
+        "asym_id": chain,
+        "entity_id": chain,
+        "sym_id": torch.zeros_like(index),
+        "mol_type": torch.zeros_like(index),
+        "res_type": tokens(7) % config.num_res_types,
+        "token_bonds": torch.zeros(2, 7, 7, 1),
+        "distogram_atom_idx": 3 * index,
+        "atoms": {
+            "ref_pos": torch.randn(2, 21, 3),
+            "ref_charge": torch.zeros(2, 21),
+            "atom_attention_mask": lengths(21, 15).bool(),
+            "ref_element": tokens(21) - 110,
+            "ref_atom_name_chars": tokens(84).view(2, 21, 4) - 110,
+            "ref_space_uid": residue,
+            "atom_to_token": residue,
+        },
+    }
+
+
+def clicked_video(side):
+    return {"video": torch.randn(3, 3, side, side), "point": torch.rand(1, 1, 1, 2) * side}
+
+
+def padded_video():
+    return {
+        "pixel_values_videos": torch.randn(2, 4, 3, 64, 64),
+        "padding_mask_videos": lengths(4, 3),
+    }
+
+
+def padded_audio():
+    return {"input_values": torch.randn(2, 1, 7680), "padding_mask": lengths(7680, 5760)}
+
+
 # Each takes the model's config.
 SPECIAL_INPUTS = {
     "mllama": lambda c: tiles(c.vision_config) | {"input_ids": tokens(13)},
@@ -161,7 +218,7 @@ SPECIAL_INPUTS = {
         "image_features": torch.randn(2, 16, 128),
         "pooled_patches_idx": torch.arange(32).view(8, 4),
     },
-    "nemo_speechlm": lambda c: {"input_ids": tokens(13)},
+    "gemma3n nemo_speechlm": lambda c: {"input_ids": tokens(13)},
     "t5gemma2_decoder": lambda c: {
         "input_ids": tokens(13),
         "encoder_hidden_states": torch.randn(2, 9, 64),
@@ -170,7 +227,7 @@ SPECIAL_INPUTS = {
         "pixel_values": image(c),
         "patch_embeds": torch.randn(2, 64, 4, 4),
     },
-    "gemma4_unified_assistant": lambda c: {
+    "gemma4_assistant gemma4_unified_assistant": lambda c: {
         "inputs_embeds": torch.randn(2, 1, 128),
         "position_ids": torch.tensor([[9], [9]]),
         "attention_mask": lengths(9, 9),
@@ -203,7 +260,7 @@ SPECIAL_INPUTS = {
         "past_values_padding": 1 - lengths(128, 128),
         "freq": torch.zeros(2, 1, dtype=torch.long),
     },
-    "lightglue": lambda c: {"pixel_values": torch.rand(1, 2, 3, 64, 64)},
+    "efficientloftr lightglue": lambda c: {"pixel_values": torch.rand(1, 2, 3, 64, 64)},
     "oneformer": lambda c: {
         "pixel_values": torch.randn(2, 3, 64, 64),
         "task_inputs": tokens(c.task_seq_len),
@@ -235,4 +292,66 @@ SPECIAL_INPUTS = {
         "time_step": torch.tensor(0.5),
         "apply_cfg": False,
     },
+    "blt_local_decoder": lambda c: {
+        "inputs_embeds": torch.randn(2, 13, 64),
+        "patch_embeds": torch.randn(2, 5, c.hidden_size_global),
+    },
+    "blt_local_encoder": lambda c: {
+        "inputs_embeds": torch.randn(2, 13, 64),
+        "patch_ids": torch.arange(13).repeat(2, 1) // 3,
+        "num_patches": 5,
+    },
+    "depth_pro": lambda c: {"pixel_values": torch.randn(1, 3, 128, 128)},
+    "dots3_note_audio_encoder": lambda c: {
+        "input_features": torch.randn(2, c.feature_size, 64),
+        "chunk_sample_lengths": torch.tensor([64, 40]) * c.hop_length,
+    },
+    "emu3_vqgan": lambda c: {
+        "pixel_values": torch.randn(1, 3, 8, 8),
+        "codes": tokens(8).view(1, 4, 4),
+    },
+    "inkling2_vision": lambda c: {
+        "pixel_values": torch.randn(6, 2 * c.patch_size, 2 * c.patch_size, 3),
+        "image_grid_thw": torch.tensor([[1, 2, 2], [1, 1, 2]]),
+    },
+    "jev": lambda c: {
+        "input_ids": tokens(13)[:1],
+        "marks": torch.tensor([[5, 9, 13]]),
+        "num_options": torch.tensor([[2, 2, 2]]),
+        "question_type_ids": torch.tensor([[0, 1, 2]]),
+    },
+    "liquid_codec_decoder": lambda c: {
+        "latents": torch.randn(2, c.num_codebooks * c.codebook_dim, 5)
+    },
+    "mimi_decoder": lambda c: {"latents": torch.randn(2, 64, 5)},
+    "pocket_tts_audio_tokenizer_decoder": lambda c: {"latents": torch.randn(2, 64, 1)},
+    "qwen2_5_omni_token2wav": lambda c: {
+        "code": tokens(6),
+        "conditioning": torch.randn(2, c.dit_config.enc_emb_dim),
+        "reference_mel": torch.randn(2, 20, c.dit_config.mel_dim),
+        "num_steps": 2,
+    },
+    "rag": lambda c: {
+        "context_input_ids": tokens(26).view(4, 13),
+        "context_attention_mask": lengths(13, 9, 11, 13),
+        "doc_scores": torch.randn(2, 2),
+        "decoder_input_ids": tokens(7),
+    },
+    "edgetam_video sam2_video sam3_tracker_video": lambda c: clicked_video(c.image_size),
+    "sam3_video": lambda c: {"video": torch.randn(2, 3, 56, 56), "phrase": tokens(5)[:1]},
+    "weathernext2": weather,
+    "esmfold2": proteins,
+    "xcodec": lambda c: {"input_values": torch.randn(2, 1, 2560)},
+    "omdet-turbo": lambda c: {
+        "pixel_values": torch.randn(2, 3, c.image_size, c.image_size),
+        "classes_input_ids": tokens(5),
+        "classes_attention_mask": lengths(5, 5),
+        "tasks_input_ids": tokens(7),
+        "tasks_attention_mask": lengths(7, 5),
+        "classes_structure": torch.tensor([1, 1]),
+    },
+    "pe_video_encoder": lambda c: padded_video(),
+    "pe_video": lambda c: padded_video() | {"input_ids": tokens(13)},
+    "pe_audio_video_encoder": lambda c: padded_video() | padded_audio(),
+    "pe_audio_video": lambda c: padded_video() | padded_audio() | {"input_ids": tokens(13)},
 }
