@@ -56,7 +56,10 @@ def post_init(original: Any, model: Any) -> None:
     _keep_sparse_masks(model)
     if not _is_ours(model):
         return
-    if _has_its_own_attention(model):
+    if model.config.model_type == "rag":
+        # Its config does not hand the setting down to its two models.
+        model.set_attn_implementation(NAME)
+    elif _has_its_own_attention(model):
         # Not an error yet: this may become a part of a model whose other parts we do serve.
         model.register_forward_pre_hook(_refuse_call)
     else:

@@ -86,8 +86,8 @@ def tiny_model(cls, config, implementation, seed=0):
         model = cls._from_config(
             copy.deepcopy(config), attn_implementation=implementation, dtype=torch.float32
         )
-    if config.model_type == "rag":
-        # Its config does not pass the implementation on to its two models.
+    if config.model_type == "rag" and implementation != "hip_attention":
+        # Its config does not pass the library's own implementations on to its two models.
         model.set_attn_implementation(implementation)
     # The usual start has flat attention and closed gates, which would hide a fault.
     with torch.no_grad():
