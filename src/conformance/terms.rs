@@ -8,8 +8,11 @@ use ndarray::{Array1, Array2, ArrayView2, Axis, Zip};
 use super::precision::epsilon;
 use super::weights::Weights;
 use super::{Call, Inputs, Results};
-use crate::Result;
 use crate::reference::{Head, Softmax};
+use crate::{DType, Result};
+
+/// Kernels scale a weight of 1 to at least 2^13, and gfx90a takes what is under 2^-14 for zero.
+const LEAST_FP16_WEIGHT: f64 = 1.0 / (1 << 27) as f64;
 
 /// The absolute terms of a call, and the weights of each of its heads.
 pub(super) struct Terms {
@@ -25,9 +28,9 @@ pub(super) struct HeadWeights {
     pub ds: Weights,
 }
 
-/// `fp32_share` is the weight of terms that every backend sums in fp32: the precision of fp32
-/// relative to that of the dtype.
-pub(super) fn absolute_terms(call: &Call, fp32_share: f64) -> Result<Terms> {
+/// `tolerance` is the error that an element may have, as a share of its terms. `fp32_share` is the
+/// weight of terms that every backend sums in fp32: the tolerance of fp32 over this one.
+pub(super) fn absolute_terms(call: &Call, tolerance: f64, fp32_share: f64) -> Result<Terms> {
     let Inputs { dtype, q, k, v, dout } = &call.inputs;
     let (reference, scale) = (call.reference()?, call.exact_scale().abs());
     let mut sums = Results::of(reference.empty_output(), reference.zero_gradients());
@@ -74,6 +77,8 @@ pub(super) fn absolute_terms(call: &Call, fp32_share: f64) -> Result<Terms> {
         let dq_delta = Zip::from(&delta).and(&correction).map_collect(|&a, &b| a.max(b));
         let corrected_ds = (&dp + column(dq_delta + estimate_error + &dlse)) * capped_p;
         let dlogits = (dp + column(delta + dlse)) * &p;
+        let may_vanish = |p| *dtype == DType::F16 && p < LEAST_FP16_WEIGHT;
+        let p = p.mapv_into(|p| if may_vanish(p) { p / tolerance } else { p });
         let (ds, p) = (&dlogits * slopes, p * dropout);
         sums.out.slice_mut(own).assign(&product(p.view(), &v));
         sums.dq.slice_mut(own).assign(&product(corrected_ds.view(), &k));

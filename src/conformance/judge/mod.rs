@@ -67,7 +67,8 @@ impl Limits {
     pub fn judge(&self, call: &Call, got: &Results) -> Result<Verdict> {
         let dtype = call.inputs.dtype;
         let exact = call.exact()?;
-        let terms = absolute_terms(call, FP32_LIMIT / element_tolerance(dtype))?;
+        let tolerance = element_tolerance(dtype);
+        let terms = absolute_terms(call, tolerance, FP32_LIMIT / tolerance)?;
         let weights: usize = terms.heads.iter().map(|head| head.p.count).sum();
 
         let (mut measurements, mut faults) = (Vec::new(), Vec::new());
