@@ -69,19 +69,18 @@ fn the_patches_of_a_shared_bias_pass_over_short_sequences() {
     rerun::simulating("gfx90a", |_| {
         let stream = &Stream::new(&Device::open(DeviceId::Hip(0)).unwrap()).unwrap();
         for bias_shape in BIAS_SHAPES {
-            let work = |lengths: &[usize]| {
-                let before = simulator::global_accesses();
-                with_shared_bias(lengths, bias_shape).run(stream).unwrap();
-                simulator::global_accesses() - before
+            // One sequence of `n` tokens, amid `n` sequences of one.
+            let work = |n: usize| {
+                let (before, short) = (simulator::global_accesses(), vec![1; n / 2]);
+                let lengths = [&short[..], &[n], &short].concat();
+                with_shared_bias(&lengths, bias_shape).run(stream).unwrap();
+                (simulator::global_accesses() - before) as f64
             };
-            let (short, long) = (&[1; 50][..], &[4096][..]);
-            let (together, apart) =
-                (work(&[short, long, short].concat()), work(long) + 2 * work(short));
-            assert!(
-                10 * together <= 11 * apart,
-                "{together} and {apart} for {:?}",
-                bias_shape(4096)
-            );
+            // Every block finds its sequences by a binary search.
+            let allowed = |n: usize| n as f64 * f64::from(n.ilog2());
+            let growth = work(1024) / work(128);
+            let limit = allowed(1024) / allowed(128);
+            assert!(growth <= limit, "{growth} times the work for {:?}", bias_shape(1024));
         }
     });
 }
