@@ -89,7 +89,8 @@ def among_padding(
     counts_padding, counts_real = starts[-1] == real.numel(), starts[-1] == real.sum()
     places = torch.where(counts_padding, _tokens(q), real.flatten().cumsum(0).view(rows) - 1)
     # Lengths that count neither belong to another part of the model.
-    sequences = torch.searchsorted(starts, places, right=True) * (counts_padding | counts_real)
+    counts_either: Tensor = counts_padding | counts_real
+    sequences = torch.searchsorted(starts, places, right=True) * counts_either
     return sequences[:, None, :, None] == sequences[:, None, None]
 
 
