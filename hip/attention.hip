@@ -1,9 +1,9 @@
 // The kernels for training: the plain ones, or with FLASH_GENERAL the general ones.
 // src/gpu/table/units.rs lists them.
 
-#include "backward_bias.h"
-#include "backward_key_value.h"
-#include "backward_query.h"
+#include "backward/dbias.h"
+#include "backward/dkv.h"
+#include "backward/dq.h"
 #include "entry.h"
 #include "forward.h"
 

@@ -1,6 +1,6 @@
 // The forward pass over a cache.
 
-#include "decode.h"
+#include "decode/kernel.h"
 #include "entry.h"
 
 namespace flash {

@@ -1,7 +1,7 @@
 // Declares the attention kernels of a unit, for its FLASH_DTYPE and FLASH_HEAD_DIM.
 #pragma once
 
-#include "work.h"
+#include "block/work.h"
 
 // The second macro expands its arguments before the first pastes them.
 #define PASTE_SYMBOL(pass, dtype, head_dim, suffix) flash_##pass##_##dtype##_d##head_dim##suffix

@@ -1,13 +1,13 @@
 // The forward pass. A wave owns queries, and keys and values stream past.
 #pragma once
 
-#include "dropout.h"
-#include "fp8.h"
-#include "logits.h"
-#include "scale_sign.h"
-#include "sink.h"
-#include "softmax.h"
-#include "unused.h"
+#include "block/unused_rows.h"
+#include "scores/dropout.h"
+#include "scores/logits.h"
+#include "scores/scale_sign.h"
+#include "scores/sink.h"
+#include "scores/softmax.h"
+#include "tile/fp8.h"
 
 namespace flash {
 

@@ -1,4 +1,4 @@
-//! The random bits of dropout. `hip/philox.h` computes the same.
+//! The random bits of dropout. `hip/scores/philox.h` computes the same.
 //!
 //! The generator is Philox4x32 with 7 rounds (Salmon et al., "Parallel random numbers: as easy as
 //! 1, 2, 3", 2011). Its key is the seed, and its counter is a position.

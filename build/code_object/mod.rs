@@ -20,7 +20,7 @@ pub struct Kernel {
     /// PTX has none yet.
     pub registers: Option<Registers>,
     pub lds_bytes: u32,
-    /// These two are from the kernel's `Geometry`; see `hip/params.h`.
+    /// These two are from the kernel's `Geometry`; see `hip/base/params.h`.
     pub rows_per_block: u32,
     pub slices: u32,
 }

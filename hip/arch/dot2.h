@@ -2,10 +2,10 @@
 // keeps their subnormals.
 #pragma once
 
-#include <arch/amdgcn.h>
+#include <arch/isa/amdgcn.h>
 
-#include "arch/pairs.h"
-#include "arch/register_tiles.h"
+#include "arch/mma/vector_products.h"
+#include "arch/packing/pairs.h"
 
 namespace flash {
 

@@ -1,10 +1,10 @@
 // fp32 on AMD chips without MFMA. WMMA has no such inputs.
 #pragma once
 
-#include <arch/amdgcn.h>
+#include <arch/isa/amdgcn.h>
 
-#include "arch/register_tiles.h"
-#include "arch/singles.h"
+#include "arch/mma/vector_products.h"
+#include "arch/packing/singles.h"
 
 namespace flash {
 

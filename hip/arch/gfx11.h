@@ -4,11 +4,11 @@
 // must hold the whole of A and B, which makes an operand twice the size of its packed form.
 #pragma once
 
-#include <arch/amdgcn.h>
+#include <arch/isa/amdgcn.h>
 
-#include "arch/policy.h"
-#include "arch/rdna.h"
-#include "arch/staged_tile.h"
+#include "arch/lds/staged_tile.h"
+#include "arch/mma/wmma.h"
+#include "base/policy.h"
 
 namespace flash {
 

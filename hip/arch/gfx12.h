@@ -1,7 +1,7 @@
 // RDNA 4 in 16 bits: WMMA 16x16x16.
 #pragma once
 
-#include "arch/rdna4.h"
+#include "arch/mma/wmma_rdna4.h"
 
 namespace flash {
 

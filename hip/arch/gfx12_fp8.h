@@ -1,8 +1,8 @@
 // fp8 on RDNA 4: WMMA 16x16x16, in the OCP encoding.
 #pragma once
 
-#include "arch/quads.h"
-#include "arch/rdna4.h"
+#include "arch/mma/wmma_rdna4.h"
+#include "arch/packing/quads.h"
 
 namespace flash {
 

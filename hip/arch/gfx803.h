@@ -4,11 +4,11 @@
 // subnormals count as zero, which is how clang builds for this chip.
 #pragma once
 
-#include <arch/amdgcn.h>
+#include <arch/isa/amdgcn.h>
 
-#include "arch/pairs.h"
-#include "arch/register_tiles.h"
-#include "arch/singles.h"
+#include "arch/mma/vector_products.h"
+#include "arch/packing/pairs.h"
+#include "arch/packing/singles.h"
 
 namespace flash {
 

@@ -1,7 +1,7 @@
 // CDNA 2 (MI210, MI250, MI250X).
 #pragma once
 
-#include "arch/mfma_32x32x8.h"
+#include "arch/mma/mfma_32x32x8.h"
 
 namespace flash {
 

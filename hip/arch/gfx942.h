@@ -1,7 +1,7 @@
 // CDNA 3 (MI300A, MI300X, MI325X).
 #pragma once
 
-#include "arch/mfma_32x32x8.h"
+#include "arch/mma/mfma_32x32x8.h"
 
 namespace flash {
 

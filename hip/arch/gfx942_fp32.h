@@ -1,7 +1,7 @@
 // fp32 on CDNA 3 and 4.
 #pragma once
 
-#include "arch/mfma_fp32.h"
+#include "arch/mma/mfma_fp32.h"
 
 namespace flash {
 

@@ -1,7 +1,7 @@
 // fp8 on CDNA 3: MFMA 32x32x16, in the FNUZ encoding.
 #pragma once
 
-#include "arch/mfma_fp8.h"
+#include "arch/mma/mfma_fp8.h"
 
 namespace flash {
 

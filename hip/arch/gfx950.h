@@ -1,9 +1,9 @@
 // CDNA 4 (MI350X, MI355X): MFMA 32x32x16, 160 KB of LDS with direct loads and transposing reads.
 #pragma once
 
-#include "arch/direct_tile.h"
-#include "arch/mfma.h"
-#include "arch/policy.h"
+#include "arch/lds/direct_tile.h"
+#include "arch/mma/mfma.h"
+#include "base/policy.h"
 
 namespace flash {
 
@@ -12,7 +12,7 @@ struct Arch : Mfma {
   static constexpr bool kFlushesSubnormals = false;
 
   template <class C, Reading>
-  using StreamedTile = DirectTile<C>;
+  using StreamedTile = DirectTile<Mfma, C>;
 
   using Mfma::add;
   using Mfma::round;

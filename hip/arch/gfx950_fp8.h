@@ -1,7 +1,7 @@
 // fp8 on CDNA 4, in the OCP encoding. Only MFMA 32x32x64 has twice the rate of 16 bits here.
 #pragma once
 
-#include "arch/mfma_fp8.h"
+#include "arch/mma/mfma_fp8.h"
 
 namespace flash {
 

@@ -4,10 +4,10 @@
 // instructions across, so that its share of a row is a whole chunk.
 #pragma once
 
-#include <arch/ptx.h>
+#include <arch/isa/ptx.h>
 
-#include "arch/async_tile.h"
-#include "arch/policy.h"
+#include "arch/lds/async_tile.h"
+#include "base/policy.h"
 
 namespace flash {
 

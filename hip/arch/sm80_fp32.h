@@ -1,10 +1,10 @@
 // fp32 on NVIDIA. The tensor cores would round it to 10 bits of mantissa.
 #pragma once
 
-#include <arch/ptx.h>
+#include <arch/isa/ptx.h>
 
-#include "arch/register_tiles.h"
-#include "arch/singles.h"
+#include "arch/mma/vector_products.h"
+#include "arch/packing/singles.h"
 
 namespace flash {
 

@@ -1,5 +1,5 @@
 //! The arguments of the kernels that use a cache. Each struct mirrors its namesake in
-//! `hip/cache_params.h`, field for field.
+//! `hip/base/cache_params.h`, field for field.
 
 use std::mem::offset_of;
 

@@ -11,7 +11,7 @@ use crate::Result;
 use crate::problem::log2_factor;
 use crate::problem::merge::{MAX_PARTS, Merger};
 
-/// This and [`MergeParams`] mirror their namesakes in `hip/merge.hip`, field for field.
+/// This and [`MergeParams`] mirror their namesakes in `hip/utility/merge.hip`, field for field.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 struct MergePart {

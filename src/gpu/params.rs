@@ -1,4 +1,4 @@
-//! Kernel arguments. Each struct mirrors its namesake in `hip/params.h`, field for field.
+//! Kernel arguments. Each struct mirrors its namesake in `hip/base/params.h`, field for field.
 
 use std::mem::offset_of;
 

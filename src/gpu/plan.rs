@@ -48,7 +48,7 @@ pub(crate) unsafe fn run(
     })
 }
 
-/// The tiles of `rows` that the blocks of `kernel` own, as `hip/sequence.h` numbers them.
+/// The tiles of `rows` that the blocks of `kernel` own, as `hip/block/sequence.h` numbers them.
 pub(super) fn tile_count(problem: &Problem, rows: usize, kernel: Kernel) -> usize {
     let (sequences, block_rows) = (problem.sequences, kernel.info.rows_per_block as usize);
     match sequences.queries.starts {
@@ -167,7 +167,7 @@ impl<'a> Plan<'a> {
         self.add_launch(kernel, dbias, blocks(patch_keys))
     }
 
-    /// Adds a launch whose blocks own the rows of `result`, as `hip/work.h` deals them out.
+    /// Adds a launch whose blocks own the rows of `result`, as `hip/block/work.h` deals them out.
     fn add_launch_owning(&mut self, kernel: Kernel, result: &Strided) -> Result<()> {
         let [batch, rows, heads, _] = result.shape;
         let tiles = tile_count(self.problem, rows, kernel);

@@ -110,7 +110,7 @@ impl Unit {
             Self::Attention { .. } => "attention.hip".into(),
             Self::Decode { .. } => "decode.hip".into(),
             Self::Fp8 { .. } => "forward_fp8.hip".into(),
-            Self::Utility(utility) => format!("{}.hip", utility.name()),
+            Self::Utility(utility) => format!("utility/{}.hip", utility.name()),
         }
     }
 

@@ -5,7 +5,7 @@
 #include <cmath>
 #include <cstring>
 
-#include "basics.h"
+#include "base/basics.h"
 #include "hooks.h"
 
 namespace sim {

@@ -1,7 +1,7 @@
 // Kernels with one mistake each. With `broken` at 0 each is correct, and writes what the test
 // expects.
 
-#include "config.h"
+#include "tile/config.h"
 
 namespace flash {
 

@@ -1,0 +1,65 @@
+// The lane layout of the 32x32 MFMA instructions.
+//
+// Owned rows are the B operand, so lanes l and l + 32 share owned row l, and a product's result
+// is the next product's operand as it stands.
+#pragma once
+
+#include <arch/isa/amdgcn.h>
+
+#include "arch/packing/pairs.h"
+#include "base/policy.h"
+
+namespace flash {
+
+struct Mfma : Pairs {
+  static constexpr int kWaveSize = 64;
+  static constexpr int kRounds = 1;
+  static constexpr int kMatrixRows = 32;
+  static constexpr int kMatrixColumns = 32;
+  static constexpr int kLanesPerRow = 2;
+  static constexpr int kLanesBetweenRows = 1;
+
+  using Accumulator = f32x16;
+  using Operand = Chunk;
+  using Fragment = Chunk;
+
+  static FLASH_INLINE int lane() { return thread_index() % kWaveSize; }
+  static FLASH_INLINE int first_row() { return lane() % 32; }
+  static FLASH_INLINE int chunk_in_strip() { return lane() / 32; }
+
+  // Result e of a lane comes from row 8 * (e / 4) + 4 * (lane / 32) + e % 4 of A. With bits 2 and
+  // 3 of A's rows swapped, it is column 16 * (e / 8) + 8 * (lane / 32) + e % 8: whole chunks.
+  static constexpr int row_of_a(int column) {
+    return (column & ~12) | (column & 4) << 1 | (column & 8) >> 1;
+  }
+
+  static FLASH_INLINE Operand operand(const Chunk* rows) { return rows[0]; }
+
+  static FLASH_INLINE Fragment read_fragment(Lds origin, auto row_offset) {
+    return lds_load<Chunk>(origin + (row_offset(lane() % 32) + lane() / 32 * kChunkBytes));
+  }
+
+  static FLASH_INLINE Operand as_accumulator(Operand x) { return in_accumulation_registers(x); }
+
+  // Left to the compiler, what overflows the 256 vector registers would be copied back each trip.
+  static constexpr Home backward_home(int head_dim, bool general) {
+    return head_dim == 128 && !general ? Home::kAccumulators : Home::kOperands;
+  }
+
+  static FLASH_INLINE Accumulator in_chunks(Accumulator sums) { return sums; }
+
+  using Pairs::add;
+
+  // The dot product treats subnormals as the matrix cores do.
+  static FLASH_INLINE float add(fp16, u32 pair, float sum) {
+    constexpr u32 kOnes = 0x3c003c00;
+    return __builtin_amdgcn_fdot2(bit_cast<f16x2>(pair), bit_cast<f16x2>(kOnes), sum, false);
+  }
+
+  template <class Combine>
+  static FLASH_INLINE float across_row(float value, Combine combine) {
+    return combine(value, shuffle_xor(value, 32));
+  }
+};
+
+}  // namespace flash

@@ -1,0 +1,58 @@
+// What CDNA 2 and 3 share: MFMA 32x32x8, 64 KB of LDS, 512 registers a lane.
+#pragma once
+
+#include "arch/lds/staged_tile.h"
+#include "arch/mma/mfma.h"
+#include "base/policy.h"
+
+namespace flash {
+
+struct Mfma32x32x8 : Mfma {
+  static FLASH_INLINE float fusing_one() { return MixedPairs::fusing_one(); }
+
+  template <class C, Reading kReading>
+  using StreamedTile = StagedTile<Mfma32x32x8, C, kReading>;
+
+  // Two instructions, each over half of every lane's chunk.
+  template <class T>
+  static FLASH_INLINE Accumulator multiply_add(T, Operand owned, Fragment streamed,
+                                               Accumulator sums) {
+    FLASH_FOR(half, 2) {
+      const u32x2 a = {streamed[2 * half], streamed[2 * half + 1]};
+      const u32x2 b = {owned[2 * half], owned[2 * half + 1]};
+      if constexpr (kSame<T, fp16>) {
+        sums = __builtin_amdgcn_mfma_f32_32x32x8f16(bit_cast<f16x4>(a), bit_cast<f16x4>(b), sums, 0,
+                                                    0, 0);
+      } else {
+        sums = __builtin_amdgcn_mfma_f32_32x32x8bf16_1k(bit_cast<i16x4>(a), bit_cast<i16x4>(b),
+                                                        sums, 0, 0, 0);
+      }
+    }
+    return sums;
+  }
+
+  static constexpr Policy policy(Pass pass, int head_dim, bool general) {
+    if (pass == Pass::kDecode) {
+      return {.waves = 4,
+              .tile_rows = head_dim <= 64 ? 64 : 32,
+              .step_rows = 32,
+              .buffers = 1,
+              .waves_per_simd = head_dim <= 128 ? 2 : 1};
+    }
+    if (pass == Pass::kForward) {
+      if (head_dim <= 64) return {.waves = 4, .tile_rows = 64, .buffers = 1, .waves_per_simd = 2};
+      if (head_dim == 128) return {.waves = 8, .tile_rows = 64, .buffers = 1, .waves_per_simd = 2};
+      return {.waves = 4, .tile_rows = 32, .buffers = 1, .waves_per_simd = 1};
+    }
+    if (head_dim <= 64) return {.waves = 4, .tile_rows = 32, .buffers = 1, .waves_per_simd = 2};
+    return {.waves = 4,
+            .tile_rows = 32,
+            .buffers = head_dim == 128 && pass == Pass::kQuery ? 2 : 1,
+            .slices = head_dim / 128,
+            .first_input = backward_home(head_dim, general),
+            .second_input = backward_home(head_dim, general),
+            .waves_per_simd = 1};
+  }
+};
+
+}  // namespace flash

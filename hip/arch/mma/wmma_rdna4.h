@@ -1,0 +1,22 @@
+// What the 16-bit and fp8 kernels of RDNA 4 share: waves of 32, 64 KB of LDS, 256 registers a lane.
+#pragma once
+
+#include "arch/mma/layout_16x16.h"
+#include "arch/mma/wmma.h"
+
+namespace flash {
+
+struct Rdna4 : SixteenRows<Rdna> {
+  static constexpr int kDies = 1;
+
+  using Accumulator = f32x8;
+
+  using Rdna::round;
+
+  // Without the hint, the compiler converts each half a second time for `add`.
+  static FLASH_INLINE u32 round(fp16, float first, float second) {
+    return materialised(f16_pair(first, second));
+  }
+};
+
+}  // namespace flash

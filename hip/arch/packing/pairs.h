@@ -1,0 +1,57 @@
+// Arithmetic on pairs of 16-bit elements on AMD chips. gfx950 replaces the rounding to bf16.
+#pragma once
+
+#include <arch/isa/amdgcn.h>
+
+namespace flash {
+
+// The first elements of two pairs, and their second elements.
+FLASH_INLINE u32 firsts(u32 a, u32 b) { return __builtin_amdgcn_perm(b, a, 0x05040100); }
+FLASH_INLINE u32 seconds(u32 a, u32 b) { return __builtin_amdgcn_perm(b, a, 0x07060302); }
+
+struct Pairs {
+  static FLASH_INLINE float widen(fp16, u32 pair, int index) { return f16_of_pair(pair, index); }
+  static FLASH_INLINE float widen(bf16, u32 pair, int index) { return bf16_of_pair(pair, index); }
+
+  // To nearest even. A NaN survives if its low 16 bits are clear, as they are in one that
+  // arithmetic made or a 16-bit input brought.
+  static FLASH_INLINE u32 round(fp16, float first, float second) { return f16_pair(first, second); }
+  static FLASH_INLINE u32 round(bf16, float first, float second) {
+    const auto carried = [](u32 bits) { return bits + 0x7fff + (bits >> 16 & 1); };
+    return seconds(carried(bit_cast<u32>(first)), carried(bit_cast<u32>(second)));
+  }
+
+  // Adds both elements to `sum`.
+  template <class T>
+  static FLASH_INLINE float add(T type, u32 pair, float sum) {
+    return sum + widen(type, pair, 0) + widen(type, pair, 1);
+  }
+
+  // A pair from one column of two rows.
+  static FLASH_INLINE u32 word_down(const Chunk* rows, int column) {
+    const u32 upper = rows[0][column / 2], lower = rows[1][column / 2];
+    return column % 2 == 0 ? firsts(upper, lower) : seconds(upper, lower);
+  }
+
+  // Adds the products of the first elements and of the second to `sum`.
+  template <class T>
+  static FLASH_INLINE float multiply_add(T type, u32 a, u32 b, float sum) {
+    FLASH_FOR(i, 2) sum = fma(widen(type, a, i), widen(type, b, i), sum);
+    return sum;
+  }
+};
+
+// For chips whose v_fma_mix widens or rounds an fp16 on the way. The compiler takes it only where
+// there is something to multiply by, so this brings a 1 that it cannot see.
+struct MixedPairs : Pairs {
+  static FLASH_INLINE float fusing_one() { return hidden_scalar(1.0f); }
+
+  using Pairs::add;
+
+  static FLASH_INLINE float add(fp16 type, u32 pair, float sum) {
+    FLASH_FOR(i, 2) sum = fma(widen(type, pair, i), fusing_one(), sum);
+    return sum;
+  }
+};
+
+}  // namespace flash

@@ -1,0 +1,222 @@
+// The gradient of the bias, which is dS summed over the axes that the bias is broadcast along.
+//
+// A block owns a patch of the gradient, keeps it in registers, and computes dS again for every
+// sequence, head and row that adds to it. So the sum has one order, and needs no workspace.
+#pragma once
+
+#include "backward/delta.h"
+#include "scores/scale_sign.h"
+
+namespace flash {
+
+// The indices along one axis that add to a block's patch.
+struct Summed {
+  u32 begin, end;
+
+  FLASH_INLINE Summed(bool is_broadcast, u32 own, u32 count)
+      : begin(own), end(is_broadcast ? count : own + 1) {}
+};
+
+// The first packed sequence from `index` on that may have more than `rows` rows.
+//
+// Sequences that end within `rows` of where this one starts are all too short, and a binary search
+// passes over them. Otherwise each patch of one long sequence would look at each of many short
+// ones, in quadratic time. The result is at least `index`, even if the starts are garbage.
+FLASH_INLINE u32 skip_short(const Params& p, const Side& side, u32 index, int rows) {
+  const int reach = detail::start_of(p, side, index) + rows;
+  if (detail::start_of(p, side, index + 1) > reach) return index;
+  for (u32 beyond = p.sequences + 1; beyond - index > 1;) {
+    const u32 middle = (index + beyond) / 2;
+    if (detail::start_of(p, side, middle) <= reach) {
+      index = middle;
+    } else {
+      beyond = middle;
+    }
+  }
+  return index;
+}
+
+// kBlockRows queries by p.patch_keys keys of one matrix of the gradient, as a few steps of scores.
+template <class C>
+class BiasPatch {
+  static constexpr int kSteps = kMostPatchKeys / C::kStepRows;
+  static_assert(kLeastPatchKeys % C::kStepRows == 0);
+  static constexpr int kPitch = (C::kStepRows + 1) * sizeof(float);
+
+ public:
+  static constexpr int kLdsBytes = C::kBlockRows * kPitch;
+
+  u32 sequence, head, tile;
+  int first_key;
+
+  FLASH_INLINE explicit BiasPatch(const Params& p) : p_(p) {
+    u32 index = block_index(p.grid);
+    const auto next = [&](u32 count) {
+      const u32 digit = uniform(index % count);
+      index = uniform(index / count);
+      return digit;
+    };
+    first_key = next(ceil_div(p.bias_keys, p.patch_keys)) * p.patch_keys;
+    tile = next(ceil_div(p.bias_queries, C::kBlockRows));
+    head = next(p.bias_heads);
+    sequence = index;
+  }
+
+  FLASH_INLINE Span keys() const {
+    return {first_key, sums_keys() ? p_.keys.rows : first_key + p_.patch_keys};
+  }
+
+  // The first sequence from `index` on that may reach the patch.
+  FLASH_INLINE u32 next_sequence(u32 index) const {
+    if (!is_packed(p_) || p_.bias_sequences > 1) return index;
+    return skip_short(p_, p_.keys, skip_short(p_, p_.queries, index, tile * C::kBlockRows),
+                      first_key);
+  }
+
+  // The tiles of a sequence's queries that lie in the patch, and that see any of its keys.
+  FLASH_INLINE Span tiles(const Sequence& of) const {
+    const Span seen = keys().within({0, of.keys.length});
+    const int diagonal = of.diagonal(p_), first_query = tile * C::kBlockRows;
+    const int end = p_.bias_queries == 1 ? of.queries.length : first_query + C::kBlockRows;
+    const Span seeing =
+        Span{seen.begin - diagonal - p_.right, seen.end - diagonal + p_.left}.within(
+            {first_query, min(end, of.queries.length)});
+    if (seen.is_empty() || seeing.is_empty()) return {0, 0};
+    return {seeing.begin / C::kBlockRows, (seeing.end - 1) / C::kBlockRows + 1};
+  }
+
+  // `first` is a multiple of kStepRows.
+  FLASH_INLINE void add(const Scores<C>& ds, int first) {
+    // With `n == step`, clang 16 indexes the array by `step`, and so moves it to scratch memory.
+    const u32 step_bit = sums_keys() ? 1 : 1 << (first - first_key) / C::kStepRows;
+    FLASH_FOR(n, kSteps) {
+      if (step_bit & 1 << n)
+        sums_[n].assign([&](int row, int i) { return sums_[n](row, i) + ds(row, i); });
+    }
+  }
+
+  // Goes through LDS, where any thread can sum along either axis and neighbours write neighbours.
+  FLASH_INLINE void store(Lds room) {
+    const int end = min(first_key + p_.patch_keys, p_.bias_keys);
+    for (int first = first_key; first < end; first += C::kStepRows) {
+      barrier();
+      write_step(sums_[0], room);
+      FLASH_FOR(n, kSteps - 1) sums_[n] = sums_[n + 1];
+      barrier();
+      store_step(room, first);
+    }
+  }
+
+ private:
+  FLASH_INLINE bool sums_keys() const { return p_.bias_keys == 1; }
+
+  static FLASH_INLINE void write_step(const Scores<C>& sums, Lds room) {
+    const Lds first =
+        room + (wave_index() * C::kWaveRows + C::row_in_wave(0)) * kPitch + column_of(0) * 4;
+    FLASH_FOR(row, C::kLaneRows) FLASH_FOR(i, sums.kValues) {
+      lds_store(first + (C::row_step(row) * kPitch + column_step(i) * 4), sums(row, i));
+    }
+  }
+
+  FLASH_INLINE void store_step(Lds room, int first) const {
+    const int first_query = tile * C::kBlockRows;
+    const int summed_rows = p_.bias_queries == 1 ? C::kBlockRows : 1;
+    const int summed_columns = sums_keys() ? C::kStepRows : 1;
+    const int column = thread_index() % C::kStepRows;
+    if (first + column >= p_.bias_keys) return;
+    const int rows = min(C::kBlockRows, p_.bias_queries - first_query);
+    for (int row = thread_index() / C::kStepRows; row < rows; row += C::kThreads / C::kStepRows) {
+      float sum = 0;
+#pragma unroll 1
+      for (int i = 0; i < summed_rows * summed_columns; ++i) {
+        const int down = sums_keys() ? i / C::kStepRows : i,
+                  across = sums_keys() ? i % C::kStepRows : 0;
+        sum += lds_load<float>(room + (row + down) * kPitch + (column + across) * 4);
+      }
+      store_element(p_.dbias.elements.address(sequence, head, first_query + row, first + column),
+                    sum);
+    }
+  }
+
+  FLASH_INLINE void store_element(u64 address, float value) const {
+    if (C::kIsFp32 || p_.dbias.is_f32) {
+      global_store(address, value);
+    } else if constexpr (!C::kIsFp32) {
+      global_store(address, u16(Arch::round(typename C::Element{}, plain_nan(value), 0)));
+    }
+  }
+
+  const Params& p_;
+  Scores<C> sums_[kSteps];
+};
+
+template <class C>
+using BiasMemory = BlockMemory<C, KeyStream<C, kByRows, kByRows>, BiasPatch<C>::kLdsBytes>;
+
+// Adds the dS of one tile of queries.
+template <class C>
+FLASH_INLINE void add_to_patch(const Params& p, const BiasMemory<C>& lds, const Work& work,
+                               BiasPatch<C>& patch) {
+  Mask<C> mask(p, work, C::kStepRows);
+  mask.narrow_to(patch.keys());
+  if (work.block_rows.is_empty() || mask.streamed.is_empty()) return;
+  // Other waves may still be reading the tiles of the last call.
+  barrier();
+
+  QueryRow<C> rows[C::kLaneRows];
+  float residuals[C::kLaneRows];
+  Input<C> lifted_dout = OwnedRows<C>(p.dout, work).load();
+  FLASH_FOR(row, C::kLaneRows) {
+    const OwnedValues<C> terms(p.row_terms, work, row);
+    rows[row] =
+        QueryRow<C>(p, work, row, terms.load(kDoutBound), terms.load(kEstimate), lifted_dout);
+    residuals[row] = terms.load(kResidual) * power_of_two(rows[row].lift) * p.kept_share;
+  }
+  const auto dout = lds.keep_second(lifted_dout);
+  const auto q = lds.keep_first(times_sign<C>(OwnedRows<C>(p.q, work).load(), p.scale_sign));
+
+  typename BiasMemory<C>::Stream stream(p, work, mask.streamed);
+  const Logits<C> logits(p, work);
+  const Dropout<C> dropout(p, work);
+
+  for_each_step(lds.stages, stream, mask, [&](Step step) {
+    Scores<C> scores, ds;
+    multiply_add(scores, q, stream.k.transposed(step));
+    logits.apply(scores, step);
+    mask.apply(scores, step.first);
+
+    const Kept<C> kept = dropout.draw(step);
+    const auto minus_estimate = [&](int row, int) { return -rows[row].estimate; };
+    ds.assign(minus_estimate);
+    multiply_add(ds, dout, stream.v.transposed(step));
+    kept.replace_dropped(ds, minus_estimate);
+    ds.assign([&](int row, int i) {
+      const float weight = rows[row].exponent.weight(scores(row, i), p.log2_factor);
+      return weight * (ds(row, i) - residuals[row]) * rows[row].ds_unit(p);
+    });
+    patch.add(ds, step.first);
+  });
+}
+
+template <class C>
+FLASH_INLINE void backward_bias(const Params& p) {
+  const BiasMemory<C> lds;
+  BiasPatch<C> patch(p);
+  const Summed sequences(p.bias_sequences == 1, patch.sequence, p.sequences);
+  const Summed heads(p.bias_heads == 1, patch.head, p.heads);
+  for (u32 index = sequences.begin; index < sequences.end; ++index) {
+    index = patch.next_sequence(index);
+    if (index == sequences.end) break;
+    const Sequence sequence = sequence_at(p, index);
+    const Span tiles = patch.tiles(sequence);
+    if (tiles.is_empty()) continue;
+    for (u32 head = heads.begin; head < heads.end; ++head) {
+      for (int tile = tiles.begin; tile < tiles.end; ++tile) {
+        add_to_patch<C>(p, lds, work_on<C>(p, sequence, head, tile), patch);
+      }
+    }
+  }
+  patch.store(lds.stages);
+}
+
+}  // namespace flash

@@ -1,0 +1,72 @@
+// The arguments of the kernels that use a cache. Each struct mirrors its namesake in
+// src/gpu/cache_params.rs, field for field. src/problem/cache.rs says what the values mean.
+#pragma once
+
+#include "base/params.h"
+
+namespace flash {
+
+// Every page holds whole sheets of this many slots.
+constexpr int kSheet = 16;
+
+constexpr int kMostSplits = 256;
+
+// A cache without pages counts as one page for each sequence.
+struct CacheLayout {
+  Elements table;  // Of page numbers. Without one, sequence s has page s.
+  Indices lengths, left_padding;
+  u32 lengths_are_starts;  // Whether each length is the gap between two entries.
+  int length;              // Of every sequence, without `lengths`.
+  int appended;
+  int capacity;
+  u32 pages;
+  u32 page_size;
+  // A sheet's entry in the table is `sheet * entry_factor >> entry_shift`.
+  u32 entry_factor, entry_shift;
+  Format format;
+  u32 padding;
+};
+
+// Here `k` and `v` are the caches, whose batch axis counts pages. With several splits, `out` and
+// `state` have a batch for each split of each batch.
+struct DecodeParams : Params {
+  CacheLayout cache;
+  u32 splits;
+  u32 padding;
+};
+
+struct Rotary {
+  Elements cos, sin;  // A row for each position.
+  Format format;
+  u32 pairs;  // Or 0.
+  u32 positions;
+  u32 is_interleaved;
+};
+
+struct AppendParams {
+  CacheLayout cache;
+  Rotary rotary;
+  Elements k, v, k_cache, v_cache, k_descale, v_descale, q, rotated_q;
+  u64 key_rows, query_rows;  // Over all sequences and heads.
+  Grid grid;
+  Format format;
+  u32 queries, heads, kv_heads;
+  u32 head_dim, value_dim, rotated_columns;
+  u32 queries_advance;  // Whether each query has a position of its own.
+};
+
+struct CombineParams {
+  Rows parts;
+  Elements part_states, out, lse, state;
+  Grid grid;
+  u32 splits;
+  u32 batch, queries, heads, columns;
+  Format format;
+  float score_unit, log2_factor;
+};
+
+static_assert(sizeof(CacheLayout) == 112 && sizeof(DecodeParams) == 1208);
+static_assert(__builtin_offsetof(AppendParams, k) == 208 && sizeof(AppendParams) == 584);
+static_assert(__builtin_offsetof(CombineParams, grid) == 200 && sizeof(CombineParams) == 240);
+
+}  // namespace flash

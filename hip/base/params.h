@@ -1,0 +1,163 @@
+// Kernel arguments. Each struct mirrors its namesake in src/gpu/params.rs, field for field.
+// src/problem/mod.rs says what the values mean.
+#pragma once
+
+#include "base/basics.h"
+
+namespace flash {
+
+// A tensor of aligned, contiguous rows of whole chunks. Strides are in bytes.
+struct Rows {
+  u64 data;
+  i64 batch_stride;
+  i64 head_stride;
+  u32 row_stride;
+  int columns;
+  u32 is_f32;
+  u32 padding;
+
+  FLASH_INLINE u64 address(u32 batch, u32 head, u32 row) const {
+    return data + batch * batch_stride + head * head_stride + u64(row) * row_stride;
+  }
+};
+
+// A tensor with any strides, in bytes.
+struct Elements {
+  u64 data;
+  i64 batch_stride;
+  i64 row_stride;
+  i64 head_stride;
+  i64 column_stride;
+
+  FLASH_INLINE u64 address(u64 batch, u32 head, u32 row, u32 column) const {
+    return data + batch * batch_stride + head * head_stride + row * row_stride +
+           column * column_stride;
+  }
+};
+
+// A tensor with a row for each query of a sequence, and a column for each key.
+struct PerScore {
+  Elements elements;
+  u32 is_f32;
+  u32 is_in_chunks;  // Whether each eight columns are contiguous and aligned.
+};
+
+// A strided array of i32. The stride is in bytes.
+struct Indices {
+  u64 data;
+  i64 stride;
+};
+
+// How the rows of the queries' tensors, or the keys', are divided among sequences.
+struct Side {
+  Indices starts, used;  // cu_seqlens, and each sequence's rows in use. Either may be null.
+  int rows;              // Of the tensors.
+  int longest;           // A packed sequence is cut to this length.
+};
+
+struct DropoutParams {
+  u64 seed;  // Or its address.
+  u32 seed_is_address;
+  u32 threshold;  // 0 keeps every weight.
+};
+
+// A line of blocks, folded into two dimensions. The last row may have some to spare.
+struct Grid {
+  u32 width;
+  u32 blocks;
+};
+
+// An element type that a kernel learns at run time.
+enum Format : u32 { kFp16, kBf16, kFp32, kFp8Ocp, kFp8Fnuz };
+
+// The columns of Params::state.
+enum StateColumn { kMaximum, kSum };
+
+// The columns of Params::row_terms, which the dQ phase writes for the kernels after it.
+enum RowTerm {
+  kEstimate,         // dO . O - dLSE. The first term is delta, but for the rounding of O.
+  kResidual,         // What makes the estimate exact.
+  kRoundedResidual,  // The excess of mean keys in dQ, if the keys are only a part.
+  kDoutBound,        // The largest magnitude in the row of dO.
+  kRowTerms
+};
+
+// The range of Params::patch_keys, which is a power of two.
+constexpr int kLeastPatchKeys = 32, kMostPatchKeys = 128;
+
+// The argument of every attention kernel. Tensors that are not wanted are null.
+struct Params {
+  Grid grid;
+  u32 batch;
+  u32 sequences;
+  u32 heads;
+  u32 kv_heads;
+  Side queries, keys;
+  int left, right;  // A query sees so many keys on each side of its diagonal.
+  u32 is_bottom_right;
+  float scale_sign;  // 1, -1 or 0.
+  float scale;
+  float score_unit;   // A logit is a score times this. Positive.
+  float log2_factor;  // score_unit * log2(e).
+  int patch_keys;     // The keys in one block's patch of the bias's gradient.
+  Rows q, k, v, out, dout, dq, dk, dv, mean_key;
+  Elements lse, state, row_terms, dlse, sinks, dsinks;
+
+  // The plain kernels read none of these.
+  float product_factor;  // From sign * q * k to the argument of tanh, or else to the score.
+  float softcap;         // Or 0.
+  float kept_share;
+  float kept_gain;  // 1 / kept_share.
+  DropoutParams dropout;
+  Elements alibi_slopes;
+  PerScore bias, mask, dbias;
+  // The shape of dbias.
+  u32 bias_sequences;
+  int bias_queries;
+  u32 bias_heads;
+  int bias_keys;
+
+  // For fp8 tensors: the value of a stored 1, in each sequence and key head. Null is 1.
+  Elements q_descale, k_descale, v_descale;
+};
+
+struct CopyParams {
+  Elements from, to;
+  u64 rows;  // Over all batches and heads.
+  Grid grid;
+  u32 sequence;
+  u32 heads;
+  u32 from_dim;
+  u32 to_dim;
+  u32 element_bytes;
+  u32 padding;
+};
+
+struct DropoutMaskParams {
+  Elements mask;
+  DropoutParams dropout;
+  u64 rows;  // Over all sequences and heads.
+  Grid grid;
+  u32 queries;
+  u32 heads;
+  u32 keys;
+  u32 packed_sequences;
+  Indices starts;  // cu_seqlens_q if the queries are packed, or else null.
+};
+
+// Exported beside each kernel as <symbol>_geometry, so that the host sizes the grid from what was
+// compiled.
+struct Geometry {
+  u32 rows_per_block;
+  u32 slices;
+  u32 lds_bytes;
+};
+
+static_assert(sizeof(Rows) == 40 && sizeof(Elements) == 40 && sizeof(Side) == 40);
+static_assert(__builtin_offsetof(Params, q) == 136 && __builtin_offsetof(Params, lse) == 496);
+static_assert(__builtin_offsetof(Params, dropout) == 752 && sizeof(Params) == 1088);
+static_assert(__builtin_offsetof(CopyParams, sequence) == 96 && sizeof(CopyParams) == 120);
+static_assert(__builtin_offsetof(DropoutMaskParams, grid) == 64);
+static_assert(sizeof(DropoutMaskParams) == 104);
+
+}  // namespace flash

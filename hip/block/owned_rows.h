@@ -1,0 +1,125 @@
+// Moving a wave's owned rows between global memory and registers.
+#pragma once
+
+#include "block/placement.h"
+#include "block/work.h"
+
+namespace flash {
+
+FLASH_INLINE u64 head_start(const Rows& tensor, Extent extent, u32 head) {
+  return tensor.address(extent.batch, head, extent.first);
+}
+
+// A Buffer over at most `count` of `rows`, in the head at `start`. Offsets are 32 bits wide, so
+// every tile gets its own.
+FLASH_INLINE Buffer buffer_over(u64 start, u32 row_stride, Span rows, int count) {
+  // Written as a clamp, this would leave the scalar unit.
+  const u32 inside = min(rows.begin + count, rows.end) - min(rows.begin, rows.end);
+  return {start + u64(u32(rows.begin)) * row_stride, inside * row_stride};
+}
+
+FLASH_INLINE u64 address_in(const Elements& tensor, Extent extent, u32 head, int row, int column) {
+  return tensor.address(extent.batch, head, extent.first, column) + u32(row) * tensor.row_stride;
+}
+
+// The wave's rows of a tensor. What lies past its length or head dim reads as zero and is never
+// written.
+template <class C>
+class OwnedRows {
+ public:
+  FLASH_INLINE OwnedRows(const Rows& tensor, const Work& work)
+      : buffer_(buffer_over(head_start(tensor, work.owned, work.head), tensor.row_stride,
+                            {work.wave_rows.begin, work.owned.length}, C::kWaveRows)),
+        row_stride_(tensor.row_stride),
+        is_f32_(C::kIsFp32 || tensor.is_f32),
+        head_dim_(tensor.columns),
+        slice_begin_(work.slice_begin),
+        // Otherwise the offsets of the first loads wait in registers for the last stores.
+        first_row_(opaque(C::row_in_wave(0))),
+        first_column_(opaque(column_of(0))) {}
+
+  // For a tensor of the element type.
+  FLASH_INLINE Input<C> load() const {
+    Input<C> tile;
+    FLASH_FOR(strip, tile.kStrips) FLASH_FOR(row, C::kLaneRows) {
+      tile.chunks[strip][row] = buffer_.load(offset(row, strip * kStrip, kElementBytes));
+    }
+    return tile;
+  }
+
+  // The dot product of a row with the same row of `other`.
+  FLASH_INLINE float dot(int row, const Input<C>& other) const {
+    float sum = 0;
+    if (is_f32_) {
+      FLASH_FOR(quad, other.kStrips * kChunk / 4) {
+        const f32x4 values = bit_cast<f32x4>(buffer_.load(offset(row, column_step(4 * quad), 4)));
+        FLASH_FOR(i, 4) sum = fma(values[i], other(row, 4 * quad + i), sum);
+      }
+    } else {
+      const Input<C> values = load();
+      FLASH_FOR(i, other.kStrips * kChunk) sum = fma(values(row, i), other(row, i), sum);
+    }
+    return sum_across_row(sum);
+  }
+
+  // Writes the block's slice of the columns, from a product by columns.
+  FLASH_INLINE void store(const Tile<C, C::kSliceDim>& tile) const {
+    store_chunks(tile, is_f32_, [&](int row, int column_offset, int element_bytes, Chunk chunk) {
+      buffer_.store(offset(row, slice_begin_ + column_offset, element_bytes), chunk);
+    });
+  }
+
+  // Four of the lane's values in a row of the block's slice, if the tensor is fp32.
+  FLASH_INLINE f32x4 load_quad(int row, int quad) const {
+    return bit_cast<f32x4>(buffer_.load(offset(row, slice_begin_ + column_step(4 * quad), 4)));
+  }
+
+  FLASH_INLINE void store_quad(int row, int quad, f32x4 values) const {
+    buffer_.store(offset(row, slice_begin_ + column_step(4 * quad), 4), bit_cast<Chunk>(values));
+  }
+
+ private:
+  // `column_offset` counts from the lane's first column.
+  FLASH_INLINE u32 offset(int row, int column_offset, int element_bytes) const {
+    const int column = first_column_ + column_offset;
+    const u32 row_offset = (first_row_ + C::row_step(row)) * row_stride_;
+    return column < head_dim_ ? row_offset + column * element_bytes : kOutside;
+  }
+
+  Buffer buffer_;
+  u32 row_stride_;
+  bool is_f32_;
+  int head_dim_;
+  int slice_begin_;
+  int first_row_, first_column_;
+};
+
+// One of the lane's owned rows in a tensor of a few fp32 values per row.
+template <class C>
+class OwnedValues {
+ public:
+  FLASH_INLINE OwnedValues(const Elements& tensor, const Work& work, int row)
+      : tensor_(tensor), work_(work), row_(work.wave_rows.begin + opaque(C::row_in_wave(row))) {}
+
+  FLASH_INLINE float load(int column) const {
+    return row_ < work_.owned.length ? global_load<float>(address(column)) : 0;
+  }
+
+  // One of the lanes and slices that share the row writes, if the tensor is wanted.
+  FLASH_INLINE void store(int column, float value) const {
+    const bool is_writer = Arch::chunk_in_strip() == 0 && work_.slice_begin == 0;
+    if (tensor_.data && is_writer && row_ < work_.owned.length)
+      global_store(address(column), value);
+  }
+
+ private:
+  FLASH_INLINE u64 address(int column) const {
+    return address_in(tensor_, work_.owned, work_.head, row_, column);
+  }
+
+  const Elements& tensor_;
+  const Work& work_;
+  int row_;
+};
+
+}  // namespace flash

@@ -1,0 +1,92 @@
+// Where a sequence lies in the tensors.
+//
+// Its indices come from device memory, where the host cannot check them. Each is clamped here, so
+// that no other code has to distrust them.
+#pragma once
+
+#include "base/params.h"
+#include "tile/config.h"
+
+namespace flash {
+
+// The rows of one sequence in the tensors of one side. All other row numbers count from `first`.
+struct Extent {
+  u32 batch;
+  int first;
+  int length;  // The rows in use.
+  int room;    // Those, and the unused ones up to the next sequence.
+};
+
+struct Sequence {
+  u32 index;
+  Extent queries, keys;
+
+  // Query i lies on key i + diagonal.
+  FLASH_INLINE int diagonal(const Params& p) const {
+    return p.is_bottom_right ? keys.length - queries.length : 0;
+  }
+};
+
+FLASH_INLINE bool is_packed(const Params& p) { return p.queries.starts.data != 0; }
+
+namespace detail {
+
+FLASH_INLINE int index_at(const Indices& indices, u32 index, int least, int most) {
+  return uniform(clamp(uniform_load<int>(indices.data + index * indices.stride), least, most));
+}
+
+// Two more packed sequences, numbered -1 and p.sequences, take up the rows before the first and
+// after the last. They use none of them.
+FLASH_INLINE int start_of(const Params& p, const Side& side, int index) {
+  if (index < 0) return 0;
+  return u32(index) > p.sequences ? side.rows : index_at(side.starts, index, 0, side.rows);
+}
+
+}  // namespace detail
+
+FLASH_INLINE Extent extent_of(const Params& p, const Side& side, u32 index) {
+  Extent extent = {.batch = index, .first = 0, .length = side.rows, .room = side.rows};
+  if (is_packed(p)) {
+    const int first = detail::start_of(p, side, index);
+    const int room = max(detail::start_of(p, side, index + 1) - first, 0);
+    if (index >= p.sequences) return {.batch = 0, .first = first, .length = 0, .room = room};
+    extent = {.batch = 0, .first = first, .length = min(room, side.longest), .room = room};
+  }
+  if (side.used.data) extent.length = detail::index_at(side.used, index, 0, extent.length);
+  return extent;
+}
+
+FLASH_INLINE Sequence sequence_at(const Params& p, u32 index) {
+  return {index, extent_of(p, p.queries, index), extent_of(p, p.keys, index)};
+}
+
+// Numbers the tiles of packed sequences, each of which starts a new one.
+//
+// Sequence s gets the numbers from start(s) / kRows + s + 1 on. That wastes at most one on each,
+// and in return needs neither a prefix sum nor the longest length. Where a tile holds
+// several heads, each row of the tensor counts `heads` times.
+template <int kRows>
+struct PackedTiles {
+  static FLASH_INLINE u32 count(const Params& p, const Side& side, int heads = 1) {
+    return side.rows * heads / kRows + p.sequences + 2;
+  }
+
+  // The sequence that a tile belongs to, and the number of its first tile.
+  int sequence = -1;
+  u32 first = 0;
+
+  FLASH_INLINE PackedTiles(const Params& p, const Side& side, u32 tile, int heads = 1) {
+    for (int beyond = p.sequences + 1; beyond - sequence > 1;) {
+      const int middle = (sequence + beyond) / 2;
+      const u32 its_first = detail::start_of(p, side, middle) * heads / kRows + middle + 1;
+      if (its_first <= tile) {
+        sequence = middle;
+        first = its_first;
+      } else {
+        beyond = middle;
+      }
+    }
+  }
+};
+
+}  // namespace flash

@@ -1,0 +1,104 @@
+// Which rows a block owns.
+#pragma once
+
+#include "block/sequence.h"
+
+namespace flash {
+
+// A half-open range of rows.
+struct Span {
+  int begin, end;
+
+  FLASH_INLINE bool is_empty() const { return begin >= end; }
+  FLASH_INLINE bool meets(Span other) const { return begin < other.end && other.begin < end; }
+  FLASH_INLINE Span within(Span other) const {
+    return {max(begin, other.begin), min(end, other.end)};
+  }
+};
+
+struct Work {
+  Sequence sequence;
+  Extent owned, streamed;
+  u32 head;  // Of the owned tensors.
+  u32 kv_head;
+  Span block_rows;   // Those in use.
+  Span unused_rows;  // The block's others.
+  Span wave_rows;    // They may reach past the length.
+  int slice_begin;   // The first column of the results that this block computes.
+
+  FLASH_INLINE bool has_none_of(int result_columns) const {
+    return block_rows.is_empty() || (slice_begin > 0 && slice_begin >= result_columns);
+  }
+};
+
+FLASH_INLINE u32 block_index(Grid grid) { return block_y() * grid.width + block_x(); }
+
+template <class C>
+FLASH_INLINE u32 owned_heads_per_kv_head(const Params& p) {
+  return C::kOwnsKeys ? 1 : uniform(p.heads / p.kv_heads);
+}
+
+// The work on one tile of a sequence's owned rows. A tile past their end is empty.
+template <class C>
+FLASH_INLINE Work work_on(const Params& p, Sequence sequence, u32 head, u32 tile, int slice = 0) {
+  const Extent owned = C::kOwnsKeys ? sequence.keys : sequence.queries;
+  const int first = uniform(min<u32>(tile, ceil_div(owned.room, C::kBlockRows)) * C::kBlockRows);
+  const Span rows = {first, first + C::kBlockRows};
+  const int wave_first = first + wave_index() * C::kWaveRows;
+  return {.sequence = sequence,
+          .owned = owned,
+          .streamed = C::kOwnsKeys ? sequence.queries : sequence.keys,
+          .head = head,
+          .kv_head = u32(uniform(head / owned_heads_per_kv_head<C>(p))),
+          .block_rows = rows.within({0, owned.length}),
+          .unused_rows = rows.within({owned.length, owned.room}),
+          .wave_rows = {wave_first, wave_first + C::kWaveRows},
+          .slice_begin = C::kSlices == 1 ? 0 : uniform(slice * C::kSliceDim)};
+}
+
+// The blocks of one key head run together and on one die, so that they meet in its cache. Among
+// them, the tiles that a causal mask makes longest start first.
+template <class C>
+FLASH_INLINE Work find_work(const Params& p, u32 index) {
+  using Packed = PackedTiles<C::kBlockRows>;
+  const Side& side = C::kOwnsKeys ? p.keys : p.queries;
+  const u32 tiles = is_packed(p) ? Packed::count(p, side) : ceil_div(side.rows, C::kBlockRows);
+  const u32 group = owned_heads_per_kv_head<C>(p);
+  const u32 blocks_per_kv_head = tiles * group * C::kSlices;
+
+  // The hardware deals blocks to the dies in turn. Key heads that do not come out even are spread
+  // over all of them instead.
+  const u32 even_blocks =
+      p.grid.blocks / blocks_per_kv_head / Arch::kDies * Arch::kDies * blocks_per_kv_head;
+  const u32 dies = index < even_blocks ? Arch::kDies : 1;
+  const u32 die = index < even_blocks ? index % Arch::kDies : 0;
+  const u32 on_die = index < even_blocks ? index / Arch::kDies : index;
+  const u32 batch_and_kv_head = on_die / blocks_per_kv_head * dies + die;
+  const u32 in_kv_head = on_die % blocks_per_kv_head;
+
+  const u32 order = in_kv_head / C::kSlices / group;
+  u32 tile = uniform(C::kOwnsKeys ? order : tiles - 1 - order);
+  u32 sequence = uniform(batch_and_kv_head / p.kv_heads);
+  if (is_packed(p)) {
+    const Packed packed(p, side, tile);
+    sequence = packed.sequence;
+    tile -= packed.first;
+  }
+  const u32 head =
+      uniform(batch_and_kv_head % p.kv_heads * group + in_kv_head / C::kSlices % group);
+  return work_on<C>(p, sequence_at(p, sequence), head, tile, in_kv_head % C::kSlices);
+}
+
+template <class C>
+FLASH_INLINE Work find_work(const Params& p) {
+  return find_work<C>(p, block_index(p.grid));
+}
+
+// The same work, for after the main loop.
+template <class C>
+FLASH_INLINE Work recall(const Params& p, const Work& work) {
+  if constexpr (C::kPolicy.forgets_work) return find_work<C>(p, opaque(block_index(p.grid)));
+  return work;
+}
+
+}  // namespace flash

@@ -1,0 +1,128 @@
+// The forward pass over a cache, for one token or a chunk of them. A wave owns rows of a group of
+// heads, and one split of the cache's slots streams past. combine.hip adds up the splits.
+//
+// One token's rows fill only the first wave. The others then just load, and the blocks are small
+// so that several share a compute unit and keep its memory requests in flight.
+#pragma once
+
+#include "decode/cache_stream.h"
+#include "decode/slot_mask.h"
+#include "scores/logits.h"
+#include "scores/scale_sign.h"
+#include "scores/sink.h"
+#include "scores/softmax.h"
+
+namespace flash {
+
+template <class C>
+using DecodeMemory = BlockMemory<C, CacheStream<C>>;
+
+// The softcap and ALiBi, where each row has its own head.
+template <class C>
+class GroupLogits {
+ public:
+  FLASH_INLINE GroupLogits(const Params& p, const GroupWork& work, const GroupRows<C>& rows,
+                           float key_scale)
+      : p_(p), factor_(p.product_factor * key_scale) {
+    if (!p.alibi_slopes.data) return;
+    FLASH_FOR(row, C::kLaneRows) {
+      const u64 address = p.alibi_slopes.address(work.sequence, rows.head[row], 0, 0);
+      slopes_[row] = plain_nan(global_load<float>(address));
+    }
+  }
+
+  FLASH_INLINE void apply(Scores<C>& scores, const SlotMask<C>& mask, int first) const {
+    FLASH_FOR(row, C::kLaneRows) scores.scale_row(row, factor_);
+    if (is_capped<C>(p_)) apply_cap<C>(scores, p_.softcap);
+    if (!p_.alibi_slopes.data) return;
+    FLASH_FOR(row, C::kLaneRows) {
+      add_slope<C>(scores, row, slopes_[row], first + column_of(0) - mask.on_diagonal[row]);
+    }
+  }
+
+ private:
+  const Params& p_;
+  float factor_;
+  float slopes_[C::kLaneRows] = {};
+};
+
+template <class C>
+FLASH_INLINE auto output_of(const DecodeParams& p, const GroupWork& work,
+                            const GroupRows<C>& rows) {
+  return typename GroupRows<C>::Output(rows, p.out, work.split * p.batch);
+}
+
+template <class C>
+FLASH_INLINE void store_results(const DecodeParams& p, const GroupWork& work,
+                                const GroupRows<C>& rows, const Tile<C, C::kHeadDim>& out,
+                                const RowState* states) {
+  const u32 batch_offset = work.split * p.batch;
+  output_of(p, work, rows).store(out);
+  FLASH_FOR(row, C::kLaneRows) {
+    rows.store(p.state, batch_offset, row, kMaximum, states[row].maximum);
+    rows.store(p.state, batch_offset, row, kSum, states[row].sum);
+    rows.store(p.lse, batch_offset, row, 0, states[row].lse(p.score_unit));
+  }
+}
+
+// The first split takes the sink. Unsound slots give a NaN in its place, in any split, which makes
+// the whole row NaN. Call this after the main loop, which may yet meet a bad page.
+FLASH_INLINE float sink_of_split(const Params& p, const GroupWork& work, const Slots& slots,
+                                 u32 head) {
+  if (!slots.is_sound) return __builtin_nanf("");
+  if (!p.sinks.data || work.split > 0) return -kInfinity;
+  return sink_in_units(global_load<float>(p.sinks.address(0, head, 0, 0)), p.score_unit);
+}
+
+template <class C>
+FLASH_INLINE void decode(const DecodeParams& p) {
+  const DecodeMemory<C> lds;
+  const GroupWork work = find_group_work<C>(p);
+  RowState states[C::kLaneRows];
+  if (FLASH_RARELY(!work.unused_rows.is_empty())) {
+    store_results(p, work, GroupRows<C>(work, work.unused_rows), {}, states);
+  }
+  if (work.block_rows.is_empty()) return;
+
+  const Format format = p.cache.format;
+  const auto scale_of = [&](const Elements& scales) {
+    const float scale = fp8_scale(scales, work.sequence, work.kv_head);
+    return is_fp8(format) ? scale * Fp8Widener<C>::unit(format) : 1;
+  };
+  const GroupRows<C> rows(work, work.block_rows);
+  const auto q = lds.keep_first(times_sign<C>(rows.load(p.q), p.scale_sign));
+  Slots slots(p.cache, work.sequence);
+  const SlotMask<C> mask(p, work, rows, slots.used);
+  const GroupLogits<C> logits(p, work, rows, scale_of(p.k_descale));
+  OnlineSoftmax<C> softmax(p.log2_factor);
+  LongSum<C> weighted_values;
+  const auto out_rows = [&] { return output_of(p, work, GroupRows<C>(work, work.block_rows)); };
+
+  const auto attend = [&](auto stream) {
+    for_each_step(lds.stages, stream, mask, [&](Step step) {
+      Scores<C> scores;
+      multiply_add(scores, q, stream.k.transposed(step));
+      logits.apply(scores, mask, step.first);
+      mask.apply(scores, step.first);
+      softmax.absorb(scores, weighted_values);
+      multiply_add(weighted_values, rounded_weights(scores), stream.v.slice(step));
+      weighted_values.end_step(out_rows);
+    });
+  };
+  if (is_fp8(format)) {
+    attend(CacheStream<C, true>(p, slots, work.kv_head, mask.streamed));
+  } else {
+    attend(CacheStream<C, false>(p, slots, work.kv_head, mask.streamed));
+  }
+
+  auto out = weighted_values.total(out_rows);
+  // Recomputed after the loop, so that they need no registers during it.
+  const GroupRows<C> done(work, work.block_rows);
+  FLASH_FOR(row, C::kLaneRows) {
+    const float sink = sink_of_split(p, work, slots, done.head[row]);
+    states[row] = softmax.normalise(row, sink, scale_of(p.v_descale), out);
+  }
+  store_results(p, work, done, out, states);
+}
+
+}  // namespace flash

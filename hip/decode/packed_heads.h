@@ -1,0 +1,146 @@
+// The rows that a block of the decode kernel owns.
+//
+// A sequence's rows for one key head are the queries of all the heads that read it, by position.
+// One token's heads thus share a matrix, and each key is read once for all of them.
+#pragma once
+
+#include "base/cache_params.h"
+#include "block/owned_rows.h"
+
+namespace flash {
+
+struct GroupWork {
+  u32 sequence, kv_head, split;
+  int group;  // The query heads on one key head.
+  Extent queries;
+  Span block_rows;   // Those in use.
+  Span unused_rows;  // The block's others.
+  int wave_first;
+};
+
+// Neighbouring blocks take the heads of the same tokens, which are neighbours in most caches.
+template <class C>
+FLASH_INLINE GroupWork find_group_work(const DecodeParams& p) {
+  using Packed = PackedTiles<C::kBlockRows>;
+  const int group = uniform(p.heads / p.kv_heads);
+  const u32 tiles = is_packed(p) ? Packed::count(p, p.queries, group)
+                                 : ceil_div(p.queries.rows * group, C::kBlockRows);
+  const u32 index = block_index(p.grid), batch_and_tile = index / p.kv_heads / p.splits;
+  // A causal mask makes the last tile the longest.
+  u32 tile = uniform(tiles - 1 - batch_and_tile % tiles);
+  u32 sequence = uniform(batch_and_tile / tiles);
+  if (is_packed(p)) {
+    const Packed packed(p, p.queries, tile, group);
+    sequence = packed.sequence;
+    tile -= packed.first;
+  }
+  const Extent queries = extent_of(p, p.queries, sequence);
+  const int used = queries.length * group, room = queries.room * group;
+  const int first = uniform(min<u32>(tile, ceil_div(room, C::kBlockRows)) * C::kBlockRows);
+  const Span rows = {first, first + C::kBlockRows};
+  return {.sequence = sequence,
+          .kv_head = u32(uniform(index % p.kv_heads)),
+          .split = u32(uniform(index / p.kv_heads % p.splits)),
+          .group = group,
+          .queries = queries,
+          .block_rows = rows.within({0, used}),
+          .unused_rows = rows.within({used, room}),
+          .wave_first = first + wave_index() * C::kWaveRows};
+}
+
+// A lane's rows, as far as they are in `wanted`. The others stand in for its first row: they are
+// read, but never written.
+template <class C>
+class GroupRows {
+ public:
+  FLASH_INLINE GroupRows(const GroupWork& work, Span wanted) : work_(work) {
+    FLASH_FOR(row, C::kLaneRows) {
+      const int own = work.wave_first + opaque(C::row_in_wave(row));
+      is_wanted_[row] = wanted.begin <= own && own < wanted.end;
+      const u32 index = is_wanted_[row] ? own : wanted.begin;
+      position[row] = index / work.group;
+      head[row] = work.kv_head * work.group + index % work.group;
+    }
+  }
+
+  int position[C::kLaneRows];
+  u32 head[C::kLaneRows];
+
+  FLASH_INLINE Input<C> load(const Rows& tensor) const {
+    Input<C> tile;
+    FLASH_FOR(row, C::kLaneRows) FLASH_FOR(strip, tile.kStrips) {
+      const int column = column_of(strip * kChunk), last = tensor.columns - kChunk;
+      const Chunk chunk =
+          global_load<Chunk>(start(tensor, 0, row) + u32(min(column, last) * kElementBytes));
+      tile.chunks[strip][row] = column <= last ? chunk : Chunk{};
+    }
+    return tile;
+  }
+
+  // These rows in the output, or in one split's part of it.
+  class Output {
+   public:
+    FLASH_INLINE Output(const GroupRows& rows, const Rows& tensor, u32 batch_offset)
+        : columns_(tensor.columns), is_f32_(tensor.is_f32) {
+      FLASH_FOR(row, C::kLaneRows) {
+        starts_[row] = rows.start(tensor, batch_offset, row);
+        is_wanted_[row] = rows.is_wanted_[row];
+      }
+    }
+
+    FLASH_INLINE void store(const Tile<C, C::kHeadDim>& tile) const {
+      store_chunks(tile, is_f32_, [&](int row, int column_offset, int element_bytes, Chunk chunk) {
+        if (has(row, column_offset))
+          global_store(address(row, column_offset, element_bytes), chunk);
+      });
+    }
+
+    // Four of the lane's values in a row, if the tensor is fp32.
+    FLASH_INLINE f32x4 load_quad(int row, int quad) const {
+      const int offset = column_step(4 * quad);
+      return has(row, offset) ? global_load<f32x4>(address(row, offset, 4)) : f32x4{};
+    }
+
+    FLASH_INLINE void store_quad(int row, int quad, f32x4 values) const {
+      const int offset = column_step(4 * quad);
+      if (has(row, offset)) global_store(address(row, offset, 4), values);
+    }
+
+   private:
+    // `column_offset` counts from the lane's first column.
+    FLASH_INLINE bool has(int row, int column_offset) const {
+      return is_wanted_[row] && first_column_ + column_offset < columns_;
+    }
+
+    FLASH_INLINE u64 address(int row, int column_offset, int element_bytes) const {
+      return starts_[row] + u32((first_column_ + column_offset) * element_bytes);
+    }
+
+    u64 starts_[C::kLaneRows];
+    bool is_wanted_[C::kLaneRows];
+    int columns_;
+    bool is_f32_;
+    // Hidden, or the offset of every chunk would be computed before the main loop and held.
+    int first_column_ = opaque(column_of(0));
+  };
+
+  // One of the lanes that share the row writes, if the tensor is wanted.
+  FLASH_INLINE void store(const Elements& tensor, u32 batch_offset, int row, int column,
+                          float value) const {
+    if (!tensor.data || !is_wanted_[row] || Arch::chunk_in_strip() != 0) return;
+    const u32 batch = work_.queries.batch + batch_offset;
+    global_store(tensor.address(batch, head[row], work_.queries.first + position[row], column),
+                 value);
+  }
+
+ private:
+  FLASH_INLINE u64 start(const Rows& tensor, u32 batch_offset, int row) const {
+    return tensor.address(work_.queries.batch + batch_offset, head[row],
+                          work_.queries.first + position[row]);
+  }
+
+  const GroupWork& work_;
+  bool is_wanted_[C::kLaneRows];
+};
+
+}  // namespace flash

@@ -1,0 +1,59 @@
+// Where a sequence's tokens lie in a cache.
+//
+// Its indices come from device memory, and any of them may be out of range. Clamping alone would
+// silently read or overwrite another sequence's tokens, so such an index also makes the slots
+// unsound: nothing is written to them, and what is computed from them is NaN.
+#pragma once
+
+#include "base/cache_params.h"
+#include "block/work.h"
+
+namespace flash {
+
+struct Location {
+  u32 page, row;
+};
+
+// All lanes must pass the same values.
+class Slots {
+ public:
+  FLASH_INLINE Slots(const CacheLayout& cache, u32 sequence)
+      : cache_(cache),
+        sequence_(sequence),
+        pages_{cache.table.data ? cache.table.address(sequence, 0, 0, 0) : 0,
+               cache.table.row_stride} {
+    const int length = given_length();
+    const int padding = cache.left_padding.data ? entry(cache.left_padding, sequence) : 0;
+    is_sound = 0 <= padding && padding <= length && length <= cache.capacity - cache.appended;
+    used = is_sound ? Span{padding, length + cache.appended} : Span{0, 0};
+  }
+
+  // With this call's own tokens, which are the last.
+  Span used;
+  bool is_sound;
+
+  // For a used slot, or the first of its sheet.
+  FLASH_INLINE Location locate(u32 slot) {
+    const u32 index = u64(slot / kSheet) * cache_.entry_factor >> cache_.entry_shift;
+    const u32 page = pages_.data ? entry(pages_, index) : sequence_;
+    is_sound &= page < cache_.pages;
+    return {page < cache_.pages ? page : 0, slot - index * cache_.page_size};
+  }
+
+ private:
+  static FLASH_INLINE int entry(const Indices& indices, u32 index) {
+    return uniform(uniform_load<int>(indices.data + index * indices.stride));
+  }
+
+  FLASH_INLINE int given_length() const {
+    if (!cache_.lengths.data) return cache_.length;
+    const u32 own = entry(cache_.lengths, sequence_);
+    return cache_.lengths_are_starts ? entry(cache_.lengths, sequence_ + 1) - own : own;
+  }
+
+  const CacheLayout& cache_;
+  u32 sequence_;
+  Indices pages_;
+};
+
+}  // namespace flash

@@ -1,0 +1,130 @@
+// From products of q and k to logits: the softcap, ALiBi, a bias and a mask, in that order. Each
+// costs one scalar branch when it is absent, and the plain kernels have none of it.
+#pragma once
+
+#include "scores/per_score.h"
+
+namespace flash {
+
+// tanh, and its derivative 1 - tanh^2.
+struct Tanh {
+  float value, slope;
+};
+
+// An odd polynomial, within an ulp of tanh up to kTanhSeriesEnd.
+constexpr float kTanhSeriesEnd = 0.625f;
+FLASH_INLINE Tanh tanh_near_zero(float x) {
+  constexpr float kTerms[] = {-0.00570497433f, 0.0206390753f, -0.0537397111f, 0.133314421f,
+                              -0.333332819f};
+  float sum = kTerms[0];
+  FLASH_FOR(n, 4) sum = fma(sum, x * x, kTerms[n + 1]);
+  const float value = fma(sum * (x * x), x, x);
+  return {value, fma(-value, value, 1)};
+}
+
+// Near zero the value cancels, and a large cap would multiply its error. The slope comes from the
+// distance to 1, which is still accurate where the value itself has rounded to 1.
+FLASH_INLINE Tanh tanh_far_from_zero(float x) {
+  constexpr float kTwiceLog2E = 2.88539008f;
+  const float half_distance = reciprocal(exp2(fabs(x) * kTwiceLog2E) + 1);
+  return {__builtin_copysignf(fma(-2, half_distance, 1), x),
+          half_distance * fma(-4, half_distance, 4)};
+}
+
+// What the backward pass needs of the softcap.
+template <class C>
+struct Cap {
+  Scores<C> slopes;
+
+  // Multiplies by the derivative of the cap.
+  FLASH_INLINE void pull_back(Scores<C>& tile) const {
+    tile.assign([&](int row, int i) { return tile(row, i) * slopes(row, i); });
+  }
+};
+
+// Replaces each x by softcap * tanh(x). Scores far below the cap are the rule, and then no
+// exponential is needed.
+template <class C>
+FLASH_INLINE Cap<C> apply_cap(Scores<C>& x, float softcap) {
+  Cap<C> cap;
+  Scores<C> tanh;
+  float largest = 0;
+  FLASH_FOR(row, C::kLaneRows) FLASH_FOR(i, x.kValues) {
+    largest = fmax(largest, fabs(x(row, i)));
+    const Tanh near = tanh_near_zero(x(row, i));
+    tanh.set(row, i, near.value);
+    cap.slopes.set(row, i, near.slope);
+  }
+  if (vote_any(largest > kTanhSeriesEnd)) {
+    FLASH_FOR(row, C::kLaneRows) FLASH_FOR(i, x.kValues) {
+      const Tanh far = tanh_far_from_zero(x(row, i));
+      const bool is_far = fabs(x(row, i)) > kTanhSeriesEnd;
+      tanh.set(row, i, is_far ? far.value : tanh(row, i));
+      cap.slopes.set(row, i, is_far ? far.slope : cap.slopes(row, i));
+    }
+  }
+  x.assign([&](int row, int i) { return tanh(row, i) * softcap; });
+  return cap;
+}
+
+// ALiBi in one row, whose first score is at `distance` from the diagonal.
+template <class C>
+FLASH_INLINE void add_slope(Scores<C>& scores, int row, float slope, float distance) {
+  FLASH_FOR(i, scores.kValues) {
+    scores.set(row, i, fma(-slope, fabs(distance + column_step(i)), scores(row, i)));
+  }
+}
+
+template <class C>
+FLASH_INLINE bool is_capped(const Params& p) {
+  return C::kIsGeneral && p.softcap != 0;
+}
+
+template <class C>
+class Logits {
+ public:
+  FLASH_INLINE Logits(const Params& p, const Work& work) : p_(p), work_(work) {}
+
+  FLASH_INLINE Cap<C> apply(Scores<C>& scores, Step step) const {
+    Cap<C> cap;
+    if constexpr (C::kIsGeneral) {
+      FLASH_FOR(row, C::kLaneRows) scores.scale_row(row, p_.product_factor);
+      if (is_capped<C>(p_)) cap = apply_cap<C>(scores, p_.softcap);
+      if (p_.alibi_slopes.data) add_alibi(scores, step);
+      if (p_.bias.elements.data) add_bias(scores, step);
+      if (p_.mask.elements.data) {
+        change_by<u8, C>(scores, p_.mask, work_, step,
+                         [](float score, u8 is_seen) { return is_seen ? score : -kInfinity; });
+      }
+    }
+    return cap;
+  }
+
+ private:
+  FLASH_INLINE void add_alibi(Scores<C>& scores, Step step) const {
+    const float slope = plain_nan(
+        uniform_load<float>(p_.alibi_slopes.address(work_.sequence.index, step.head, 0, 0)));
+    const int diagonal = work_.sequence.diagonal(p_);
+    FLASH_FOR(row, C::kLaneRows) {
+      const int owned = opaque(work_.wave_rows.begin + C::row_in_wave(row));
+      add_slope<C>(scores, row, slope,
+                   step.first + column_of(0) - owned - (C::kOwnsKeys ? -diagonal : diagonal));
+    }
+  }
+
+  FLASH_INLINE void add_bias(Scores<C>& scores, Step step) const {
+    if (C::kIsFp32 || p_.bias.is_f32) {
+      change_by<float, C>(scores, p_.bias, work_, step,
+                          [](float score, float bias) { return score + bias; });
+    } else if constexpr (!C::kIsFp32) {
+      change_by<u16, C>(scores, p_.bias, work_, step, [](float score, u16 bias) {
+        return score + Arch::widen(typename C::Element{}, bias, 0);
+      });
+    }
+  }
+
+  const Params& p_;
+  const Work& work_;
+};
+
+}  // namespace flash

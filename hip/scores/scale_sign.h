@@ -1,0 +1,26 @@
+// The scale's sign goes into one factor of the scores, which leaves softmax a positive scale.
+#pragma once
+
+#include "block/placement.h"
+#include "tile/fp8.h"
+
+namespace flash {
+
+template <class C>
+FLASH_INLINE Input<C> times_sign(Input<C> tile, float sign) {
+  if (FLASH_RARELY(sign != 1)) {
+    constexpr typename C::Element type;
+    FLASH_FOR(row, C::kLaneRows)
+    tile.change_words(row, [&](u32 word) {
+      if constexpr (C::kIsFp8) {
+        return sign == 0 ? 0 : negated_fp8(word);
+      } else {
+        return Arch::round(type, sign * Arch::widen(type, word, 0),
+                           sign * Arch::widen(type, word, 1));
+      }
+    });
+  }
+  return tile;
+}
+
+}  // namespace flash

@@ -1,0 +1,142 @@
+// Matrices in registers: a wave's owned rows by some columns.
+//
+// A lane addresses its share as (row, i): its own row number, and its i-th value in that row.
+#pragma once
+
+#include "tile/config.h"
+
+namespace flash {
+
+// The columns from a lane's first value to its i-th.
+constexpr int column_step(int i) { return i / kChunk * kStrip + i % kChunk; }
+
+FLASH_INLINE int column_of(int i) { return Arch::chunk_in_strip() * kChunk + column_step(i); }
+
+FLASH_INLINE float sum_across_row(float value) {
+  return Arch::across_row(value, [](float a, float b) { return a + b; });
+}
+
+FLASH_INLINE float max_across_row(float value) {
+  return Arch::across_row(value, [](float a, float b) { return fmax(a, b); });
+}
+
+// In fp32, starting at zero.
+template <class C, int kColumns>
+struct Tile {
+  static constexpr int kValues = kColumns / Arch::kLanesPerRow;
+  static constexpr int kPartValues = Arch::kMatrixColumns / Arch::kLanesPerRow;
+  static constexpr int kParts = kColumns / Arch::kMatrixColumns;
+
+  Arch::Accumulator parts[C::kStacked][kParts] = {};
+
+  FLASH_INLINE float operator()(int row, int i) const {
+    return parts[row / kLaneRowsPerMatrix][i / kPartValues][element(row, i)];
+  }
+
+  FLASH_INLINE void set(int row, int i, float value) {
+    parts[row / kLaneRowsPerMatrix][i / kPartValues][element(row, i)] = value;
+  }
+
+  // Sets every value to value_at(row, i).
+  template <class ValueAt>
+  FLASH_INLINE void assign(ValueAt value_at) {
+    FLASH_FOR(row, C::kLaneRows) FLASH_FOR(i, kValues) set(row, i, value_at(row, i));
+  }
+
+  FLASH_INLINE void scale_row(int row, float factor) {
+    FLASH_FOR(i, kValues) set(row, i, (*this)(row, i) * factor);
+  }
+
+  // The sum of this lane's share of a row.
+  FLASH_INLINE float lane_sum(int row) const {
+    float sum = (*this)(row, 0);
+    FLASH_FOR(i, kValues - 1) sum += (*this)(row, i + 1);
+    return sum;
+  }
+
+ private:
+  static constexpr int element(int row, int i) {
+    return row % kLaneRowsPerMatrix * kPartValues + i % kPartValues;
+  }
+};
+
+template <class C>
+using Scores = Tile<C, C::kStepRows>;
+
+// In the element type.
+template <class C, int kColumns>
+struct PackedTile {
+  static constexpr int kStrips = kColumns / kStrip;
+  static constexpr int kOperands = kStrips / kProductStrips;
+
+  Chunk chunks[kStrips][C::kLaneRows];
+
+  FLASH_INLINE float operator()(int row, int i) const {
+    const u32 word = chunks[i / kChunk][row][i % kChunk / kWordElements];
+    return Arch::widen(typename C::Element{}, word, i % kWordElements);
+  }
+
+  // Replaces every word of a row by change(word).
+  template <class Change>
+  FLASH_INLINE void change_words(int row, Change change) {
+    FLASH_FOR(strip, kStrips) FLASH_FOR(j, 4) chunks[strip][row][j] = change(chunks[strip][row][j]);
+  }
+
+  FLASH_INLINE float lane_sum(int row) const {
+    float sum = 0;
+    FLASH_FOR(strip, kStrips) FLASH_FOR(j, 4) {
+      sum = Arch::add(typename C::Element{}, chunks[strip][row][j], sum);
+    }
+    return sum;
+  }
+
+  FLASH_INLINE Arch::Operand operand(int matrix, int index) const {
+    const int row = matrix * kLaneRowsPerMatrix;
+    if constexpr (kProductStrips == 2) {
+      return C::Family::operand(chunks[2 * index][row], chunks[2 * index + 1][row]);
+    } else {
+      return C::Family::operand(&chunks[index][row]);
+    }
+  }
+};
+
+template <class C, int kColumns>
+FLASH_INLINE PackedTile<C, kColumns> rounded(const Tile<C, kColumns>& tile) {
+  constexpr typename C::Element type;
+  PackedTile<C, kColumns> packed;
+  FLASH_FOR(row, C::kLaneRows) FLASH_FOR(strip, packed.kStrips) FLASH_FOR(j, 4) {
+    const auto value = [&](int n) { return tile(row, strip * kChunk + j * kWordElements + n); };
+    if constexpr (C::kIsFp8) {
+      packed.chunks[strip][row][j] = Arch::round(type, value(0), value(1), value(2), value(3));
+    } else {
+      packed.chunks[strip][row][j] = Arch::round(type, value(0), value(kWordElements - 1));
+    }
+  }
+  return packed;
+}
+
+// Hands the result of a product by columns to store(row, column_offset, element_bytes, chunk), in
+// fp32 or rounded to 16 bits. `column_offset` counts from the lane's first column.
+template <class C, int kColumns, class Store>
+FLASH_INLINE void store_chunks(Tile<C, kColumns> tile, bool as_f32, Store store) {
+  FLASH_FOR(i, C::kStacked) FLASH_FOR(part, tile.kParts) {
+    tile.parts[i][part] = Arch::in_chunks(tile.parts[i][part]);
+  }
+  if (C::kIsFp32 || as_f32) {
+    FLASH_FOR(row, C::kLaneRows) FLASH_FOR(quad, tile.kValues / 4) {
+      const int i = 4 * quad;
+      const f32x4 values = {tile(row, i), tile(row, i + 1), tile(row, i + 2), tile(row, i + 3)};
+      store(row, column_step(i), 4, bit_cast<Chunk>(values));
+    }
+  } else {
+    constexpr Either<C::kIsFp8, bf16, typename C::Element> type;
+    FLASH_FOR(row, C::kLaneRows) FLASH_FOR(octet, tile.kValues / 8) {
+      const int i = 8 * octet;
+      Chunk pairs;
+      FLASH_FOR(j, 4) pairs[j] = Arch::round(type, tile(row, i + 2 * j), tile(row, i + 2 * j + 1));
+      store(row, column_step(i), 2, pairs);
+    }
+  }
+}
+
+}  // namespace flash
