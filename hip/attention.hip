@@ -11,13 +11,13 @@ namespace flash {
 
 #if FLASH_GENERAL
 ATTENTION_KERNEL(fwd, _general, Params, Forward, true, forward)
-ATTENTION_KERNEL(bwd_dq, _general, Params, Query, true, backward_query)
-ATTENTION_KERNEL(bwd_dkv, _general, Params, KeyValue, true, backward_key_value)
-ATTENTION_KERNEL(bwd_dbias, _general, Params, Bias, true, backward_bias)
+ATTENTION_KERNEL(bwd_dq, _general, Params, Dq, true, backward_dq)
+ATTENTION_KERNEL(bwd_dkv, _general, Params, Dkv, true, backward_dkv)
+ATTENTION_KERNEL(bwd_dbias, _general, Params, Dbias, true, backward_dbias)
 #else
 ATTENTION_KERNEL(fwd, , Params, Forward, false, forward)
-ATTENTION_KERNEL(bwd_dq, , Params, Query, false, backward_query)
-ATTENTION_KERNEL(bwd_dkv, , Params, KeyValue, false, backward_key_value)
+ATTENTION_KERNEL(bwd_dq, , Params, Dq, false, backward_dq)
+ATTENTION_KERNEL(bwd_dkv, , Params, Dkv, false, backward_dkv)
 #endif
 
 }  // namespace flash

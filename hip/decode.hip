@@ -1,4 +1,4 @@
-// The forward pass over a cache.
+// The entry point of the forward pass over a KV cache.
 
 #include "decode/kernel.h"
 #include "entry.h"

@@ -1,4 +1,5 @@
-// Declares the attention kernels of a unit, for its FLASH_DTYPE and FLASH_HEAD_DIM.
+// Macros that define the attention kernels of one compilation, for its FLASH_DTYPE and
+// FLASH_HEAD_DIM.
 #pragma once
 
 #include "block/work.h"
@@ -13,8 +14,8 @@
     if (block_index(p.grid) < p.grid.blocks) body<C>(p);                                          \
   }
 
-// Defines flash_<pass>_<dtype>_d<head dim><suffix>, which runs body<C>. C is pasted into two more
-// names: Forward selects Pass::kForward, and takes its size of LDS from ForwardMemory.
+// Defines flash_<pass>_<dtype>_d<head dim><suffix>, which runs body<C>. The name C also selects the
+// pass and the size of LDS: `Forward` gives Pass::kForward and ForwardMemory.
 #define ATTENTION_KERNEL(pass, suffix, Argument, C, general, body)    \
   using C = Config<FLASH_DTYPE, FLASH_HEAD_DIM, Pass::k##C, general>; \
   KERNEL(SYMBOL(pass, FLASH_DTYPE, FLASH_HEAD_DIM, suffix), Argument, C, body)

@@ -1,4 +1,4 @@
-// The forward pass on fp8 inputs, which is all that they have.
+// The forward pass on fp8 inputs. They have no backward pass.
 
 #include "entry.h"
 #include "forward.h"

@@ -56,10 +56,10 @@ macro_rules! mutations {
 }
 
 const NO_DQ_CORRECTION: Edit = ("backward/delta.h", "own + shared", "own");
-const NO_DK_RESIDUAL: Edit = ("backward/dkv.h", " - residual[i]", "");
+const NO_DELTA_CORRECTION: Edit = ("backward/dkv.h", " - correction[i]", "");
 const REFERENCE_ONLY_RISES: Edit = ("scores/softmax.h", "{13, 2.75f, 12}", "{13, 2.75f}");
-const NO_DOUT_LIFT: Edit = ("backward/fp16_scaling.h", "clamp(15 - exponent_of(bound), 0, 10)", "0");
-/// The fixed scale undoes the gain of the weights and the lift of a small dO.
+const NO_DOUT_SCALE: Edit = ("backward/fp16_scaling.h", "clamp(15 - exponent_of(bound), 0, 10)", "0");
+/// The fixed scale undoes the scales of P and of a small dO.
 const NO_DS_SCALE: [Edit; 2] = [
     ("backward/fp16_scaling.h", "power_of_two(kFirstExponent)", "power_of_two(-25)"),
     ("backward/fp16_scaling.h", "kLargestFp16 = 65504", "kLargestFp16 = kInfinity"),
@@ -77,7 +77,7 @@ mutations! {
         "dk_sum.end_step(dk_rows);",
         "dk_sum.assign(rounded<C>(dk_sum));",
     )];
-    subnormal_dout_flushed fails "small-gradient": [NO_DOUT_LIFT];
+    subnormal_dout_flushed fails "small-gradient": [NO_DOUT_SCALE];
     subnormal_ds_flushed fails "small-gradient": NO_DS_SCALE;
     subnormal_forward_weights_flushed fails "long-tail": [("scores/softmax.h", "{13, 2.75f, 12}", "{0, 2.75f, 12}")];
     reference_that_only_rises fails "sink-tail": [REFERENCE_ONLY_RISES];
@@ -86,11 +86,11 @@ mutations! {
     plain_sum_of_the_weights fails "fp32-tail": [("tile/long_sum.h", "remainder_ -= sum - bulk_", "remainder_ = 0")];
     plain_sum_of_the_values fails "fp32-tail": [("tile/long_sum.h", "kTermsPerCarry = 128", "kTermsPerCarry = 1 << 30")];
     subnormal_backward_weights_flushed fails "flat-softmax": [("scores/softmax.h", "? 15 : 0", "? 0 : 0")];
-    one_lift_for_every_gradient fails "huge-gradient": [(NO_DOUT_LIFT.0, NO_DOUT_LIFT.1, "10")];
-    lift_from_one_head_of_a_group fails "uneven-group":
+    one_lift_for_every_gradient fails "huge-gradient": [(NO_DOUT_SCALE.0, NO_DOUT_SCALE.1, "10")];
+    scale_from_one_head_of_a_group fails "uneven-group":
         [("backward/query_stream.h", "member <= last_head_", "member <= head")];
-    delta_from_the_rounded_output fails "value-offset": [NO_DQ_CORRECTION, NO_DK_RESIDUAL];
-    delta_from_the_rounded_output_in_dk_alone fails "value-offset": [NO_DK_RESIDUAL];
+    delta_from_the_rounded_output fails "value-offset": [NO_DQ_CORRECTION, NO_DELTA_CORRECTION];
+    delta_from_the_rounded_output_in_dk_alone fails "value-offset": [NO_DELTA_CORRECTION];
     rounded_ds_rows_not_summing_to_zero fails "key-offset":
         [("backward/dq.h", "rounded_ds.lane_sum(row)", "ds.lane_sum(row)")];
     scaling_fused_with_the_subtraction fails "huge-inputs":
@@ -98,8 +98,8 @@ mutations! {
     huge_scores_not_subtracted_in_dk_and_dv fails "huge-inputs":
         [("backward/dkv.h", "stream.has_offsets(step)", "false")];
     one_log_sum_exp_as_the_state fails "tied-huge-scores": [
-        ("forward.h", "(kMaximum, state.maximum", "(kMaximum, state.maximum + log2(state.sum) / p.log2_factor"),
-        ("forward.h", "(kSum, state.sum)", "(kSum, 1)"),
+        ("forward.h", "(kRowMax, state.row_max", "(kRowMax, state.row_max + log2(state.row_sum) / p.logit_scale_log2"),
+        ("forward.h", "(kRowSum, state.row_sum)", "(kRowSum, 1)"),
     ];
     finite_stand_in_for_minus_infinity fails "lowest-scores": [("block/mask.h", "-kInfinity", "-1e30f")];
     padding_keys_unmasked_in_the_backward_pass fails "padding-keys":
@@ -110,27 +110,27 @@ mutations! {
         "scores/softmax.h",
         "if (vote_any(is_out_of_range)) move_references(tops, out);",
         "const Row before = rows_[0]; move_references(tops, out);
-         if (max_across_row(before.sum) > 0) FLASH_FOR(i, scores.kValues / 2)
+         if (max_across_row(before.row_sum) > 0) FLASH_FOR(i, scores.kValues / 2)
            scores.set(0, i, scores(0, i) + (rows_[0].reference - before.reference));",
     )];
     overflow_hidden_from_loss_scaling fails "non-finite-gradient": [(
         "block/owned_rows.h",
-        "store_chunks(tile,",
-        "auto finite = tile;
-         finite.assign([&](int r, int i) { return fabs(tile(r, i)) < kInfinity ? tile(r, i) : 0; });
+        "store_chunks(matrix,",
+        "auto finite = matrix;
+         finite.assign([&](int r, int i) { return fabs(matrix(r, i)) < kInfinity ? matrix(r, i) : 0; });
          store_chunks(finite,",
     )];
     capped_rounding_left_in_dq fails "capped-key-offset":
         [("backward/delta.h", "mass > 0 ? rounding / mass : 0", "0 * mass * rounding")];
     sink_left_out_of_the_capped_mass fails "capped-sink": [("backward/delta.h", " + sink_weight)", ")")];
-    residual_taken_after_the_cap fails "capped-value-offset":
-        [("backward/delta.h", "shared = residual;", "shared = rounded;")];
+    correction_taken_after_the_cap fails "capped-value-offset":
+        [("backward/delta.h", "shared = correction;", "shared = rounded;")];
     mean_key_without_the_cap fails "capped-value-offset":
-        [("backward/dq.h", "cap.pull_back(weights);", "")];
+        [("backward/dq.h", "cap.multiply(weights);", "")];
     rows_with_a_sink_made_to_sum_to_zero fails "sink-key-offset":
         [("backward/delta.h", "shared = rounded + sink_ds", "shared = rounded")];
     delta_from_the_rounded_output_in_dbias fails "bias-value-offset":
-        [("backward/dbias.h", " - residuals[row]", "")];
+        [("backward/dbias.h", " - corrections[row]", "")];
     tanh_that_cancels_near_zero fails "wide-softcap":
         [("scores/logits.h", "kTanhSeriesEnd = 0.625f", "kTanhSeriesEnd = 0")];
     slope_that_cancels fails "saturated-softcap":
@@ -142,7 +142,7 @@ mutations! {
         [("scores/dropout.h", "transposed(bits, owned) : bits", "bits : bits")];
     unused_slots_read fails "decode": [("decode/cache_stream.h", "wanted_.end - 1)", "(wanted_.end - 1) | 1)")];
     a_sink_in_every_split fails "paged-splits": [("decode/kernel.h", " || work.split > 0", "")];
-    one_encoding_of_fp8_for_both fails "fnuz-cache": [("tile/fp8.h", "15 - fp8_bias(format) - kLift", "8 - kLift")];
+    one_encoding_of_fp8_for_both fails "fnuz-cache": [("tile/fp8.h", "15 - fp8_bias(format) - kLog2Scale", "8 - kLog2Scale")];
     subnormal_fp8_flushed fails "small-fp8-values": [("tile/fp8.h", "kFlushesSubnormals ? 8 : 0", "kFlushesSubnormals ? 0 : 0")];
     unused_rows_left_unwritten fails "used-lengths": [("forward.h", "unused.clear(p.out);", "")];
 }
@@ -151,8 +151,8 @@ mutations! {
 fn bench_notices_a_fault_in_one_head() {
     let in_first_head = (
         "backward/dkv.h",
-        "dv.scale_row(row, unlift)",
-        "dv.scale_row(row, unlift * (work.head == 0 ? 2 : 1))",
+        "dv.scale_row(row, descale)",
+        "dv.scale_row(row, descale * (work.head == 0 ? 2 : 1))",
     );
     assert_caught(
         "bench --seq 16 --head-dim 32 --dtype bf16 --no-baseline --pass backward",

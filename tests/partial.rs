@@ -41,7 +41,7 @@ impl Split<'_> {
     }
 
     /// The logit of a score of 1.
-    fn score_unit(&self) -> f64 {
+    fn logit_scale(&self) -> f64 {
         let Options { softcap, alibi, bias, .. } = self.whole.options();
         let are_logits = softcap.is_some() || alibi.is_some() || bias.is_some();
         if are_logits { 1.0 } else { (HEAD_DIM as f64).sqrt().recip() }
@@ -61,7 +61,7 @@ impl Split<'_> {
         let maximum =
             maximum.reduce(|a, b| Zip::from(&a).and(&b).map_collect(|a, b| a.max(*b))).unwrap();
         // In a row without any score, the difference of the maxima is NaN.
-        let factor = |state| ((column(state, 0) - &maximum) * self.score_unit()).exp();
+        let factor = |state| ((column(state, 0) - &maximum) * self.logit_scale()).exp();
         let weight = |state| column(state, 1) * factor(state).mapv(|factor| factor.max(0.0));
         let sum = total(parts.iter().map(|(_, state)| weight(state)));
         let out = total(parts.iter().map(|(out, state)| out * weight(state)));
@@ -131,7 +131,7 @@ impl Split<'_> {
             (self.whole.inputs(), self.whole.options());
         let (out, state) = self.forward()?;
         let lse =
-            state.index_axis(Axis(3), 1).ln() + &state.index_axis(Axis(3), 0) * self.score_unit();
+            state.index_axis(Axis(3), 1).ln() + &state.index_axis(Axis(3), 0) * self.logit_scale();
 
         let (saved_out, dout) =
             (upload(self.stream, *dtype, &out)?, upload(self.stream, *dtype, dout)?);

@@ -17,6 +17,6 @@ struct DotPairs : Pairs {
   }
 };
 
-using Arch = RegisterTiles<DotPairs>;
+using Arch = VectorProducts<DotPairs>;
 
 }  // namespace flash

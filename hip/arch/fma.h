@@ -8,6 +8,6 @@
 
 namespace flash {
 
-using Arch = RegisterTiles<Pairs>;
+using Arch = VectorProducts<Pairs>;
 
 }  // namespace flash

@@ -8,6 +8,6 @@
 
 namespace flash {
 
-using Arch = RegisterTiles<Singles>;
+using Arch = VectorProducts<Singles>;
 
 }  // namespace flash

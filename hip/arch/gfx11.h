@@ -12,14 +12,14 @@
 
 namespace flash {
 
-struct Arch : Rdna {
+struct Arch : Wmma {
   static constexpr int kWaveSize = 32;
   static constexpr int kRounds = 1;
   static constexpr int kMatrixRows = 16;
   static constexpr int kMatrixColumns = 16;
   static constexpr int kLanesPerRow = 2;
   static constexpr int kLanesBetweenRows = 1;
-  static constexpr int kDies = 1;
+  static constexpr int kXcds = 1;
   static constexpr bool kFlushesSubnormals = false;
 
   using Accumulator = f32x8;
@@ -54,12 +54,12 @@ struct Arch : Rdna {
     return join(origin + row_offset(lane() % 16), kChunkBytes);
   }
 
-  static FLASH_INLINE void park(Lds room, const Chunk* rows) {
-    lds_store(room + lane() * kChunkBytes, rows[0]);
+  static FLASH_INLINE void store_to_lds(Lds lds, const Chunk* rows) {
+    lds_store(lds + lane() * kChunkBytes, rows[0]);
   }
 
-  static FLASH_INLINE Operand parked(Lds room) {
-    return join(room + lane() % 16 * kChunkBytes, 16 * kChunkBytes);
+  static FLASH_INLINE Operand load_from_lds(Lds lds) {
+    return join(lds + lane() % 16 * kChunkBytes, 16 * kChunkBytes);
   }
 
   static FLASH_INLINE Accumulator in_chunks(Accumulator sums) { return sums; }
@@ -81,7 +81,7 @@ struct Arch : Rdna {
       return {.waves = 4,
               .tile_rows = head_dim <= 128 ? 32 : 16,
               .buffers = 1,
-              .first_input = head_dim <= 128 ? Home::kOperands : Home::kLds,
+              .score_input = head_dim <= 128 ? Placement::kOperands : Placement::kLds,
               .read_ahead = 1,
               .waves_per_simd = 2};
     }
@@ -94,38 +94,39 @@ struct Arch : Rdna {
         return {.waves = 4,
                 .tile_rows = 16,
                 .buffers = 1,
-                .first_input = Home::kLds,
+                .score_input = Placement::kLds,
                 .read_ahead = 1,
                 .waves_per_simd = 2};
       }
       return {.waves = 8,
               .tile_rows = 16,
               .buffers = 2,
-              .first_input = Home::kPacked,
+              .score_input = Placement::kPacked,
               .read_ahead = 0,
               .waves_per_simd = 4};
     }
     if (head_dim <= 64) {
       return {.waves = 8, .tile_rows = 32, .step_rows = 16, .buffers = 2, .waves_per_simd = 4};
     }
-    // Two results fill half the registers, and two inputs as operands would fill the rest. Making
-    // an operand of a packed input takes more vector instructions than all of softmax.
+    // The two accumulators fill half the registers, and two inputs as operands would fill the rest.
+    // They are kept in LDS, since unpacking an input into operands at each use takes more vector
+    // instructions than all of softmax.
     if (head_dim == 128 && !general) {
       return {.waves = 4,
-              .tile_rows = pass == Pass::kQuery ? 32 : 16,
+              .tile_rows = pass == Pass::kDq ? 32 : 16,
               .step_rows = 16,
               .buffers = 1,
-              .first_input = Home::kLds,
-              .second_input = Home::kLds,
+              .score_input = Placement::kLds,
+              .dp_input = Placement::kLds,
               .waves_per_simd = 2};
     }
     return {.waves = head_dim == 128 ? 8 : 4,
             .tile_rows = 16,
-            .buffers = head_dim == 128 && pass == Pass::kQuery ? 2 : 1,
+            .buffers = head_dim == 128 && pass == Pass::kDq ? 2 : 1,
             .slices = head_dim == 128 ? 1 : 4,
-            .first_input = Home::kPacked,
-            .second_input = Home::kLds,
-            .read_ahead = general && head_dim == 128 && pass == Pass::kQuery ? 0 : 1,
+            .score_input = Placement::kPacked,
+            .dp_input = Placement::kLds,
+            .read_ahead = general && head_dim == 128 && pass == Pass::kDq ? 0 : 1,
             .waves_per_simd = 2};
   }
 

@@ -5,13 +5,13 @@
 
 namespace flash {
 
-struct Arch : Rdna4 {
-  static FLASH_INLINE void park(Lds room, const Chunk* rows) {
-    lds_store(room + lane() * kChunkBytes, rows[0]);
+struct Arch : WmmaRdna4 {
+  static FLASH_INLINE void store_to_lds(Lds lds, const Chunk* rows) {
+    lds_store(lds + lane() * kChunkBytes, rows[0]);
   }
 
-  static FLASH_INLINE Operand parked(Lds room) {
-    return lds_load<Chunk>(room + lane() * kChunkBytes);
+  static FLASH_INLINE Operand load_from_lds(Lds lds) {
+    return lds_load<Chunk>(lds + lane() * kChunkBytes);
   }
 
   static FLASH_INLINE Accumulator multiply_add(fp16, Operand owned, Fragment streamed,
@@ -31,7 +31,7 @@ struct Arch : Rdna4 {
       return {.waves = 4,
               .tile_rows = head_dim <= 128 ? 32 : 16,
               .buffers = 1,
-              .first_input = head_dim <= 128 ? Home::kOperands : Home::kLds,
+              .score_input = head_dim <= 128 ? Placement::kOperands : Placement::kLds,
               .waves_per_simd = 2};
     }
     if (pass == Pass::kForward) {
@@ -45,12 +45,12 @@ struct Arch : Rdna4 {
     if (head_dim <= 64) {
       return {.waves = 8, .tile_rows = 32, .step_rows = 16, .buffers = 2, .waves_per_simd = 4};
     }
-    // Two results fill half the registers, so one of the two inputs stays in LDS.
+    // The two accumulators fill half the registers, so one of the two inputs stays in LDS.
     return {.waves = head_dim == 128 ? 8 : 4,
             .tile_rows = 16,
-            .buffers = head_dim == 128 && pass != Pass::kKeyValue ? 2 : 1,
-            .slices = head_dim == 128 || pass == Pass::kBias ? 1 : 4,
-            .second_input = Home::kLds,
+            .buffers = head_dim == 128 && pass != Pass::kDkv ? 2 : 1,
+            .slices = head_dim == 128 || pass == Pass::kDbias ? 1 : 4,
+            .dp_input = Placement::kLds,
             .read_ahead = general ? 1 : 2,
             .waves_per_simd = 2};
   }

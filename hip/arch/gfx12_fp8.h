@@ -6,7 +6,7 @@
 
 namespace flash {
 
-struct Arch : Quads<Rdna4, kFp8Ocp> {
+struct Arch : Quads<WmmaRdna4, kFp8Ocp> {
   template <class C, Reading kReading>
   using StreamedTile = StagedTile<Arch, C, kReading>;
 

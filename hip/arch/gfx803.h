@@ -26,6 +26,6 @@ struct Words : Pairs {};
 template <>
 struct Words<1> : Singles {};
 
-using Arch = RegisterTiles<Unfused<Words<kWordElements>>>;
+using Arch = VectorProducts<Unfused<Words<kWordElements>>>;
 
 }  // namespace flash

@@ -6,7 +6,7 @@
 namespace flash {
 
 struct Arch : Mfma32x32x8 {
-  static constexpr int kDies = 1;
+  static constexpr int kXcds = 1;
   static constexpr bool kFlushesSubnormals = true;
 
   // Multiplies pairs of fp16 by 2^exponent. Vector arithmetic keeps subnormals.

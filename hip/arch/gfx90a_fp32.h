@@ -6,7 +6,7 @@
 namespace flash {
 
 struct Arch : MfmaFp32 {
-  static constexpr int kDies = 1;
+  static constexpr int kXcds = 1;
 };
 
 }  // namespace flash

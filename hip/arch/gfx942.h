@@ -6,7 +6,7 @@
 namespace flash {
 
 struct Arch : Mfma32x32x8 {
-  static constexpr int kDies = 8;
+  static constexpr int kXcds = 8;
   static constexpr bool kFlushesSubnormals = false;
 };
 

@@ -6,7 +6,7 @@
 namespace flash {
 
 struct Arch : MfmaFp32 {
-  static constexpr int kDies = 8;
+  static constexpr int kXcds = 8;
 };
 
 }  // namespace flash

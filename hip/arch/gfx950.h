@@ -8,7 +8,7 @@
 namespace flash {
 
 struct Arch : Mfma {
-  static constexpr int kDies = 8;
+  static constexpr int kXcds = 8;
   static constexpr bool kFlushesSubnormals = false;
 
   template <class C, Reading>
@@ -61,8 +61,8 @@ struct Arch : Mfma {
             .step_rows = 32,
             .buffers = 2,
             .slices = ceil_div(head_dim, 128),
-            .first_input = backward_home(head_dim, general),
-            .second_input = backward_home(head_dim, general),
+            .score_input = backward_placement(head_dim, general),
+            .dp_input = backward_placement(head_dim, general),
             .read_ahead = 4,
             .waits_in_pairs = true,
             .waves_per_simd = head_dim <= 64 ? 2 : 1};

@@ -1,7 +1,8 @@
 // NVIDIA, from Ampere on: mma.sync m16n8k16 in warps of 32, 255 registers a lane.
 //
-// Owned rows are the A operand. Lane 4g + t has a share in rows g and g + 8, and one matrix is four
-// instructions across, so that its share of a row is a whole chunk.
+// Owned rows are the A operand, and lane 4g + t holds values of rows g and g + 8. One
+// `multiply_add` covers the columns of four instructions, so that a lane gets a whole chunk of each
+// of its rows.
 #pragma once
 
 #include <arch/isa/ptx.h>
@@ -18,7 +19,7 @@ struct Arch {
   static constexpr int kMatrixColumns = 32;
   static constexpr int kLanesPerRow = 4;
   static constexpr int kLanesBetweenRows = 4;
-  static constexpr int kDies = 1;
+  static constexpr int kXcds = 1;
   static constexpr bool kFlushesSubnormals = false;
 
   using Accumulator = f32x16;
@@ -41,12 +42,12 @@ struct Arch {
              u32x4{upper[2], lower[2], upper[3], lower[3]}}};
   }
 
-  static FLASH_INLINE void park(Lds room, const Chunk* rows) {
-    FLASH_FOR(half, 2) lds_store(parked_half(room, half), operand(rows).halves[half]);
+  static FLASH_INLINE void store_to_lds(Lds lds, const Chunk* rows) {
+    FLASH_FOR(half, 2) lds_store(half_in_lds(lds, half), operand(rows).halves[half]);
   }
 
-  static FLASH_INLINE Operand parked(Lds room) {
-    return {{lds_load<u32x4>(parked_half(room, 0)), lds_load<u32x4>(parked_half(room, 1))}};
+  static FLASH_INLINE Operand load_from_lds(Lds lds) {
+    return {{lds_load<u32x4>(half_in_lds(lds, 0)), lds_load<u32x4>(half_in_lds(lds, 1))}};
   }
 
   template <class T>
@@ -93,44 +94,44 @@ struct Arch {
     return sum + widen(type, pair, 0) + widen(type, pair, 1);
   }
 
-  // With one matrix of rows a warp reads 256 bytes of LDS per instruction, which would hold an H100
-  // to half its peak. So it stacks two, wherever ptxas then stays clear of spilling.
+  // With `stacked` at 1, a warp reads 256 bytes of LDS per instruction, which would hold an H100 to
+  // half its peak. So it is 2 wherever ptxas then does not spill.
   static constexpr Policy policy(Pass pass, int head_dim, bool general) {
     Policy policy = {.waves = 4,
                      .tile_rows = 32,
                      .buffers = 2,
                      .read_ahead = 1,
-                     .forgets_work = head_dim >= 128,
+                     .recomputes_work = head_dim >= 128,
                      .waves_per_simd = 2};
     if (pass == Pass::kDecode) {
       if (head_dim <= 64) policy.tile_rows = 64;
-      if (head_dim == 256) policy.first_input = Home::kLds;
+      if (head_dim > 128) policy.score_input = Placement::kLds;
       policy.step_rows = 32;
       return policy;
     }
     if (pass == Pass::kForward) {
-      if (head_dim >= 128) policy.first_input = Home::kLds;
+      if (head_dim >= 128) policy.score_input = Placement::kLds;
       if (head_dim <= 128) policy.stacked = 2;
       if (head_dim <= 128) policy.tile_rows = 64;
       if (head_dim == 32) policy.step_rows = 64;
       return policy;
     }
     if (head_dim == 32 && !general) policy.stacked = 2;
-    if (head_dim == 128 && general && pass == Pass::kKeyValue) {
+    if (head_dim == 128 && general && pass == Pass::kDkv) {
       policy.slices = 2;
-      policy.second_input = Home::kLds;
+      policy.dp_input = Placement::kLds;
       return policy;
     }
-    if (head_dim == 128) policy.first_input = Home::kLds;
-    if (head_dim >= 128) policy.second_input = Home::kLds;
-    if (head_dim == 128 && general && pass == Pass::kQuery) policy.read_ahead = 0;
-    if (head_dim == 256) policy.slices = 4;
+    if (head_dim == 128) policy.score_input = Placement::kLds;
+    if (head_dim >= 128) policy.dp_input = Placement::kLds;
+    if (head_dim == 128 && general && pass == Pass::kDq) policy.read_ahead = 0;
+    if (head_dim > 128) policy.slices = 4;
     return policy;
   }
 
  private:
-  static FLASH_INLINE Lds parked_half(Lds room, int half) {
-    return room + lane() * kChunkBytes + half * kWaveSize * kChunkBytes;
+  static FLASH_INLINE Lds half_in_lds(Lds lds, int half) {
+    return lds + lane() * kChunkBytes + half * kWaveSize * kChunkBytes;
   }
 };
 

@@ -8,10 +8,10 @@
 
 namespace flash {
 
-struct Arch : RegisterTiles<Singles> {
+struct Arch : VectorProducts<Singles> {
   static constexpr Policy policy(Pass pass, int head_dim, bool general) {
-    Policy policy = RegisterTiles::policy(pass, head_dim, general);
-    policy.forgets_work = head_dim >= 128;
+    Policy policy = VectorProducts::policy(pass, head_dim, general);
+    policy.recomputes_work = head_dim >= 128;
     // Otherwise its two rows a lane would spill.
     if (pass == Pass::kForward && head_dim == 128) {
       policy.carry_loads = 1;

@@ -1,7 +1,8 @@
 // The gradient of the bias, which is dS summed over the axes that the bias is broadcast along.
 //
-// A block owns a patch of the gradient, keeps it in registers, and computes dS again for every
-// sequence, head and row that adds to it. So the sum has one order, and needs no workspace.
+// A block owns a patch of the gradient and keeps it in registers. It recomputes dS for every
+// sequence, head and row that adds to the patch. So the sum has a fixed order, and needs no
+// workspace.
 #pragma once
 
 #include "backward/delta.h"
@@ -10,10 +11,10 @@
 namespace flash {
 
 // The indices along one axis that add to a block's patch.
-struct Summed {
+struct SummedRange {
   u32 begin, end;
 
-  FLASH_INLINE Summed(bool is_broadcast, u32 own, u32 count)
+  FLASH_INLINE SummedRange(bool is_broadcast, u32 own, u32 count)
       : begin(own), end(is_broadcast ? count : own + 1) {}
 };
 
@@ -36,11 +37,12 @@ FLASH_INLINE u32 skip_short(const Params& p, const Side& side, u32 index, int ro
   return index;
 }
 
-// kBlockRows queries by p.patch_keys keys of one matrix of the gradient, as a few steps of scores.
+// A patch is kBlockRows queries by p.patch_keys keys of one head's gradient. It is held as one
+// accumulator for each step of keys.
 template <class C>
 class BiasPatch {
-  static constexpr int kSteps = kMostPatchKeys / C::kStepRows;
-  static_assert(kLeastPatchKeys % C::kStepRows == 0);
+  static constexpr int kSteps = kMaxPatchKeys / C::kStepRows;
+  static_assert(kMinPatchKeys % C::kStepRows == 0);
   static constexpr int kPitch = (C::kStepRows + 1) * sizeof(float);
 
  public:
@@ -95,30 +97,31 @@ class BiasPatch {
     }
   }
 
-  // Goes through LDS, where any thread can sum along either axis and neighbours write neighbours.
-  FLASH_INLINE void store(Lds room) {
+  // Writes the patch by way of LDS. There any thread can sum along a broadcast axis, and
+  // neighbouring threads can write neighbouring elements.
+  FLASH_INLINE void store(Lds lds) {
     const int end = min(first_key + p_.patch_keys, p_.bias_keys);
     for (int first = first_key; first < end; first += C::kStepRows) {
       barrier();
-      write_step(sums_[0], room);
+      write_step(sums_[0], lds);
       FLASH_FOR(n, kSteps - 1) sums_[n] = sums_[n + 1];
       barrier();
-      store_step(room, first);
+      store_step(lds, first);
     }
   }
 
  private:
   FLASH_INLINE bool sums_keys() const { return p_.bias_keys == 1; }
 
-  static FLASH_INLINE void write_step(const Scores<C>& sums, Lds room) {
+  static FLASH_INLINE void write_step(const Scores<C>& sums, Lds lds) {
     const Lds first =
-        room + (wave_index() * C::kWaveRows + C::row_in_wave(0)) * kPitch + column_of(0) * 4;
+        lds + (wave_index() * C::kWaveRows + C::row_in_wave(0)) * kPitch + column_of(0) * 4;
     FLASH_FOR(row, C::kLaneRows) FLASH_FOR(i, sums.kValues) {
       lds_store(first + (C::row_step(row) * kPitch + column_step(i) * 4), sums(row, i));
     }
   }
 
-  FLASH_INLINE void store_step(Lds room, int first) const {
+  FLASH_INLINE void store_step(Lds lds, int first) const {
     const int first_query = tile * C::kBlockRows;
     const int summed_rows = p_.bias_queries == 1 ? C::kBlockRows : 1;
     const int summed_columns = sums_keys() ? C::kStepRows : 1;
@@ -131,7 +134,7 @@ class BiasPatch {
       for (int i = 0; i < summed_rows * summed_columns; ++i) {
         const int down = sums_keys() ? i / C::kStepRows : i,
                   across = sums_keys() ? i % C::kStepRows : 0;
-        sum += lds_load<float>(room + (row + down) * kPitch + (column + across) * 4);
+        sum += lds_load<float>(lds + (row + down) * kPitch + (column + across) * 4);
       }
       store_element(p_.dbias.elements.address(sequence, head, first_query + row, first + column),
                     sum);
@@ -142,7 +145,7 @@ class BiasPatch {
     if (C::kIsFp32 || p_.dbias.is_f32) {
       global_store(address, value);
     } else if constexpr (!C::kIsFp32) {
-      global_store(address, u16(Arch::round(typename C::Element{}, plain_nan(value), 0)));
+      global_store(address, u16(Arch::round(typename C::Element{}, canonical_nan(value), 0)));
     }
   }
 
@@ -151,11 +154,11 @@ class BiasPatch {
 };
 
 template <class C>
-using BiasMemory = BlockMemory<C, KeyStream<C, kByRows, kByRows>, BiasPatch<C>::kLdsBytes>;
+using DbiasMemory = BlockMemory<C, KeyStream<C, kByRows, kByRows>, BiasPatch<C>::kLdsBytes>;
 
 // Adds the dS of one tile of queries.
 template <class C>
-FLASH_INLINE void add_to_patch(const Params& p, const BiasMemory<C>& lds, const Work& work,
+FLASH_INLINE void add_to_patch(const Params& p, const DbiasMemory<C>& lds, const Work& work,
                                BiasPatch<C>& patch) {
   Mask<C> mask(p, work, C::kStepRows);
   mask.narrow_to(patch.keys());
@@ -164,46 +167,46 @@ FLASH_INLINE void add_to_patch(const Params& p, const BiasMemory<C>& lds, const 
   barrier();
 
   QueryRow<C> rows[C::kLaneRows];
-  float residuals[C::kLaneRows];
-  Input<C> lifted_dout = OwnedRows<C>(p.dout, work).load();
+  float corrections[C::kLaneRows];
+  Input<C> scaled_dout = OwnedRows<C>(p.dout, work).load();
   FLASH_FOR(row, C::kLaneRows) {
     const OwnedValues<C> terms(p.row_terms, work, row);
-    rows[row] =
-        QueryRow<C>(p, work, row, terms.load(kDoutBound), terms.load(kEstimate), lifted_dout);
-    residuals[row] = terms.load(kResidual) * power_of_two(rows[row].lift) * p.kept_share;
+    rows[row] = QueryRow<C>(p, work, row, terms.load(kDoutBound), terms.load(kDelta), scaled_dout);
+    corrections[row] =
+        terms.load(kDeltaCorrection) * power_of_two(rows[row].dout_log2_scale) * p.keep_probability;
   }
-  const auto dout = lds.keep_second(lifted_dout);
-  const auto q = lds.keep_first(times_sign<C>(OwnedRows<C>(p.q, work).load(), p.scale_sign));
+  const auto dout = lds.place_dp_input(scaled_dout);
+  const auto q = lds.place_score_input(times_sign<C>(OwnedRows<C>(p.q, work).load(), p.scale_sign));
 
-  typename BiasMemory<C>::Stream stream(p, work, mask.streamed);
+  typename DbiasMemory<C>::Stream stream(p, work, mask.streamed);
   const Logits<C> logits(p, work);
   const Dropout<C> dropout(p, work);
 
   for_each_step(lds.stages, stream, mask, [&](Step step) {
     Scores<C> scores, ds;
-    multiply_add(scores, q, stream.k.transposed(step));
+    multiply_add(scores, q, stream.k.by_rows(step));
     logits.apply(scores, step);
     mask.apply(scores, step.first);
 
-    const Kept<C> kept = dropout.draw(step);
-    const auto minus_estimate = [&](int row, int) { return -rows[row].estimate; };
-    ds.assign(minus_estimate);
-    multiply_add(ds, dout, stream.v.transposed(step));
-    kept.replace_dropped(ds, minus_estimate);
+    const KeepMask<C> kept = dropout.draw(step);
+    const auto minus_delta = [&](int row, int) { return -rows[row].delta; };
+    ds.assign(minus_delta);
+    multiply_add(ds, dout, stream.v.by_rows(step));
+    kept.replace_dropped(ds, minus_delta);
     ds.assign([&](int row, int i) {
-      const float weight = rows[row].exponent.weight(scores(row, i), p.log2_factor);
-      return weight * (ds(row, i) - residuals[row]) * rows[row].ds_unit(p);
+      const float weight = rows[row].exponent.weight(scores(row, i), p.logit_scale_log2);
+      return weight * (ds(row, i) - corrections[row]) * rows[row].ds_descale(p);
     });
     patch.add(ds, step.first);
   });
 }
 
 template <class C>
-FLASH_INLINE void backward_bias(const Params& p) {
-  const BiasMemory<C> lds;
+FLASH_INLINE void backward_dbias(const Params& p) {
+  const DbiasMemory<C> lds;
   BiasPatch<C> patch(p);
-  const Summed sequences(p.bias_sequences == 1, patch.sequence, p.sequences);
-  const Summed heads(p.bias_heads == 1, patch.head, p.heads);
+  const SummedRange sequences(p.bias_sequences == 1, patch.sequence, p.sequences);
+  const SummedRange heads(p.bias_heads == 1, patch.head, p.heads);
   for (u32 index = sequences.begin; index < sequences.end; ++index) {
     index = patch.next_sequence(index);
     if (index == sequences.end) break;

@@ -6,30 +6,32 @@
 
 namespace flash {
 
-// Whether dO must be lifted before the matrix cores would flush its subnormals.
+// Whether dO is scaled up, because the matrix instructions would flush its subnormals to zero.
 template <class C>
-constexpr bool kLiftsDout = C::kIsFp16 && Arch::kFlushesSubnormals;
+constexpr bool kScalesDout = C::kIsFp16 && Arch::kFlushesSubnormals;
 
-// The exponent that lifts values up to `bound` without overflow. 2^10 makes every fp16 normal; if
-// there is no room for that, what stays subnormal is below 2^-29 of the bound.
-FLASH_INLINE int lift_for(float bound) { return clamp(15 - exponent_of(bound), 0, 10); }
+// The log2 of a scale for values up to `bound`. 2^10 makes every fp16 normal. If that would
+// overflow, the scale is smaller, and what stays subnormal is below 2^-29 of the bound.
+FLASH_INLINE int dout_log2_scale_for(float bound) { return clamp(15 - exponent_of(bound), 0, 10); }
 
-// A scale for each owned row of dS, found online like softmax's reference.
+// A scale for each owned row of dS, which adapts during the main loop like online softmax's
+// reference.
 //
 // No bound known beforehand is tight enough: dS can be any amount smaller than P * |dO| * |V|. The
 // scale shrinks as soon as a value would overflow. It also grows again, so that a long tail of
-// small values behind a large one does not underflow. Only thousands of those matter, so it is
-// enough to look at one step in every few hundred rows.
+// small values behind a large one does not underflow. Such a tail matters only if it has thousands
+// of values, so growth is checked once every kRowsPerCheck streamed rows.
 template <class C>
 class GradientScale {
-  // A step's largest value lands just above 2^kTarget, and may then grow until it would overflow.
+  // A new scale puts the step's largest value just above 2^kTarget, which leaves room for larger
+  // ones.
   static constexpr int kTarget = 12;
   static constexpr float kLargestFp16 = 65504;
   static constexpr int kFirstExponent = 64;
   // The scale grows if the step's largest value has fallen below this.
   static constexpr float kLowest = 1;
-  static constexpr int kRowsPerLook = 512;
-  // It grows no further than this, which keeps the sums so far finite in fp32.
+  static constexpr int kRowsPerCheck = 512;
+  // The scale grows to at most 2 to this power, which keeps the sums so far finite in fp32.
   static constexpr int kHighestGrowth = 24;
 
  public:
@@ -48,7 +50,7 @@ class GradientScale {
         FLASH_FOR(i, ds.kValues) largest[row] = fmax(largest[row], fabs(ds(row, i)));
         overflows |= largest[row] * scales_[row] > kLargestFp16;
       }
-      const bool may_grow = u32(first) % kRowsPerLook < C::kStepRows;
+      const bool may_grow = u32(first) % kRowsPerCheck < C::kStepRows;
       if (FLASH_RARELY(vote_any(overflows | may_grow))) {
         FLASH_FOR(row, C::kLaneRows) {
           rescale(row, refit(row, max_across_row(largest[row]), may_grow));

@@ -1,4 +1,5 @@
-// What streams past a block of keys: Q, dO and four numbers per query, for each head of the group.
+// What streams past the keys in the dK/dV kernel: Q, dO and four numbers per query, for each query
+// head of the group in turn.
 #pragma once
 
 #include "backward/fp16_scaling.h"
@@ -9,13 +10,14 @@ namespace flash {
 
 template <class C>
 class QueryStream {
-  using Queries = Streamed<C, kBothWays, 0>;
-  using Gradients = Streamed<C, kBothWays, Queries::kEnd>;
+  using Queries = StreamedTensor<C, kBothWays, 0>;
+  using Gradients = StreamedTensor<C, kBothWays, Queries::kEnd>;
   static constexpr int kNumberBytes = C::kTileRows * sizeof(float);
 
  public:
-  // Per query. Wave 0 loads the exponent's two and wave 1 the other two, one query in each lane.
-  enum Number : int { kRowOffset, kRowAddend, kMinusEstimate, kRowResidual, kNumbers };
+  // The four numbers. Wave 0 loads the Exponent's two and wave 1 the other two, one query in each
+  // lane.
+  enum Number : int { kRowOffset, kRowAddend, kMinusDelta, kRowCorrection, kNumbers };
   static_assert(C::kWaves >= 2 && C::kTileRows <= Arch::kWaveSize);
 
   static constexpr int kStageBytes = Gradients::kEnd + kNumbers * kNumberBytes;
@@ -35,21 +37,21 @@ class QueryStream {
         first_query_(queries.begin),
         last_head_(head + group_size(p) - 1) {}
 
-  // Chooses the exponent by which dO is lifted: one for the whole stream, since dV sums over it.
-  // Call it before the first fetch. It borrows the start of `scratch`.
-  FLASH_INLINE int choose_lift(Lds scratch) {
-    if constexpr (kLiftsDout<C>) {
-      const int own = lift_for(thread_dout_bound());
-      int lift = lift_for(0);
-      while (vote_any(own < lift)) --lift;  // To the least of the wave's lanes.
+  // Chooses the power of two that dO is scaled by. dV sums over the whole stream, so there is one
+  // for all of it. Call this before the first fetch. It overwrites the start of `scratch`.
+  FLASH_INLINE int choose_dout_log2_scale(Lds scratch) {
+    if constexpr (kScalesDout<C>) {
+      const int own = dout_log2_scale_for(thread_dout_bound());
+      int log2_scale = dout_log2_scale_for(0);
+      while (vote_any(own < log2_scale)) --log2_scale;  // The minimum over the wave.
       const Lds own_slot = scratch + wave_ * 4;
-      if (Arch::lane() == 0) lds_store(own_slot, lift);
+      if (Arch::lane() == 0) lds_store(own_slot, log2_scale);
       barrier();
-      FLASH_FOR(wave, C::kWaves) lift = min(lift, lds_load<int>(scratch + wave * 4));
+      FLASH_FOR(wave, C::kWaves) log2_scale = min(log2_scale, lds_load<int>(scratch + wave * 4));
       barrier();
-      lift_ = uniform(lift);
+      dout_log2_scale_ = uniform(log2_scale);
     }
-    return lift_;
+    return dout_log2_scale_;
   }
 
   FLASH_INLINE void advance() {
@@ -66,15 +68,15 @@ class QueryStream {
     q.fetch(stage, remaining);
     dout.fetch(stage, remaining);
     if (wave_ >= 2) return;
-    // Rows past the end are masked, so any real row's numbers do for them.
+    // Rows past the end are masked, so they can take the last row's numbers.
     const int row = min(remaining.begin + Arch::lane(), remaining.end - 1);
-    static_assert(kMaximum == 0 && kSum == 1 && kEstimate == 0 && kResidual == 1);
+    static_assert(kRowMax == 0 && kRowSum == 1 && kDelta == 0 && kDeltaCorrection == 1);
     const Elements& tensor = wave_ == 0 ? p_.state : p_.row_terms;
     FLASH_FOR(column, 2) fetched_[column] = load(tensor, head, row, column);
   }
 
   FLASH_INLINE void commit(Lds stage) {
-    if constexpr (kLiftsDout<C>) dout.image.change_words(C::Family::pair_scaler(lift_));
+    if constexpr (kScalesDout<C>) dout.image.change_words(C::Family::pair_scaler(dout_log2_scale_));
     q.commit(stage);
     dout.commit(stage);
     if (wave_ >= 2 || Arch::lane() >= C::kTileRows) return;
@@ -82,12 +84,13 @@ class QueryStream {
       lds_store(address(stage, number, Arch::lane()), value);
     };
     if (wave_ == 0) {
-      const Exponent<C> exponent = saved_exponent<C>({fetched_[0], fetched_[1]}, p_.log2_factor);
+      const Exponent<C> exponent =
+          saved_exponent<C>({fetched_[0], fetched_[1]}, p_.logit_scale_log2);
       store(kRowOffset, exponent.offset);
       store(kRowAddend, exponent.addend);
     } else {
-      store(kMinusEstimate, in_units_of_dp(-fetched_[0]));
-      store(kRowResidual, in_units_of_dp(fetched_[1]));
+      store(kMinusDelta, scaled_like_dp(-fetched_[0]));
+      store(kRowCorrection, scaled_like_dp(fetched_[1]));
     }
   }
 
@@ -122,11 +125,11 @@ class QueryStream {
 
   static FLASH_INLINE u32 group_size(const Params& p) { return uniform(p.heads / p.kv_heads); }
 
-  FLASH_INLINE float in_units_of_dp(float value) const {
-    return plain_nan(value * power_of_two(lift_) * kept_share<C>(p_));
+  FLASH_INLINE float scaled_like_dp(float value) const {
+    return canonical_nan(value * power_of_two(dout_log2_scale_) * keep_probability<C>(p_));
   }
 
-  // Over this thread's share of the whole stream.
+  // The largest magnitude in dO, over this thread's share of the whole stream.
   FLASH_INLINE float thread_dout_bound() const {
     float bound = 0;
     for (u32 member = head; member <= last_head_; ++member) {
@@ -143,7 +146,7 @@ class QueryStream {
   int first_query_;
   u32 last_head_;
   int wave_ = wave_index();
-  int lift_ = 0;
+  int dout_log2_scale_ = 0;
   float fetched_[2] = {};
 };
 

@@ -1,14 +1,16 @@
-// Types and small helpers, in the C++ that both clang for GPUs and the simulator's compiler take.
+// Types and small helpers. They compile both with clang for a GPU and with the host's compiler for
+// the simulator.
 #pragma once
 
 #if defined(__HIP__) || defined(__CUDA__)
-// `flatten` takes in the lambdas too.
+// `flatten` also inlines the lambdas that a function calls.
 #define FLASH_INLINE __attribute__((device, always_inline, flatten)) inline
 #else
 #define FLASH_INLINE inline
 #endif
 
-// Registers cannot be indexed, so every loop over a register array is one of these.
+// A loop that is always unrolled. A register array can only be indexed by constants; otherwise it
+// moves to scratch memory.
 #define FLASH_FOR(index, count) _Pragma("unroll") for (int index = 0; index < (count); ++index)
 
 namespace flash {
@@ -26,14 +28,14 @@ typedef float f32x4 __attribute__((vector_size(16)));
 typedef float f32x8 __attribute__((vector_size(32)));
 typedef float f32x16 __attribute__((vector_size(64)));
 
-// Tags for the element type. Elements themselves travel in words: four fp8 or a pair in a u32, the
-// first one low, or one fp32.
+// Tags for the element type. The elements themselves are packed into 32-bit words: four fp8, two
+// fp16 or bf16, or one fp32. The first element is in the low bits.
 struct fp8 {};  // In the encoding of the chip's own instructions.
 struct fp16 {};
 struct bf16 {};
 struct fp32 {};
 
-// A unit has one element type, if any.
+// Each compilation has one element type, FLASH_DTYPE. Only the utility kernels have none.
 #ifdef FLASH_DTYPE
 constexpr int kElementBytes = __is_same(FLASH_DTYPE, fp32)  ? 4
                               : __is_same(FLASH_DTYPE, fp8) ? 1
@@ -43,7 +45,8 @@ constexpr int kElementBytes = 2;
 #endif
 constexpr int kWordElements = sizeof(u32) / kElementBytes;
 
-// Consecutive elements of a row: the unit of every load and store.
+// A chunk is 16 bytes of consecutive elements of a row. Q, K, V and the results are loaded and
+// stored in whole chunks.
 using Chunk = u32x4;
 constexpr int kChunkBytes = sizeof(Chunk);
 constexpr int kChunk = kChunkBytes / kElementBytes;
@@ -86,13 +89,16 @@ constexpr T clamp(T value, T low, T high) {
 
 constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 
-// Ignores a NaN.
+// If one argument is NaN, this returns the other.
 FLASH_INLINE float fmax(float a, float b) { return __builtin_fmaxf(a, b); }
 FLASH_INLINE float fabs(float x) { return __builtin_fabsf(x); }
 FLASH_INLINE float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 
-// Replaces any NaN by the canonical one. Rounding to bf16 by addition could carry a payload away.
-FLASH_INLINE float plain_nan(float value) { return value == value ? value : __builtin_nanf(""); }
+// Replaces any NaN by the canonical one. Most chips round to bf16 by an integer addition, whose
+// carry could turn a NaN with other low bits into a number.
+FLASH_INLINE float canonical_nan(float value) {
+  return value == value ? value : __builtin_nanf("");
+}
 
 FLASH_INLINE float bf16_of_pair(u32 pair, int index) {
   return bit_cast<float>(index == 0 ? pair << 16 : pair & 0xffff0000);
@@ -104,10 +110,11 @@ FLASH_INLINE float power_of_two(int exponent) { return bit_cast<float>((exponent
 // floor(log2 |x|), with -127 for zero and 128 for what is not finite.
 FLASH_INLINE int exponent_of(float x) { return int(bit_cast<u32>(x) >> 23 & 0xff) - 127; }
 
-// Stops the compiler from running a cheap branch always, and selecting its results.
+// Keeps the enclosing `if` a real branch. The compiler would otherwise run a cheap body every time,
+// and select between the results.
 FLASH_INLINE void keep_branch() { asm volatile(""); }
 
-// Keeps a branch out of the steady state's straight line.
+// Moves a branch's body out of the main loop's usual path.
 #define FLASH_RARELY(condition) __builtin_expect(condition, false)
 
 }  // namespace flash

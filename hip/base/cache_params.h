@@ -1,27 +1,29 @@
-// The arguments of the kernels that use a cache. Each struct mirrors its namesake in
-// src/gpu/cache_params.rs, field for field. src/problem/cache.rs says what the values mean.
+// The arguments of the kernels that use a cache. Each struct mirrors the one of the same name in
+// src/gpu/launch/cache_params.rs, field for field. src/problem/cache.rs says what the values mean.
 #pragma once
 
 #include "base/params.h"
 
 namespace flash {
 
-// Every page holds whole sheets of this many slots.
-constexpr int kSheet = 16;
+// A slot is a token's place in its sequence's cache, and a granule is this many slots. Every page
+// size is a multiple of it, so one lookup in the block table serves a whole granule.
+constexpr int kGranule = 16;
 
-constexpr int kMostSplits = 256;
+constexpr int kMaxSplits = 256;
 
 // A cache without pages counts as one page for each sequence.
 struct CacheLayout {
-  Elements table;  // Of page numbers. Without one, sequence s has page s.
+  Elements table;  // The block table. Without one, sequence s has page s.
   Indices lengths, left_padding;
-  u32 lengths_are_starts;  // Whether each length is the gap between two entries.
+  u32 lengths_are_starts;  // Whether `lengths` is a cu_seqlens.
   int length;              // Of every sequence, without `lengths`.
   int appended;
   int capacity;
   u32 pages;
   u32 page_size;
-  // A sheet's entry in the table is `sheet * entry_factor >> entry_shift`.
+  // A granule's index in the block table is `granule * entry_factor >> entry_shift`. That replaces
+  // a division, which the scalar unit lacks.
   u32 entry_factor, entry_shift;
   Format format;
   u32 padding;
@@ -38,7 +40,7 @@ struct DecodeParams : Params {
 struct Rotary {
   Elements cos, sin;  // A row for each position.
   Format format;
-  u32 pairs;  // Or 0.
+  u32 pairs;  // 0 without a rotary embedding.
   u32 positions;
   u32 is_interleaved;
 };
@@ -62,7 +64,7 @@ struct CombineParams {
   u32 splits;
   u32 batch, queries, heads, columns;
   Format format;
-  float score_unit, log2_factor;
+  float logit_scale, logit_scale_log2;
 };
 
 static_assert(sizeof(CacheLayout) == 112 && sizeof(DecodeParams) == 1208);

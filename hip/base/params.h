@@ -1,5 +1,5 @@
-// Kernel arguments. Each struct mirrors its namesake in src/gpu/params.rs, field for field.
-// src/problem/mod.rs says what the values mean.
+// Kernel arguments. Each struct mirrors the one of the same name in src/gpu/launch/params.rs, field
+// for field. src/problem/ says what the values mean.
 #pragma once
 
 #include "base/basics.h"
@@ -61,31 +61,34 @@ struct DropoutParams {
   u32 threshold;  // 0 keeps every weight.
 };
 
-// A line of blocks, folded into two dimensions. The last row may have some to spare.
+// The grid is one line of blocks, folded into two dimensions to fit the launch limits. Its last row
+// may have blocks past `blocks`, which do nothing.
 struct Grid {
   u32 width;
   u32 blocks;
 };
 
-// An element type that a kernel learns at run time.
+// An element type that is known only at run time.
 enum Format : u32 { kFp16, kBf16, kFp32, kFp8Ocp, kFp8Fnuz };
 
 // The columns of Params::state.
-enum StateColumn { kMaximum, kSum };
+enum StateColumn { kRowMax, kRowSum };
 
-// The columns of Params::row_terms, which the dQ phase writes for the kernels after it.
+// The columns of Params::row_terms, which the dQ kernel writes for the kernels that follow it.
+// backward/delta.h explains the first three.
 enum RowTerm {
-  kEstimate,         // dO . O - dLSE. The first term is delta, but for the rounding of O.
-  kResidual,         // What makes the estimate exact.
-  kRoundedResidual,  // The excess of mean keys in dQ, if the keys are only a part.
-  kDoutBound,        // The largest magnitude in the row of dO.
+  kDelta,            // Delta from the saved output: dO . O - dLSE.
+  kDeltaCorrection,  // Added to kDelta, it gives the exact delta.
+  // How many mean keys to subtract from dQ, if the call has only some of the keys.
+  kDqCorrection,
+  kDoutBound,  // The largest magnitude in the row of dO.
   kRowTerms
 };
 
 // The range of Params::patch_keys, which is a power of two.
-constexpr int kLeastPatchKeys = 32, kMostPatchKeys = 128;
+constexpr int kMinPatchKeys = 32, kMaxPatchKeys = 128;
 
-// The argument of every attention kernel. Tensors that are not wanted are null.
+// The argument of every attention kernel. A tensor that the call does not have is null.
 struct Params {
   Grid grid;
   u32 batch;
@@ -93,21 +96,24 @@ struct Params {
   u32 heads;
   u32 kv_heads;
   Side queries, keys;
-  int left, right;  // A query sees so many keys on each side of its diagonal.
+  // The window: how many keys a query sees before and after its diagonal.
+  int left, right;
   u32 is_bottom_right;
   float scale_sign;  // 1, -1 or 0.
   float scale;
-  float score_unit;   // A logit is a score times this. Positive.
-  float log2_factor;  // score_unit * log2(e).
-  int patch_keys;     // The keys in one block's patch of the bias's gradient.
+  float logit_scale;       // A logit is a score times this. It is positive.
+  float logit_scale_log2;  // logit_scale * log2(e).
+  int patch_keys;          // The number of keys in one block's patch of the bias's gradient.
   Rows q, k, v, out, dout, dq, dk, dv, mean_key;
   Elements lse, state, row_terms, dlse, sinks, dsinks;
 
   // The plain kernels read none of these.
-  float product_factor;  // From sign * q * k to the argument of tanh, or else to the score.
-  float softcap;         // Or 0.
-  float kept_share;
-  float kept_gain;  // 1 / kept_share.
+  // Multiplies sign * q * k. The result is the argument of tanh under a softcap, and otherwise the
+  // score.
+  float product_factor;
+  float softcap;  // Or 0.
+  float keep_probability;
+  float dropout_scale;  // 1 / keep_probability.
   DropoutParams dropout;
   Elements alibi_slopes;
   PerScore bias, mask, dbias;

@@ -1,49 +1,59 @@
-// The choices that each family makes for each kernel.
+// The tile sizes and the schedule that each family chooses for each kernel.
 #pragma once
 
 namespace flash {
 
-enum class Pass { kForward, kQuery, kKeyValue, kBias, kDecode };
+enum class Pass { kForward, kDq, kDkv, kDbias, kDecode };
 
-// Where a wave keeps an owned input through the main loop, from the fastest to the smallest.
-enum class Home {
-  kOperands,      // In registers, as the matrix instruction takes it.
+// Where a wave keeps an owned input, such as Q, during the main loop. The order is from the fastest
+// to the one that takes the fewest registers.
+enum class Placement {
+  kOperands,      // In registers, laid out as the matrix instruction's operand.
   kAccumulators,  // The same, in CDNA's accumulation registers (AGPRs).
   kPacked,        // In registers, and turned into operands at each use.
   kLds,
 };
 
-// A wave owns some rows (queries, or keys in the dK/dV phase) and keeps their results in
-// registers, while the block streams the other side's rows through LDS.
+// A wave owns some rows and keeps their results in registers: queries, or keys in the dK/dV kernel.
+// The block streams the other side's rows through LDS, a tile at a time. In the forward pass,
+// FlashAttention's block M is `waves * stacked * Arch::kMatrixRows`, and its block N is
+// `tile_rows`.
 //
-// A step is whole matrices, and a tile is whole steps. A tile that loads straight into LDS needs
-// two buffers. The dK/dV phase needs two waves or more, and no more tile rows than a wave has
-// lanes. The bias's gradient needs a step that divides 32. Decoding needs one slice, and tiles of
-// whole sheets.
+// `step_rows` must be a multiple of Arch::kMatrixColumns, and `tile_rows` of `step_rows`. A tile
+// that loads straight into LDS needs two buffers. The dK/dV kernel needs at least two waves, and no
+// more tile rows than a wave has lanes. The dbias kernel needs a `step_rows` that divides 32.
+// Decoding needs one slice, and tiles of whole granules.
 struct Policy {
   int waves;
-  // Matrices of owned rows that a wave stacks. They share each fragment that it reads from LDS.
+  // A wave owns this many times Arch::kMatrixRows rows. Each fragment that it reads from LDS is
+  // used that many times.
   int stacked = 1;
-  // Streamed rows in LDS at a time, and how many of them have their scores in registers at once.
+  // The streamed rows in one tile in LDS, and those in one step, whose scores are in registers at
+  // once.
   int tile_rows;
   int step_rows = tile_rows;
-  // With two, the next tile is written while this one is read, which saves a barrier.
+  // Buffers for tiles in LDS. With two, the next tile is written while this one is read, which
+  // saves a barrier.
   int buffers;
-  // Whether the next tile loads during the products. A StagedTile then holds registers meanwhile.
+  // Whether the next tile is prefetched during this one's products. For a StagedTile that costs the
+  // registers that hold it meanwhile.
   bool fetches_early = true;
-  // Blocks that compute the same scores, each for its slice of the results' columns.
+  // Splits the head dim of the results over this many blocks, to save registers. Each of them
+  // computes all the scores.
   int slices = 1;
-  // Of Q or K, which gives the scores; and of dO or V, which gives dP.
-  Home first_input = Home::kOperands;
-  Home second_input = Home::kOperands;
-  // Fragments that are read from LDS ahead of the one being multiplied.
+  // The placement of the owned factor of the scores (Q or K), and of dP (dO or V).
+  Placement score_input = Placement::kOperands;
+  Placement dp_input = Placement::kOperands;
+  // How many fragments are read from LDS ahead of the one being multiplied.
   int read_ahead = 2;
-  // Whether one wait covers two of them, where products are so short that it counts.
+  // Whether one s_waitcnt covers two fragments. It matters where a matrix instruction is very
+  // short.
   bool waits_in_pairs = false;
-  // Loads in flight while an fp32 LongSum carries. Each takes four registers.
+  // How many loads an fp32 LongSum has in flight while it carries. Each takes four registers.
   int carry_loads = 4;
-  // Without scalar registers, finding the block's work again beats holding it through the loop.
-  bool forgets_work = false;
+  // Whether the block's Work is computed again after the main loop. NVIDIA has no scalar registers,
+  // so holding it would take vector registers.
+  bool recomputes_work = false;
   // The occupancy that the register allocator must leave room for.
   int waves_per_simd;
 };

@@ -1,4 +1,5 @@
-// Which streamed rows an owned row sees: a band around the diagonal, cut off at the sequence's end.
+// Causal masks and sliding windows. An owned row sees a band of streamed rows around the diagonal,
+// cut off at the sequence's end.
 #pragma once
 
 #include "block/work.h"
@@ -6,7 +7,7 @@
 
 namespace flash {
 
-// In one row of the step that starts at `first`.
+// Sets the scores outside `seen` to -inf, in one row of the step that starts at `first`.
 template <class C>
 FLASH_INLINE void hide_outside(Scores<C>& scores, int row, Span seen, int first) {
   const u32 width = seen.is_empty() ? 0 : seen.end - seen.begin;
@@ -19,7 +20,7 @@ FLASH_INLINE void hide_outside(Scores<C>& scores, int row, Span seen, int first)
 template <class C>
 class Mask {
  public:
-  // A step starts on a multiple of `alignment`. Dropout and the bias need whole chunks.
+  // Steps start at multiples of `alignment`, since dropout and the bias work on whole chunks.
   FLASH_INLINE Mask(const Params& p, const Work& work, int alignment = kChunk) {
     // Owned row r sees the rows from r + low to r + high.
     const int diagonal = work.sequence.diagonal(p);
@@ -29,29 +30,30 @@ class Mask {
         {0, work.streamed.length});
     streamed = {seen.is_empty() ? seen.begin : seen.begin & -alignment, seen.end};
     low_ = work.wave_rows.begin + low;
-    // A wave without rows gets a bound that no step reaches, so shows_any is false.
+    // A wave without rows gets a bound that no step reaches, so that it skips them all.
     high_ = work.wave_rows.meets(work.block_rows) ? work.wave_rows.begin + high : -C::kWaveRows;
-    whole_ = {low_ + C::kWaveRows - 1, min(high_ + 1, streamed.end) - C::kStepRows + 1};
-    whole_.end = max(whole_.end, whole_.begin);
+    unmasked_starts_ = {low_ + C::kWaveRows - 1, min(high_ + 1, streamed.end) - C::kStepRows + 1};
+    unmasked_starts_.end = max(unmasked_starts_.end, unmasked_starts_.begin);
   }
 
-  // What the block sees.
+  // The streamed rows that any row of the block sees.
   Span streamed;
 
   FLASH_INLINE void narrow_to(Span rows) {
     streamed = streamed.within(rows);
-    whole_.end = max(min(whole_.end, streamed.end - C::kStepRows + 1), whole_.begin);
+    unmasked_starts_.end =
+        max(min(unmasked_starts_.end, streamed.end - C::kStepRows + 1), unmasked_starts_.begin);
   }
 
   // Whether the wave sees any of the step that starts at `first`.
-  FLASH_INLINE bool shows_any(int first) const {
-    if (!FLASH_RARELY(!shows_all(first))) return true;
+  FLASH_INLINE bool sees_any(int first) const {
+    if (!FLASH_RARELY(!sees_all(first))) return true;
     return first + C::kStepRows > low_ && first < min(high_ + C::kWaveRows, streamed.end);
   }
 
-  // Sets hidden scores to -inf. Only steps on an edge pay.
+  // Sets hidden scores to -inf. A step that lies wholly inside the band costs one scalar branch.
   FLASH_INLINE void apply(Scores<C>& scores, int first) const {
-    if (!FLASH_RARELY(!shows_all(first))) return;
+    if (!FLASH_RARELY(!sees_all(first))) return;
     FLASH_FOR(row, C::kLaneRows) {
       const int rows_down = opaque(C::row_in_wave(row));
       const Span seen = Span{low_ + rows_down, high_ + rows_down + 1}.within({0, streamed.end});
@@ -60,19 +62,20 @@ class Mask {
   }
 
  private:
-  FLASH_INLINE bool shows_all(int first) const {
-    if constexpr (C::kPolicy.forgets_work) {
-      // The same test, without holding whole_ in registers.
+  FLASH_INLINE bool sees_all(int first) const {
+    if constexpr (C::kPolicy.recomputes_work) {
+      // The same test as below, without holding `unmasked_starts_` in registers.
       return first >= low_ + C::kWaveRows - 1 &&
              first + C::kStepRows <= min(high_ + 1, streamed.end);
     }
-    return u32(first) - u32(whole_.begin) < u32(whole_.end) - u32(whole_.begin);
+    return u32(first) - u32(unmasked_starts_.begin) <
+           u32(unmasked_starts_.end) - u32(unmasked_starts_.begin);
   }
 
   // The first and the last row that the wave's first row sees.
   int low_, high_;
-  // Where a step starts if the wave sees all of it.
-  Span whole_;
+  // The wave sees all of a step that starts in this range.
+  Span unmasked_starts_;
 };
 
 }  // namespace flash

@@ -10,10 +10,10 @@ FLASH_INLINE u64 head_start(const Rows& tensor, Extent extent, u32 head) {
   return tensor.address(extent.batch, head, extent.first);
 }
 
-// A Buffer over at most `count` of `rows`, in the head at `start`. Offsets are 32 bits wide, so
-// every tile gets its own.
+// A Buffer over the first `count` of `rows`, or all of them if they are fewer, in the head that
+// begins at `start`. A Buffer's offsets have only 32 bits, so every tile gets its own.
 FLASH_INLINE Buffer buffer_over(u64 start, u32 row_stride, Span rows, int count) {
-  // Written as a clamp, this would leave the scalar unit.
+  // Written with `clamp`, this would compile to a vector instruction.
   const u32 inside = min(rows.begin + count, rows.end) - min(rows.begin, rows.end);
   return {start + u64(u32(rows.begin)) * row_stride, inside * row_stride};
 }
@@ -34,17 +34,18 @@ class OwnedRows {
         is_f32_(C::kIsFp32 || tensor.is_f32),
         head_dim_(tensor.columns),
         slice_begin_(work.slice_begin),
-        // Otherwise the offsets of the first loads wait in registers for the last stores.
+        // Hidden from the compiler, which would otherwise keep the offsets of the loads before the
+        // main loop in registers, to reuse them for the stores after it.
         first_row_(opaque(C::row_in_wave(0))),
         first_column_(opaque(column_of(0))) {}
 
   // For a tensor of the element type.
   FLASH_INLINE Input<C> load() const {
-    Input<C> tile;
-    FLASH_FOR(strip, tile.kStrips) FLASH_FOR(row, C::kLaneRows) {
-      tile.chunks[strip][row] = buffer_.load(offset(row, strip * kStrip, kElementBytes));
+    Input<C> matrix;
+    FLASH_FOR(strip, matrix.kStrips) FLASH_FOR(row, C::kLaneRows) {
+      matrix.chunks[strip][row] = buffer_.load(offset(row, strip * kStrip, kElementBytes));
     }
-    return tile;
+    return matrix;
   }
 
   // The dot product of a row with the same row of `other`.
@@ -62,9 +63,9 @@ class OwnedRows {
     return sum_across_row(sum);
   }
 
-  // Writes the block's slice of the columns, from a product by columns.
-  FLASH_INLINE void store(const Tile<C, C::kSliceDim>& tile) const {
-    store_chunks(tile, is_f32_, [&](int row, int column_offset, int element_bytes, Chunk chunk) {
+  // Writes the block's slice of the columns.
+  FLASH_INLINE void store(const Accumulator<C, C::kSliceDim>& matrix) const {
+    store_chunks(matrix, is_f32_, [&](int row, int column_offset, int element_bytes, Chunk chunk) {
       buffer_.store(offset(row, slice_begin_ + column_offset, element_bytes), chunk);
     });
   }
@@ -94,7 +95,7 @@ class OwnedRows {
   int first_row_, first_column_;
 };
 
-// One of the lane's owned rows in a tensor of a few fp32 values per row.
+// One owned row of a tensor that has a few fp32 values per row, such as the softmax state.
 template <class C>
 class OwnedValues {
  public:
@@ -105,7 +106,7 @@ class OwnedValues {
     return row_ < work_.owned.length ? global_load<float>(address(column)) : 0;
   }
 
-  // One of the lanes and slices that share the row writes, if the tensor is wanted.
+  // Several lanes and blocks share the row, and only the first writes. A null tensor is skipped.
   FLASH_INLINE void store(int column, float value) const {
     const bool is_writer = Arch::chunk_in_strip() == 0 && work_.slice_begin == 0;
     if (tensor_.data && is_writer && row_ < work_.owned.length)

@@ -7,31 +7,32 @@
 
 namespace flash {
 
-// The streamed rows that one trip of the main loop works on.
+// A step is the part of a tile whose scores are in registers at once.
 struct Step {
-  Lds stage;        // The buffer that holds them.
-  int row_in_tile;  // Where they start in it.
-  int first;        // Where they start in the sequence.
-  u32 head;         // Of the queries.
+  Lds stage;        // The buffer in LDS that holds its tile.
+  int row_in_tile;  // Its first row in the tile.
+  int first;        // Its first row in the sequence.
+  u32 head;         // The query head.
 };
 
-// One streamed tensor's image, at kOffset in each stage.
+// The tile of one streamed tensor in LDS. A stage is one buffer, with a tile of each streamed
+// tensor, and this one's starts at kOffset.
 template <class C, Reading kReading, int kOffset>
-struct InStages {
+struct LdsTile {
   using Image = Arch::StreamedTile<C, kReading>;
   static constexpr int kEnd = kOffset + Image::kBytes;
 
-  // The step's rows as K^T in Q * K^T. The sum runs along each row, so no data is transposed.
-  FLASH_INLINE auto transposed(Step step) const {
+  // Reads the step's fragments by rows, as K in Q * K^T. The sum runs along each row.
+  FLASH_INLINE auto by_rows(Step step) const {
     static_assert(kReading & kByRows);
     return [=, this](int depth, int column) {
       return image.by_rows(step.stage + kOffset, step.row_in_tile + column, depth);
     };
   }
 
-  // The step's rows as V in P * V, over the block's slice of the head dim. The sum runs down the
-  // rows, so this is the read that needs a transposition.
-  FLASH_INLINE auto slice(Step step) const {
+  // Reads them by columns, as V in P * V, over the block's slice of the head dim. The sum runs down
+  // the rows, so this is the read that transposes.
+  FLASH_INLINE auto by_columns(Step step) const {
     static_assert(kReading & kByColumns);
     return [=, this](int depth, int column) {
       return image.by_columns(step.stage + kOffset, step.row_in_tile + depth, column);
@@ -41,12 +42,12 @@ struct InStages {
   Image image;
 };
 
-// A streamed tensor whose rows are evenly spaced.
+// A streamed tensor whose rows are evenly spaced in global memory, unlike a paged cache's.
 template <class C, Reading kReading, int kOffset>
-class Streamed : public InStages<C, kReading, kOffset> {
+class StreamedTensor : public LdsTile<C, kReading, kOffset> {
  public:
-  FLASH_INLINE Streamed(const Rows& tensor, const Work& work, u32 head)
-      : InStages<C, kReading, kOffset>{{tensor.row_stride, tensor.columns, work.slice_begin}},
+  FLASH_INLINE StreamedTensor(const Rows& tensor, const Work& work, u32 head)
+      : LdsTile<C, kReading, kOffset>{{tensor.row_stride, tensor.columns, work.slice_begin}},
         tensor_(tensor),
         extent_(work.streamed),
         first_head_(head),
@@ -56,10 +57,10 @@ class Streamed : public InStages<C, kReading, kOffset> {
   FLASH_INLINE void next_head() { start_ += tensor_.head_stride; }
 
   FLASH_INLINE void fetch(Lds stage, Span rows) {
-    // Keys stay in one head, so their start can be found again.
-    constexpr bool kForgets = C::kPolicy.forgets_work && !C::kOwnsKeys;
-    const u64 start = kForgets ? head_start(tensor_, extent_, first_head_) : start_;
-    const u32 row_stride = kForgets ? tensor_.row_stride : row_stride_;
+    // A stream of keys stays in one head, so its address can be recomputed instead of held.
+    constexpr bool kRecomputes = C::kPolicy.recomputes_work && !C::kOwnsKeys;
+    const u64 start = kRecomputes ? head_start(tensor_, extent_, first_head_) : start_;
+    const u32 row_stride = kRecomputes ? tensor_.row_stride : row_stride_;
     this->image.fetch(buffer_over(start, row_stride, rows, C::kTileRows), stage + kOffset);
   }
 
@@ -76,8 +77,8 @@ class Streamed : public InStages<C, kReading, kOffset> {
 // The keys and values that a block of queries sees.
 template <class C, Reading kKeyReading, Reading kValueReading>
 struct KeyStream {
-  using Keys = Streamed<C, kKeyReading, 0>;
-  using Values = Streamed<C, kValueReading, Keys::kEnd>;
+  using Keys = StreamedTensor<C, kKeyReading, 0>;
+  using Values = StreamedTensor<C, kValueReading, Keys::kEnd>;
   static constexpr int kStageBytes = Values::kEnd;
 
   Keys k;
@@ -101,29 +102,31 @@ struct KeyStream {
   }
 };
 
-// A kernel's LDS: the stream's stages, then the owned inputs that live there. After the main
-// loop it may reuse the first kReused bytes.
+// A kernel's LDS: the stream's stages, and then the owned inputs that are placed in LDS. It has at
+// least kReused bytes, for a kernel that reuses it after the main loop.
 template <class C, class Streams, int kReused = 0>
 struct BlockMemory {
   using Stream = Streams;
-  static constexpr int kFirstInput = C::kBuffers * Stream::kStageBytes;
-  static constexpr int kSecondInput = kFirstInput + lds_bytes_for<C>(C::kPolicy.first_input);
-  static constexpr int kBytes =
-      max(kSecondInput + lds_bytes_for<C>(C::kPolicy.second_input), kReused);
+  static constexpr int kScoreInput = C::kBuffers * Stream::kStageBytes;
+  static constexpr int kDpInput = kScoreInput + lds_bytes_for<C>(C::kPolicy.score_input);
+  static constexpr int kBytes = max(kDpInput + lds_bytes_for<C>(C::kPolicy.dp_input), kReused);
 
   Lds stages = lds_allocate<kBytes>();
 
-  FLASH_INLINE auto keep_first(const Input<C>& input) const {
-    return keep<C, C::kPolicy.first_input>(input, stages + kFirstInput);
+  FLASH_INLINE auto place_score_input(const Input<C>& input) const {
+    return place<C, C::kPolicy.score_input>(input, stages + kScoreInput);
   }
 
-  FLASH_INLINE auto keep_second(const Input<C>& input) const {
-    return keep<C, C::kPolicy.second_input>(input, stages + kSecondInput);
+  FLASH_INLINE auto place_dp_input(const Input<C>& input) const {
+    return place<C, C::kPolicy.dp_input>(input, stages + kDpInput);
   }
 };
 
-// Calls compute(step) for each step of the stream that this wave sees any of.
-// The fetch after the last tile needs no branch, since it is bounded like any other.
+// Calls compute(step) for each step of the stream, skipping those that the mask hides from this
+// wave.
+//
+// The loop also fetches one tile past the last. That needs no branch, since loads past the end read
+// nothing.
 template <template <class> class Masks, class C, class Stream, class Compute>
 FLASH_INLINE void for_each_step(Lds stages, Stream& stream, const Masks<C>& mask, Compute compute) {
   if (stream.remaining.is_empty()) return;
@@ -141,7 +144,7 @@ FLASH_INLINE void for_each_step(Lds stages, Stream& stream, const Masks<C>& mask
     scheduling_fence();
     FLASH_FOR(step, C::kTileRows / C::kStepRows) {
       const int first = tile_first + step * C::kStepRows;
-      if (mask.shows_any(first)) compute(Step{stage, step * C::kStepRows, first, head});
+      if (mask.sees_any(first)) compute(Step{stage, step * C::kStepRows, first, head});
     }
     if constexpr (!C::kPolicy.fetches_early) stream.fetch(stages + offset);
     if constexpr (C::kBuffers == 1) barrier();

@@ -1,4 +1,5 @@
-// The forms in which a wave keeps an owned input through the main loop. Each gives operands.
+// The ways to keep an owned input, such as Q, during the main loop: one for each Placement. Each
+// has `operand(matrix, index)`, so any of them can be the left side of a product.
 #pragma once
 
 #include "tile/accumulator.h"
@@ -6,16 +7,16 @@
 namespace flash {
 
 template <class C>
-using Input = PackedTile<C, C::kHeadDim>;
+using Input = PackedMatrix<C, C::kHeadDim>;
 
 template <class C>
 class InputAsOperands {
  public:
   static constexpr int kOperands = Input<C>::kOperands;
 
-  FLASH_INLINE explicit InputAsOperands(const Input<C>& input, auto place) {
+  FLASH_INLINE explicit InputAsOperands(const Input<C>& input, auto convert) {
     FLASH_FOR(matrix, C::kStacked) FLASH_FOR(index, kOperands) {
-      operands_[matrix][index] = place(input.operand(matrix, index));
+      operands_[matrix][index] = convert(input.operand(matrix, index));
     }
   }
 
@@ -27,7 +28,7 @@ class InputAsOperands {
   Arch::Operand operands_[C::kStacked][kOperands];
 };
 
-// Usable after the next barrier.
+// Its operands can be read after the next barrier.
 template <class C>
 class InputInLds {
   static_assert(C::kHeadDim == Input<C>::kOperands * kStrip);
@@ -36,39 +37,40 @@ class InputInLds {
  public:
   static constexpr int kOperands = Input<C>::kOperands;
 
-  FLASH_INLINE InputInLds(const Input<C>& input, Lds block_room)
-      : room_(block_room + wave_index() * C::kStacked * kOperands * kOperandBytes) {
+  FLASH_INLINE InputInLds(const Input<C>& input, Lds block_lds)
+      : lds_(block_lds + wave_index() * C::kStacked * kOperands * kOperandBytes) {
     FLASH_FOR(matrix, C::kStacked) FLASH_FOR(index, kOperands) {
-      C::Family::park(room(matrix, index), &input.chunks[index][matrix * kLaneRowsPerMatrix]);
+      C::Family::store_to_lds(address(matrix, index),
+                              &input.chunks[index][matrix * kLaneRowsPerMatrix]);
     }
   }
 
   FLASH_INLINE Arch::Operand operand(int matrix, int index) const {
-    return C::Family::parked(room(matrix, index));
+    return C::Family::load_from_lds(address(matrix, index));
   }
 
  private:
-  FLASH_INLINE Lds room(int matrix, int index) const {
-    return room_ + (matrix * kOperands + index) * kOperandBytes;
+  FLASH_INLINE Lds address(int matrix, int index) const {
+    return lds_ + (matrix * kOperands + index) * kOperandBytes;
   }
 
-  Lds room_;
+  Lds lds_;
 };
 
 template <class C>
-constexpr int lds_bytes_for(Home home) {
-  return home == Home::kLds ? C::kBlockRows * C::kHeadDim * kElementBytes : 0;
+constexpr int lds_bytes_for(Placement placement) {
+  return placement == Placement::kLds ? C::kBlockRows * C::kHeadDim * kElementBytes : 0;
 }
 
-template <class C, Home kHome>
-FLASH_INLINE auto keep(const Input<C>& input, Lds room) {
-  if constexpr (kHome == Home::kOperands)
+template <class C, Placement kPlacement>
+FLASH_INLINE auto place(const Input<C>& input, Lds lds) {
+  if constexpr (kPlacement == Placement::kOperands)
     return InputAsOperands<C>(input, [](auto x) { return x; });
-  if constexpr (kHome == Home::kAccumulators) {
+  if constexpr (kPlacement == Placement::kAccumulators) {
     return InputAsOperands<C>(input, [](auto x) { return C::Family::as_accumulator(x); });
   }
-  if constexpr (kHome == Home::kPacked) return input;
-  if constexpr (kHome == Home::kLds) return InputInLds<C>(input, room);
+  if constexpr (kPlacement == Placement::kPacked) return input;
+  if constexpr (kPlacement == Placement::kLds) return InputInLds<C>(input, lds);
 }
 
 }  // namespace flash

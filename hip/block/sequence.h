@@ -9,12 +9,13 @@
 
 namespace flash {
 
-// The rows of one sequence in the tensors of one side. All other row numbers count from `first`.
+// The rows of one sequence among the queries, or among the keys. Row numbers elsewhere count from
+// `first`.
 struct Extent {
   u32 batch;
   int first;
-  int length;  // The rows in use.
-  int room;    // Those, and the unused ones up to the next sequence.
+  int length;         // The rows in use.
+  int padded_length;  // Those in use, and the padding up to the next sequence.
 };
 
 struct Sequence {
@@ -35,8 +36,9 @@ FLASH_INLINE int index_at(const Indices& indices, u32 index, int least, int most
   return uniform(clamp(uniform_load<int>(indices.data + index * indices.stride), least, most));
 }
 
-// Two more packed sequences, numbered -1 and p.sequences, take up the rows before the first and
-// after the last. They use none of them.
+// The first row of a packed sequence. Two extra sequences, numbered -1 and p.sequences, hold the
+// rows before the first real one and after the last. Their length is 0, so those rows get zeros
+// like any other padding.
 FLASH_INLINE int start_of(const Params& p, const Side& side, int index) {
   if (index < 0) return 0;
   return u32(index) > p.sequences ? side.rows : index_at(side.starts, index, 0, side.rows);
@@ -45,12 +47,16 @@ FLASH_INLINE int start_of(const Params& p, const Side& side, int index) {
 }  // namespace detail
 
 FLASH_INLINE Extent extent_of(const Params& p, const Side& side, u32 index) {
-  Extent extent = {.batch = index, .first = 0, .length = side.rows, .room = side.rows};
+  Extent extent = {.batch = index, .first = 0, .length = side.rows, .padded_length = side.rows};
   if (is_packed(p)) {
     const int first = detail::start_of(p, side, index);
-    const int room = max(detail::start_of(p, side, index + 1) - first, 0);
-    if (index >= p.sequences) return {.batch = 0, .first = first, .length = 0, .room = room};
-    extent = {.batch = 0, .first = first, .length = min(room, side.longest), .room = room};
+    const int padded_length = max(detail::start_of(p, side, index + 1) - first, 0);
+    if (index >= p.sequences)
+      return {.batch = 0, .first = first, .length = 0, .padded_length = padded_length};
+    extent = {.batch = 0,
+              .first = first,
+              .length = min(padded_length, side.longest),
+              .padded_length = padded_length};
   }
   if (side.used.data) extent.length = detail::index_at(side.used, index, 0, extent.length);
   return extent;
@@ -60,13 +66,13 @@ FLASH_INLINE Sequence sequence_at(const Params& p, u32 index) {
   return {index, extent_of(p, p.queries, index), extent_of(p, p.keys, index)};
 }
 
-// Numbers the tiles of packed sequences, each of which starts a new one.
+// Finds the packed sequence that a block's tile belongs to. Each sequence starts a new tile.
 //
-// Sequence s gets the numbers from start(s) / kRows + s + 1 on. That wastes at most one on each,
-// and in return needs neither a prefix sum nor the longest length. Where a tile holds
-// several heads, each row of the tensor counts `heads` times.
+// The tiles of sequence s are numbered from start(s) / kRows + s + 1 on. That wastes at most one
+// block on each sequence, and in return needs neither a prefix sum nor the longest length. Where a
+// tile holds several heads, each row of the tensor counts `heads` times.
 template <int kRows>
-struct PackedTiles {
+struct VarlenTiles {
   static FLASH_INLINE u32 count(const Params& p, const Side& side, int heads = 1) {
     return side.rows * heads / kRows + p.sequences + 2;
   }
@@ -75,7 +81,7 @@ struct PackedTiles {
   int sequence = -1;
   u32 first = 0;
 
-  FLASH_INLINE PackedTiles(const Params& p, const Side& side, u32 tile, int heads = 1) {
+  FLASH_INLINE VarlenTiles(const Params& p, const Side& side, u32 tile, int heads = 1) {
     for (int beyond = p.sequences + 1; beyond - sequence > 1;) {
       const int middle = (sequence + beyond) / 2;
       const u32 its_first = detail::start_of(p, side, middle) * heads / kRows + middle + 1;

@@ -1,4 +1,5 @@
-// The results of rows that no sequence uses. A block writes them first, and then forgets them.
+// Writes the results of padding rows, which no sequence uses. A block does that before its main
+// loop.
 #pragma once
 
 #include "block/owned_rows.h"

@@ -1,4 +1,5 @@
-// Which rows a block owns.
+// Maps a block's index to its work: a sequence, a head, a tile of owned rows, and a slice of the
+// head dim.
 #pragma once
 
 #include "block/sequence.h"
@@ -21,9 +22,9 @@ struct Work {
   Extent owned, streamed;
   u32 head;  // Of the owned tensors.
   u32 kv_head;
-  Span block_rows;   // Those in use.
-  Span unused_rows;  // The block's others.
-  Span wave_rows;    // They may reach past the length.
+  Span block_rows;   // The block's owned rows that are in use.
+  Span unused_rows;  // Those that are padding.
+  Span wave_rows;    // This wave's. They may reach past the sequence's length.
   int slice_begin;   // The first column of the results that this block computes.
 
   FLASH_INLINE bool has_none_of(int result_columns) const {
@@ -38,11 +39,12 @@ FLASH_INLINE u32 owned_heads_per_kv_head(const Params& p) {
   return C::kOwnsKeys ? 1 : uniform(p.heads / p.kv_heads);
 }
 
-// The work on one tile of a sequence's owned rows. A tile past their end is empty.
+// The work on one tile of a sequence's owned rows. A tile past the sequence's end has no rows.
 template <class C>
 FLASH_INLINE Work work_on(const Params& p, Sequence sequence, u32 head, u32 tile, int slice = 0) {
   const Extent owned = C::kOwnsKeys ? sequence.keys : sequence.queries;
-  const int first = uniform(min<u32>(tile, ceil_div(owned.room, C::kBlockRows)) * C::kBlockRows);
+  const int first =
+      uniform(min<u32>(tile, ceil_div(owned.padded_length, C::kBlockRows)) * C::kBlockRows);
   const Span rows = {first, first + C::kBlockRows};
   const int wave_first = first + wave_index() * C::kWaveRows;
   return {.sequence = sequence,
@@ -51,30 +53,31 @@ FLASH_INLINE Work work_on(const Params& p, Sequence sequence, u32 head, u32 tile
           .head = head,
           .kv_head = u32(uniform(head / owned_heads_per_kv_head<C>(p))),
           .block_rows = rows.within({0, owned.length}),
-          .unused_rows = rows.within({owned.length, owned.room}),
+          .unused_rows = rows.within({owned.length, owned.padded_length}),
           .wave_rows = {wave_first, wave_first + C::kWaveRows},
           .slice_begin = C::kSlices == 1 ? 0 : uniform(slice * C::kSliceDim)};
 }
 
-// The blocks of one key head run together and on one die, so that they meet in its cache. Among
-// them, the tiles that a causal mask makes longest start first.
+// Orders the blocks for the L2 cache and for load balance. Those of one key head run together and
+// on one XCD (a chiplet with its own L2), since they read the same K and V. Among them, the tiles
+// with the most work under a causal mask start first.
 template <class C>
 FLASH_INLINE Work find_work(const Params& p, u32 index) {
-  using Packed = PackedTiles<C::kBlockRows>;
+  using Packed = VarlenTiles<C::kBlockRows>;
   const Side& side = C::kOwnsKeys ? p.keys : p.queries;
   const u32 tiles = is_packed(p) ? Packed::count(p, side) : ceil_div(side.rows, C::kBlockRows);
   const u32 group = owned_heads_per_kv_head<C>(p);
   const u32 blocks_per_kv_head = tiles * group * C::kSlices;
 
-  // The hardware deals blocks to the dies in turn. Key heads that do not come out even are spread
-  // over all of them instead.
+  // The hardware assigns blocks to the XCDs round-robin. If the key heads do not divide evenly
+  // among the XCDs, each of the remaining ones is spread over all of them.
   const u32 even_blocks =
-      p.grid.blocks / blocks_per_kv_head / Arch::kDies * Arch::kDies * blocks_per_kv_head;
-  const u32 dies = index < even_blocks ? Arch::kDies : 1;
-  const u32 die = index < even_blocks ? index % Arch::kDies : 0;
-  const u32 on_die = index < even_blocks ? index / Arch::kDies : index;
-  const u32 batch_and_kv_head = on_die / blocks_per_kv_head * dies + die;
-  const u32 in_kv_head = on_die % blocks_per_kv_head;
+      p.grid.blocks / blocks_per_kv_head / Arch::kXcds * Arch::kXcds * blocks_per_kv_head;
+  const u32 xcds = index < even_blocks ? Arch::kXcds : 1;
+  const u32 xcd = index < even_blocks ? index % Arch::kXcds : 0;
+  const u32 on_xcd = index < even_blocks ? index / Arch::kXcds : index;
+  const u32 batch_and_kv_head = on_xcd / blocks_per_kv_head * xcds + xcd;
+  const u32 in_kv_head = on_xcd % blocks_per_kv_head;
 
   const u32 order = in_kv_head / C::kSlices / group;
   u32 tile = uniform(C::kOwnsKeys ? order : tiles - 1 - order);
@@ -94,10 +97,11 @@ FLASH_INLINE Work find_work(const Params& p) {
   return find_work<C>(p, block_index(p.grid));
 }
 
-// The same work, for after the main loop.
+// The same work, for use after the main loop. Where the policy asks, it is recomputed, so that it
+// needs no registers during the loop.
 template <class C>
-FLASH_INLINE Work recall(const Params& p, const Work& work) {
-  if constexpr (C::kPolicy.forgets_work) return find_work<C>(p, opaque(block_index(p.grid)));
+FLASH_INLINE Work work_after_loop(const Params& p, const Work& work) {
+  if constexpr (C::kPolicy.recomputes_work) return find_work<C>(p, opaque(block_index(p.grid)));
   return work;
 }
 

@@ -1,8 +1,8 @@
-// The keys and values of a cache, on their way to LDS.
+// Streams the keys and values of a cache to LDS.
 //
-// They pass through registers on every chip, where fp8 is widened. No load is predicated: a slot
-// or a column that is not wanted reads the nearest that is, and the mask or a zero in q takes it
-// out again. So what unused slots hold is never even read.
+// They pass through registers on every chip, since fp8 is widened there. No load is predicated. In
+// place of a slot or a column that is not wanted, a lane reads the nearest one that is, and the
+// mask or a zero in q removes it again. So unused slots, which may hold NaN, are never read.
 #pragma once
 
 #include "block/pipeline.h"
@@ -11,23 +11,23 @@
 
 namespace flash {
 
-// The sheets of the tile that starts at slot `first`.
+// Where each granule lies of the tile that starts at slot `first`.
 template <class C>
-struct Sheets {
-  static constexpr int kCount = C::kTileRows / kSheet;
-  static_assert(kCount * kSheet == C::kTileRows);
+struct TilePages {
+  static constexpr int kCount = C::kTileRows / kGranule;
+  static_assert(kCount * kGranule == C::kTileRows);
 
-  FLASH_INLINE Sheets(Slots& slots, Span wanted, int first) : first_(first), wanted_(wanted) {
-    FLASH_FOR(n, kCount) starts_[n] = slots.locate(nearest_wanted(n * kSheet) & -kSheet);
+  FLASH_INLINE TilePages(Slots& slots, Span wanted, int first) : first_(first), wanted_(wanted) {
+    FLASH_FOR(n, kCount) starts_[n] = slots.locate(nearest_wanted(n * kGranule) & -kGranule);
   }
 
   FLASH_INLINE u64 address(const Rows& cache, u32 kv_head, int row) const {
-    u64 sheet = 0;
+    u64 granule = 0;
     FLASH_FOR(n, kCount) {
       const u64 start = cache.address(starts_[n].page, kv_head, starts_[n].row);
-      if (n == 0 || row >= n * kSheet) sheet = start;
+      if (n == 0 || row >= n * kGranule) granule = start;
     }
-    return sheet + u32(nearest_wanted(row)) % kSheet * cache.row_stride;
+    return granule + u32(nearest_wanted(row)) % kGranule * cache.row_stride;
   }
 
  private:
@@ -41,20 +41,20 @@ struct Sheets {
 };
 
 template <class C, Reading kReading, int kOffset>
-class Cached : public InStages<C, kReading, kOffset> {
-  static constexpr int kShare = InStages<C, kReading, kOffset>::Image::kShare;
+class CachedTensor : public LdsTile<C, kReading, kOffset> {
+  static constexpr int kShare = LdsTile<C, kReading, kOffset>::Image::kShare;
   using Narrow = typename Fp8Widener<C>::Narrow;
 
  public:
-  FLASH_INLINE explicit Cached(const Rows& cache)
-      : InStages<C, kReading, kOffset>{{cache.row_stride, cache.columns, 0}}, cache_(cache) {}
+  FLASH_INLINE explicit CachedTensor(const Rows& cache)
+      : LdsTile<C, kReading, kOffset>{{cache.row_stride, cache.columns, 0}}, cache_(cache) {}
 
   template <bool kIsNarrow>
-  FLASH_INLINE void fetch(const Sheets<C>& sheets, u32 kv_head) {
+  FLASH_INLINE void fetch(const TilePages<C>& pages, u32 kv_head) {
     FLASH_FOR(i, kShare) {
       const Place place = this->image.place(i);
       const u32 column = min(place.column, cache_.columns - kChunk);
-      const u64 row = sheets.address(cache_, kv_head, place.row);
+      const u64 row = pages.address(cache_, kv_head, place.row);
       if constexpr (kIsNarrow) {
         narrow_[i] = global_load<Narrow>(row + column);
       } else {
@@ -78,8 +78,8 @@ class Cached : public InStages<C, kReading, kOffset> {
 
 template <class C, bool kIsNarrow = false>
 class CacheStream {
-  using Keys = Cached<C, kByRows, 0>;
-  using Values = Cached<C, kByColumns, Keys::kEnd>;
+  using Keys = CachedTensor<C, kByRows, 0>;
+  using Values = CachedTensor<C, kByColumns, Keys::kEnd>;
 
  public:
   static constexpr int kStageBytes = Values::kEnd;
@@ -93,7 +93,7 @@ class CacheStream {
       : k(p.k),
         v(p.v),
         head(kv_head),
-        remaining{wanted.is_empty() ? wanted.begin : wanted.begin & -kSheet, wanted.end},
+        remaining{wanted.is_empty() ? wanted.begin : wanted.begin & -kGranule, wanted.end},
         slots_(slots),
         wanted_(wanted),
         format_(p.cache.format) {}
@@ -101,9 +101,9 @@ class CacheStream {
   FLASH_INLINE void advance() { remaining.begin += C::kTileRows; }
 
   FLASH_INLINE void fetch(Lds) {
-    const Sheets<C> sheets(slots_, wanted_, remaining.begin);
-    k.template fetch<kIsNarrow>(sheets, head);
-    v.template fetch<kIsNarrow>(sheets, head);
+    const TilePages<C> pages(slots_, wanted_, remaining.begin);
+    k.template fetch<kIsNarrow>(pages, head);
+    v.template fetch<kIsNarrow>(pages, head);
   }
 
   FLASH_INLINE void commit(Lds stage) {

@@ -1,8 +1,9 @@
-// The forward pass over a cache, for one token or a chunk of them. A wave owns rows of a group of
-// heads, and one split of the cache's slots streams past. combine.hip adds up the splits.
+// The forward pass over a KV cache, for one token or a few (Flash-Decoding). A wave owns rows of
+// the heads that share a key head, and one split of the cache streams past. utility/combine.hip
+// merges the splits.
 //
-// One token's rows fill only the first wave. The others then just load, and the blocks are small
-// so that several share a compute unit and keep its memory requests in flight.
+// One token's rows fill only the first wave, and the others then just help to load. Blocks are
+// small, so that several share a compute unit and keep enough memory requests in flight.
 #pragma once
 
 #include "decode/cache_stream.h"
@@ -27,7 +28,7 @@ class GroupLogits {
     if (!p.alibi_slopes.data) return;
     FLASH_FOR(row, C::kLaneRows) {
       const u64 address = p.alibi_slopes.address(work.sequence, rows.head[row], 0, 0);
-      slopes_[row] = plain_nan(global_load<float>(address));
+      slopes_[row] = canonical_nan(global_load<float>(address));
     }
   }
 
@@ -54,31 +55,32 @@ FLASH_INLINE auto output_of(const DecodeParams& p, const GroupWork& work,
 
 template <class C>
 FLASH_INLINE void store_results(const DecodeParams& p, const GroupWork& work,
-                                const GroupRows<C>& rows, const Tile<C, C::kHeadDim>& out,
-                                const RowState* states) {
+                                const GroupRows<C>& rows, const Accumulator<C, C::kHeadDim>& out,
+                                const SoftmaxState* states) {
   const u32 batch_offset = work.split * p.batch;
   output_of(p, work, rows).store(out);
   FLASH_FOR(row, C::kLaneRows) {
-    rows.store(p.state, batch_offset, row, kMaximum, states[row].maximum);
-    rows.store(p.state, batch_offset, row, kSum, states[row].sum);
-    rows.store(p.lse, batch_offset, row, 0, states[row].lse(p.score_unit));
+    rows.store(p.state, batch_offset, row, kRowMax, states[row].row_max);
+    rows.store(p.state, batch_offset, row, kRowSum, states[row].row_sum);
+    rows.store(p.lse, batch_offset, row, 0, states[row].lse(p.logit_scale));
   }
 }
 
-// The first split takes the sink. Unsound slots give a NaN in its place, in any split, which makes
-// the whole row NaN. Call this after the main loop, which may yet meet a bad page.
+// The sink goes to the first split only. A split that has met an index out of range gets a NaN as
+// its sink, which makes the whole row NaN. Call this after the main loop, since the loop may still
+// find a bad page number.
 FLASH_INLINE float sink_of_split(const Params& p, const GroupWork& work, const Slots& slots,
                                  u32 head) {
-  if (!slots.is_sound) return __builtin_nanf("");
+  if (!slots.is_valid) return __builtin_nanf("");
   if (!p.sinks.data || work.split > 0) return -kInfinity;
-  return sink_in_units(global_load<float>(p.sinks.address(0, head, 0, 0)), p.score_unit);
+  return sink_as_score(global_load<float>(p.sinks.address(0, head, 0, 0)), p.logit_scale);
 }
 
 template <class C>
 FLASH_INLINE void decode(const DecodeParams& p) {
   const DecodeMemory<C> lds;
   const GroupWork work = find_group_work<C>(p);
-  RowState states[C::kLaneRows];
+  SoftmaxState states[C::kLaneRows];
   if (FLASH_RARELY(!work.unused_rows.is_empty())) {
     store_results(p, work, GroupRows<C>(work, work.unused_rows), {}, states);
   }
@@ -86,26 +88,26 @@ FLASH_INLINE void decode(const DecodeParams& p) {
 
   const Format format = p.cache.format;
   const auto scale_of = [&](const Elements& scales) {
-    const float scale = fp8_scale(scales, work.sequence, work.kv_head);
-    return is_fp8(format) ? scale * Fp8Widener<C>::unit(format) : 1;
+    const float scale = fp8_descale(scales, work.sequence, work.kv_head);
+    return is_fp8(format) ? scale * Fp8Widener<C>::descale(format) : 1;
   };
   const GroupRows<C> rows(work, work.block_rows);
-  const auto q = lds.keep_first(times_sign<C>(rows.load(p.q), p.scale_sign));
+  const auto q = lds.place_score_input(times_sign<C>(rows.load(p.q), p.scale_sign));
   Slots slots(p.cache, work.sequence);
   const SlotMask<C> mask(p, work, rows, slots.used);
   const GroupLogits<C> logits(p, work, rows, scale_of(p.k_descale));
-  OnlineSoftmax<C> softmax(p.log2_factor);
+  OnlineSoftmax<C> softmax(p.logit_scale_log2);
   LongSum<C> weighted_values;
   const auto out_rows = [&] { return output_of(p, work, GroupRows<C>(work, work.block_rows)); };
 
   const auto attend = [&](auto stream) {
     for_each_step(lds.stages, stream, mask, [&](Step step) {
       Scores<C> scores;
-      multiply_add(scores, q, stream.k.transposed(step));
+      multiply_add(scores, q, stream.k.by_rows(step));
       logits.apply(scores, mask, step.first);
       mask.apply(scores, step.first);
-      softmax.absorb(scores, weighted_values);
-      multiply_add(weighted_values, rounded_weights(scores), stream.v.slice(step));
+      softmax.update(scores, weighted_values);
+      multiply_add(weighted_values, rounded_weights(scores), stream.v.by_columns(step));
       weighted_values.end_step(out_rows);
     });
   };

@@ -1,7 +1,7 @@
 // The rows that a block of the decode kernel owns.
 //
-// A sequence's rows for one key head are the queries of all the heads that read it, by position.
-// One token's heads thus share a matrix, and each key is read once for all of them.
+// The query heads that share a key head are packed into one matrix: row r is head r % group of
+// token r / group. So even one token fills several rows, and each key is read once for all of them.
 #pragma once
 
 #include "base/cache_params.h"
@@ -13,20 +13,21 @@ struct GroupWork {
   u32 sequence, kv_head, split;
   int group;  // The query heads on one key head.
   Extent queries;
-  Span block_rows;   // Those in use.
-  Span unused_rows;  // The block's others.
+  Span block_rows;   // The block's rows that are in use.
+  Span unused_rows;  // Those that are padding.
   int wave_first;
 };
 
-// Neighbouring blocks take the heads of the same tokens, which are neighbours in most caches.
+// Neighbouring blocks take different key heads of the same tokens, which most caches store side by
+// side.
 template <class C>
 FLASH_INLINE GroupWork find_group_work(const DecodeParams& p) {
-  using Packed = PackedTiles<C::kBlockRows>;
+  using Packed = VarlenTiles<C::kBlockRows>;
   const int group = uniform(p.heads / p.kv_heads);
   const u32 tiles = is_packed(p) ? Packed::count(p, p.queries, group)
                                  : ceil_div(p.queries.rows * group, C::kBlockRows);
   const u32 index = block_index(p.grid), batch_and_tile = index / p.kv_heads / p.splits;
-  // A causal mask makes the last tile the longest.
+  // The last tile goes first, since it has the most work under a causal mask.
   u32 tile = uniform(tiles - 1 - batch_and_tile % tiles);
   u32 sequence = uniform(batch_and_tile / tiles);
   if (is_packed(p)) {
@@ -35,8 +36,8 @@ FLASH_INLINE GroupWork find_group_work(const DecodeParams& p) {
     tile -= packed.first;
   }
   const Extent queries = extent_of(p, p.queries, sequence);
-  const int used = queries.length * group, room = queries.room * group;
-  const int first = uniform(min<u32>(tile, ceil_div(room, C::kBlockRows)) * C::kBlockRows);
+  const int used = queries.length * group, padded_length = queries.padded_length * group;
+  const int first = uniform(min<u32>(tile, ceil_div(padded_length, C::kBlockRows)) * C::kBlockRows);
   const Span rows = {first, first + C::kBlockRows};
   return {.sequence = sequence,
           .kv_head = u32(uniform(index % p.kv_heads)),
@@ -44,12 +45,12 @@ FLASH_INLINE GroupWork find_group_work(const DecodeParams& p) {
           .group = group,
           .queries = queries,
           .block_rows = rows.within({0, used}),
-          .unused_rows = rows.within({used, room}),
+          .unused_rows = rows.within({used, padded_length}),
           .wave_first = first + wave_index() * C::kWaveRows};
 }
 
-// A lane's rows, as far as they are in `wanted`. The others stand in for its first row: they are
-// read, but never written.
+// A lane's rows. One that is outside `wanted` reads the first row of `wanted` instead, and is never
+// written.
 template <class C>
 class GroupRows {
  public:
@@ -67,14 +68,14 @@ class GroupRows {
   u32 head[C::kLaneRows];
 
   FLASH_INLINE Input<C> load(const Rows& tensor) const {
-    Input<C> tile;
-    FLASH_FOR(row, C::kLaneRows) FLASH_FOR(strip, tile.kStrips) {
+    Input<C> matrix;
+    FLASH_FOR(row, C::kLaneRows) FLASH_FOR(strip, matrix.kStrips) {
       const int column = column_of(strip * kChunk), last = tensor.columns - kChunk;
       const Chunk chunk =
           global_load<Chunk>(start(tensor, 0, row) + u32(min(column, last) * kElementBytes));
-      tile.chunks[strip][row] = column <= last ? chunk : Chunk{};
+      matrix.chunks[strip][row] = column <= last ? chunk : Chunk{};
     }
-    return tile;
+    return matrix;
   }
 
   // These rows in the output, or in one split's part of it.
@@ -88,11 +89,12 @@ class GroupRows {
       }
     }
 
-    FLASH_INLINE void store(const Tile<C, C::kHeadDim>& tile) const {
-      store_chunks(tile, is_f32_, [&](int row, int column_offset, int element_bytes, Chunk chunk) {
-        if (has(row, column_offset))
-          global_store(address(row, column_offset, element_bytes), chunk);
-      });
+    FLASH_INLINE void store(const Accumulator<C, C::kHeadDim>& matrix) const {
+      store_chunks(matrix, is_f32_,
+                   [&](int row, int column_offset, int element_bytes, Chunk chunk) {
+                     if (has(row, column_offset))
+                       global_store(address(row, column_offset, element_bytes), chunk);
+                   });
     }
 
     // Four of the lane's values in a row, if the tensor is fp32.
@@ -120,11 +122,12 @@ class GroupRows {
     bool is_wanted_[C::kLaneRows];
     int columns_;
     bool is_f32_;
-    // Hidden, or the offset of every chunk would be computed before the main loop and held.
+    // Hidden from the compiler, which would otherwise compute every chunk's offset before the main
+    // loop and hold them in registers.
     int first_column_ = opaque(column_of(0));
   };
 
-  // One of the lanes that share the row writes, if the tensor is wanted.
+  // Several lanes share the row, and only the first writes. A null tensor is skipped.
   FLASH_INLINE void store(const Elements& tensor, u32 batch_offset, int row, int column,
                           float value) const {
     if (!tensor.data || !is_wanted_[row] || Arch::chunk_in_strip() != 0) return;

@@ -1,8 +1,8 @@
 // Where a sequence's tokens lie in a cache.
 //
-// Its indices come from device memory, and any of them may be out of range. Clamping alone would
-// silently read or overwrite another sequence's tokens, so such an index also makes the slots
-// unsound: nothing is written to them, and what is computed from them is NaN.
+// The lengths and the block table come from device memory, and any entry may be out of range.
+// Clamping alone would silently read or overwrite another sequence's tokens. So such an entry also
+// marks the slots as invalid: nothing is written to them, and what is computed from them is NaN.
 #pragma once
 
 #include "base/cache_params.h"
@@ -24,19 +24,19 @@ class Slots {
                cache.table.row_stride} {
     const int length = given_length();
     const int padding = cache.left_padding.data ? entry(cache.left_padding, sequence) : 0;
-    is_sound = 0 <= padding && padding <= length && length <= cache.capacity - cache.appended;
-    used = is_sound ? Span{padding, length + cache.appended} : Span{0, 0};
+    is_valid = 0 <= padding && padding <= length && length <= cache.capacity - cache.appended;
+    used = is_valid ? Span{padding, length + cache.appended} : Span{0, 0};
   }
 
-  // With this call's own tokens, which are the last.
+  // The slots in use. The tokens that this call appends are the last.
   Span used;
-  bool is_sound;
+  bool is_valid;
 
-  // For a used slot, or the first of its sheet.
+  // `slot` must be in use, or be the first of a granule that has a slot in use.
   FLASH_INLINE Location locate(u32 slot) {
-    const u32 index = u64(slot / kSheet) * cache_.entry_factor >> cache_.entry_shift;
+    const u32 index = u64(slot / kGranule) * cache_.entry_factor >> cache_.entry_shift;
     const u32 page = pages_.data ? entry(pages_, index) : sequence_;
-    is_sound &= page < cache_.pages;
+    is_valid &= page < cache_.pages;
     return {page < cache_.pages ? page : 0, slot - index * cache_.page_size};
   }
 

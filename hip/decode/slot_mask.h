@@ -1,4 +1,4 @@
-// Which slots of a cache a group's rows see, and which of those are this block's split.
+// The mask of the decode kernel: which slots each row sees, within this block's split.
 #pragma once
 
 #include "block/mask.h"
@@ -28,13 +28,13 @@ class SlotMask {
     FLASH_FOR(row, C::kLaneRows) on_diagonal[row] = diagonal + rows.position[row];
   }
 
-  // What the block sees.
+  // The slots that any row of the block sees.
   Span streamed;
-  // The slot that each of the lane's rows lies on.
+  // The slot on the diagonal of each of the lane's rows.
   int on_diagonal[C::kLaneRows];
 
   // Whether the wave sees any of the step that starts at `first`.
-  FLASH_INLINE bool shows_any(int first) const { return any_.meets({first, first + C::kStepRows}); }
+  FLASH_INLINE bool sees_any(int first) const { return any_.meets({first, first + C::kStepRows}); }
 
   FLASH_INLINE void apply(Scores<C>& scores, int first) const {
     if (!FLASH_RARELY(first < all_.begin || first + C::kStepRows > all_.end)) return;
@@ -45,11 +45,11 @@ class SlotMask {
   }
 
  private:
-  // Equal shares, in whole tiles. Cutting here rather than on the host keeps them even at any
-  // length, which a captured graph needs.
+  // Cuts `seen` into equal splits of whole tiles. The kernel does that, not the host, so that a
+  // captured graph stays balanced as the lengths change.
   static FLASH_INLINE Span split_of(Span seen, u32 split, u32 splits) {
     if (seen.is_empty()) return {0, 0};
-    const int origin = seen.begin & -kSheet;
+    const int origin = seen.begin & -kGranule;
     const u32 tiles = ceil_div(seen.end - origin, C::kTileRows);
     const auto start = [&](u32 n) {
       return origin + uniform(n * (tiles / splits) + min(n, tiles % splits)) * C::kTileRows;
@@ -58,7 +58,7 @@ class SlotMask {
   }
 
   int left_, right_;
-  // What any row of the wave sees, and what all of them see.
+  // The slots that any row of the wave sees, and those that all of them see.
   Span any_, all_;
 };
 

@@ -1,6 +1,6 @@
-// Dropout on a step of weights. The plain kernels have none of it.
+// Dropout on a step's weights. The plain kernels have none of it.
 //
-// Kept weights are not divided by the kept share here: each result is, once, at the end.
+// Kept weights are not divided by 1 - p here. Each result is instead, once, after the main loop.
 #pragma once
 
 #include "block/pipeline.h"
@@ -9,31 +9,31 @@
 namespace flash {
 
 template <class C>
-FLASH_INLINE float kept_share(const Params& p) {
-  return C::kIsGeneral ? p.kept_share : 1;
+FLASH_INLINE float keep_probability(const Params& p) {
+  return C::kIsGeneral ? p.keep_probability : 1;
 }
 
 template <class C>
-FLASH_INLINE float kept_gain(const Params& p) {
-  return C::kIsGeneral ? p.kept_gain : 1;
+FLASH_INLINE float dropout_scale(const Params& p) {
+  return C::kIsGeneral ? p.dropout_scale : 1;
 }
 
-// The weights of one step that are kept, as a bit for each of the lane's values.
+// Which weights of a step are kept: one bit for each of the lane's values.
 template <class C>
-struct Kept {
+struct KeepMask {
   bool drops_any = false;
   u32 bits[C::kLaneRows] = {};
 
   // Sets each dropped value to replacement(row, i).
   template <class Replacement>
-  FLASH_INLINE void replace_dropped(Scores<C>& tile, Replacement replacement) const {
+  FLASH_INLINE void replace_dropped(Scores<C>& values, Replacement replacement) const {
     if (!drops_any) return;
-    tile.assign(
-        [&](int row, int i) { return bits[row] >> i & 1 ? tile(row, i) : replacement(row, i); });
+    values.assign(
+        [&](int row, int i) { return bits[row] >> i & 1 ? values(row, i) : replacement(row, i); });
   }
 
-  FLASH_INLINE void clear_dropped(Scores<C>& tile) const {
-    replace_dropped(tile, [](int, int) { return 0.0f; });
+  FLASH_INLINE void clear_dropped(Scores<C>& values) const {
+    replace_dropped(values, [](int, int) { return 0.0f; });
   }
 };
 
@@ -44,8 +44,8 @@ class Dropout {
 
   // Never call this between a product and the first use of its result: the compiler would move the
   // product past the branch here, and keep all its operands waiting in registers.
-  FLASH_INLINE Kept<C> draw(Step step) const {
-    Kept<C> kept;
+  FLASH_INLINE KeepMask<C> draw(Step step) const {
+    KeepMask<C> kept;
     if constexpr (C::kIsGeneral) {
       static_assert(Scores<C>::kValues <= 32);
       kept.drops_any = p_.dropout.threshold != 0;
@@ -55,8 +55,9 @@ class Dropout {
   }
 
  private:
-  // One draw serves a chunk of keys of a query. Where a lane has a chunk of queries of a key
-  // instead, as many neighbouring rows each draw for one of the queries, and exchange the bits.
+  // One call of Philox gives the bits for one query and a chunk of keys. In the dK/dV kernel a lane
+  // needs the opposite, one key and a chunk of queries. So kChunk neighbouring rows each draw for
+  // one of the queries, and then transpose the bits among themselves.
   FLASH_INLINE u32 draw_row(Step step, int row) const {
     const u32 owned = opaque(work_.wave_rows.begin + C::row_in_wave(row));
     const Philox philox(p_.dropout);
@@ -70,7 +71,7 @@ class Dropout {
     return C::kOwnsKeys ? transposed(bits, owned) : bits;
   }
 
-  // The bits of one chunk, in kChunk neighbouring rows, are a square matrix.
+  // Transposes each square of kChunk bits by kChunk neighbouring rows.
   static FLASH_INLINE u32 transposed(u32 bits, u32 owned) {
     FLASH_FOR(round, __builtin_ctz(kChunk)) {
       const int span = 1 << round;

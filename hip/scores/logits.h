@@ -22,8 +22,9 @@ FLASH_INLINE Tanh tanh_near_zero(float x) {
   return {value, fma(-value, value, 1)};
 }
 
-// Near zero the value cancels, and a large cap would multiply its error. The slope comes from the
-// distance to 1, which is still accurate where the value itself has rounded to 1.
+// tanh from an exponential. This form is not used near zero, where it cancels and a large cap would
+// multiply its error. The slope is computed from the distance to 1, which is still accurate where
+// the value itself has rounded to 1.
 FLASH_INLINE Tanh tanh_far_from_zero(float x) {
   constexpr float kTwiceLog2E = 2.88539008f;
   const float half_distance = reciprocal(exp2(fabs(x) * kTwiceLog2E) + 1);
@@ -31,22 +32,22 @@ FLASH_INLINE Tanh tanh_far_from_zero(float x) {
           half_distance * fma(-4, half_distance, 4)};
 }
 
-// What the backward pass needs of the softcap.
+// The derivative of the softcap at each score, for the backward pass.
 template <class C>
-struct Cap {
+struct SoftcapSlopes {
   Scores<C> slopes;
 
-  // Multiplies by the derivative of the cap.
-  FLASH_INLINE void pull_back(Scores<C>& tile) const {
-    tile.assign([&](int row, int i) { return tile(row, i) * slopes(row, i); });
+  // Applies the chain rule.
+  FLASH_INLINE void multiply(Scores<C>& values) const {
+    values.assign([&](int row, int i) { return values(row, i) * slopes(row, i); });
   }
 };
 
-// Replaces each x by softcap * tanh(x). Scores far below the cap are the rule, and then no
-// exponential is needed.
+// Replaces each x by softcap * tanh(x). Most scores lie far below the cap, and a step with only
+// such scores needs no exponential.
 template <class C>
-FLASH_INLINE Cap<C> apply_cap(Scores<C>& x, float softcap) {
-  Cap<C> cap;
+FLASH_INLINE SoftcapSlopes<C> apply_cap(Scores<C>& x, float softcap) {
+  SoftcapSlopes<C> cap;
   Scores<C> tanh;
   float largest = 0;
   FLASH_FOR(row, C::kLaneRows) FLASH_FOR(i, x.kValues) {
@@ -67,7 +68,7 @@ FLASH_INLINE Cap<C> apply_cap(Scores<C>& x, float softcap) {
   return cap;
 }
 
-// ALiBi in one row, whose first score is at `distance` from the diagonal.
+// Adds ALiBi to one row. `distance` is that of the lane's first score from the diagonal.
 template <class C>
 FLASH_INLINE void add_slope(Scores<C>& scores, int row, float slope, float distance) {
   FLASH_FOR(i, scores.kValues) {
@@ -85,16 +86,17 @@ class Logits {
  public:
   FLASH_INLINE Logits(const Params& p, const Work& work) : p_(p), work_(work) {}
 
-  FLASH_INLINE Cap<C> apply(Scores<C>& scores, Step step) const {
-    Cap<C> cap;
+  FLASH_INLINE SoftcapSlopes<C> apply(Scores<C>& scores, Step step) const {
+    SoftcapSlopes<C> cap;
     if constexpr (C::kIsGeneral) {
       FLASH_FOR(row, C::kLaneRows) scores.scale_row(row, p_.product_factor);
       if (is_capped<C>(p_)) cap = apply_cap<C>(scores, p_.softcap);
       if (p_.alibi_slopes.data) add_alibi(scores, step);
       if (p_.bias.elements.data) add_bias(scores, step);
       if (p_.mask.elements.data) {
-        change_by<u8, C>(scores, p_.mask, work_, step,
-                         [](float score, u8 is_seen) { return is_seen ? score : -kInfinity; });
+        apply_per_score<u8, C>(scores, p_.mask, work_, step, [](float score, u8 is_seen) {
+          return is_seen ? score : -kInfinity;
+        });
       }
     }
     return cap;
@@ -102,7 +104,7 @@ class Logits {
 
  private:
   FLASH_INLINE void add_alibi(Scores<C>& scores, Step step) const {
-    const float slope = plain_nan(
+    const float slope = canonical_nan(
         uniform_load<float>(p_.alibi_slopes.address(work_.sequence.index, step.head, 0, 0)));
     const int diagonal = work_.sequence.diagonal(p_);
     FLASH_FOR(row, C::kLaneRows) {
@@ -114,10 +116,10 @@ class Logits {
 
   FLASH_INLINE void add_bias(Scores<C>& scores, Step step) const {
     if (C::kIsFp32 || p_.bias.is_f32) {
-      change_by<float, C>(scores, p_.bias, work_, step,
-                          [](float score, float bias) { return score + bias; });
+      apply_per_score<float, C>(scores, p_.bias, work_, step,
+                                [](float score, float bias) { return score + bias; });
     } else if constexpr (!C::kIsFp32) {
-      change_by<u16, C>(scores, p_.bias, work_, step, [](float score, u16 bias) {
+      apply_per_score<u16, C>(scores, p_.bias, work_, step, [](float score, u16 bias) {
         return score + Arch::widen(typename C::Element{}, bias, 0);
       });
     }

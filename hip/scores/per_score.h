@@ -28,17 +28,19 @@ FLASH_INLINE void read_chunk(u64 address, Use use) {
 
 }  // namespace detail
 
-// Sets each score to change(score, its element of `tensor`).
+// Sets each score to change(score, element), with the score's own element of `tensor`.
 //
-// Past a sequence's end the last element stands in, since those scores are masked or never stored.
+// Past a sequence's end this reads the last element again, since those scores are masked or never
+// stored.
 template <class Element, class C, class Change>
-FLASH_INLINE void change_by(Scores<C>& scores, const PerScore& tensor, const Work& work, Step step,
-                            Change change) {
+FLASH_INLINE void apply_per_score(Scores<C>& scores, const PerScore& tensor, const Work& work,
+                                  Step step, Change change) {
   const Elements& elements = tensor.elements;
   const i64 owned_stride = C::kOwnsKeys ? elements.column_stride : elements.row_stride;
   const i64 stride = C::kOwnsKeys ? elements.row_stride : elements.column_stride;
   const int last = work.streamed.length - 1;
-  // Where keys are owned, neighbouring lanes read neighbouring elements as it is.
+  // In the dK/dV kernel a lane's values run down the tensor's columns, so they are no chunk. There,
+  // neighbouring lanes read neighbouring elements instead.
   const bool reads_chunks =
       !C::kOwnsKeys && tensor.is_in_chunks && step.first + C::kStepRows - 1 <= last;
 
@@ -69,7 +71,8 @@ FLASH_INLINE void change_by(Scores<C>& scores, const PerScore& tensor, const Wor
             address += first < last - n ? stride : 0;
           }
         }
-        // Left alone, the compiler saves registers by waiting for each load before the next.
+        // Keeps the batch's loads in flight together. The compiler would otherwise save registers
+        // by waiting for each before the next.
         scheduling_fence();
         FLASH_FOR(i, kBatch) use(batch * kBatch + i, loaded[i]);
       }

@@ -1,4 +1,5 @@
-// Which weights dropout keeps. src/philox.rs describes the generator, and computes the same.
+// The random bits of dropout. src/problem/philox.rs describes the generator, and computes the same
+// bits.
 #pragma once
 
 #include "base/params.h"

@@ -1,4 +1,5 @@
-// The scale's sign goes into one factor of the scores, which leaves softmax a positive scale.
+// Softmax subtracts the row max before it scales, which needs a positive scale. So the sign of the
+// user's scale is multiplied into the owned input, Q or K, before the main loop.
 #pragma once
 
 #include "block/placement.h"
@@ -7,11 +8,11 @@
 namespace flash {
 
 template <class C>
-FLASH_INLINE Input<C> times_sign(Input<C> tile, float sign) {
+FLASH_INLINE Input<C> times_sign(Input<C> matrix, float sign) {
   if (FLASH_RARELY(sign != 1)) {
     constexpr typename C::Element type;
     FLASH_FOR(row, C::kLaneRows)
-    tile.change_words(row, [&](u32 word) {
+    matrix.change_words(row, [&](u32 word) {
       if constexpr (C::kIsFp8) {
         return sign == 0 ? 0 : negated_fp8(word);
       } else {
@@ -20,7 +21,7 @@ FLASH_INLINE Input<C> times_sign(Input<C> tile, float sign) {
       }
     });
   }
-  return tile;
+  return matrix;
 }
 
 }  // namespace flash

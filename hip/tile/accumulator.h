@@ -1,13 +1,14 @@
-// Matrices in registers: a wave's owned rows by some columns.
+// Matrices in registers. Each has a wave's owned rows and some columns, spread over its lanes.
 //
-// A lane addresses its share as (row, i): its own row number, and its i-th value in that row.
+// A lane addresses its values as (row, i): the i-th value that it holds of its row number `row`.
+// C::row_in_wave(row) and column_of(i) give their place in the matrix.
 #pragma once
 
 #include "tile/config.h"
 
 namespace flash {
 
-// The columns from a lane's first value to its i-th.
+// The distance in columns from a lane's first value to its i-th.
 constexpr int column_step(int i) { return i / kChunk * kStrip + i % kChunk; }
 
 FLASH_INLINE int column_of(int i) { return Arch::chunk_in_strip() * kChunk + column_step(i); }
@@ -20,9 +21,10 @@ FLASH_INLINE float max_across_row(float value) {
   return Arch::across_row(value, [](float a, float b) { return fmax(a, b); });
 }
 
-// In fp32, starting at zero.
+// A matrix in fp32 that starts at zero. It is made of parts, each the accumulator of one matrix
+// instruction.
 template <class C, int kColumns>
-struct Tile {
+struct Accumulator {
   static constexpr int kValues = kColumns / Arch::kLanesPerRow;
   static constexpr int kPartValues = Arch::kMatrixColumns / Arch::kLanesPerRow;
   static constexpr int kParts = kColumns / Arch::kMatrixColumns;
@@ -47,7 +49,7 @@ struct Tile {
     FLASH_FOR(i, kValues) set(row, i, (*this)(row, i) * factor);
   }
 
-  // The sum of this lane's share of a row.
+  // The sum of the values that this lane holds of a row.
   FLASH_INLINE float lane_sum(int row) const {
     float sum = (*this)(row, 0);
     FLASH_FOR(i, kValues - 1) sum += (*this)(row, i + 1);
@@ -61,11 +63,12 @@ struct Tile {
 };
 
 template <class C>
-using Scores = Tile<C, C::kStepRows>;
+using Scores = Accumulator<C, C::kStepRows>;
 
-// In the element type.
+// A matrix in the element type, packed into chunks: an owned input, or a rounded Accumulator. It is
+// the left side of a product.
 template <class C, int kColumns>
-struct PackedTile {
+struct PackedMatrix {
   static constexpr int kStrips = kColumns / kStrip;
   static constexpr int kOperands = kStrips / kProductStrips;
 
@@ -101,11 +104,11 @@ struct PackedTile {
 };
 
 template <class C, int kColumns>
-FLASH_INLINE PackedTile<C, kColumns> rounded(const Tile<C, kColumns>& tile) {
+FLASH_INLINE PackedMatrix<C, kColumns> rounded(const Accumulator<C, kColumns>& sums) {
   constexpr typename C::Element type;
-  PackedTile<C, kColumns> packed;
+  PackedMatrix<C, kColumns> packed;
   FLASH_FOR(row, C::kLaneRows) FLASH_FOR(strip, packed.kStrips) FLASH_FOR(j, 4) {
-    const auto value = [&](int n) { return tile(row, strip * kChunk + j * kWordElements + n); };
+    const auto value = [&](int n) { return sums(row, strip * kChunk + j * kWordElements + n); };
     if constexpr (C::kIsFp8) {
       packed.chunks[strip][row][j] = Arch::round(type, value(0), value(1), value(2), value(3));
     } else {
@@ -115,25 +118,26 @@ FLASH_INLINE PackedTile<C, kColumns> rounded(const Tile<C, kColumns>& tile) {
   return packed;
 }
 
-// Hands the result of a product by columns to store(row, column_offset, element_bytes, chunk), in
-// fp32 or rounded to 16 bits. `column_offset` counts from the lane's first column.
+// Calls store(row, column_offset, element_bytes, chunk) for each chunk of a result, in fp32 or
+// rounded to 16 bits. `column_offset` counts from the lane's first column. The result must come
+// from a product with fragments that were read by columns.
 template <class C, int kColumns, class Store>
-FLASH_INLINE void store_chunks(Tile<C, kColumns> tile, bool as_f32, Store store) {
-  FLASH_FOR(i, C::kStacked) FLASH_FOR(part, tile.kParts) {
-    tile.parts[i][part] = Arch::in_chunks(tile.parts[i][part]);
+FLASH_INLINE void store_chunks(Accumulator<C, kColumns> sums, bool as_f32, Store store) {
+  FLASH_FOR(i, C::kStacked) FLASH_FOR(part, sums.kParts) {
+    sums.parts[i][part] = Arch::in_chunks(sums.parts[i][part]);
   }
   if (C::kIsFp32 || as_f32) {
-    FLASH_FOR(row, C::kLaneRows) FLASH_FOR(quad, tile.kValues / 4) {
+    FLASH_FOR(row, C::kLaneRows) FLASH_FOR(quad, sums.kValues / 4) {
       const int i = 4 * quad;
-      const f32x4 values = {tile(row, i), tile(row, i + 1), tile(row, i + 2), tile(row, i + 3)};
+      const f32x4 values = {sums(row, i), sums(row, i + 1), sums(row, i + 2), sums(row, i + 3)};
       store(row, column_step(i), 4, bit_cast<Chunk>(values));
     }
   } else {
     constexpr Either<C::kIsFp8, bf16, typename C::Element> type;
-    FLASH_FOR(row, C::kLaneRows) FLASH_FOR(octet, tile.kValues / 8) {
+    FLASH_FOR(row, C::kLaneRows) FLASH_FOR(octet, sums.kValues / 8) {
       const int i = 8 * octet;
       Chunk pairs;
-      FLASH_FOR(j, 4) pairs[j] = Arch::round(type, tile(row, i + 2 * j), tile(row, i + 2 * j + 1));
+      FLASH_FOR(j, 4) pairs[j] = Arch::round(type, sums(row, i + 2 * j), sums(row, i + 2 * j + 1));
       store(row, column_step(i), 2, pairs);
     }
   }

@@ -1,14 +1,16 @@
-// A kernel's sizes, from its family's header in arch/. docs/new-family.md has that interface.
+// A kernel's compile-time sizes. They follow from the `Arch` in its family's header, whose
+// interface docs/extending.md describes.
 #pragma once
 
 #include FLASH_FAMILY_HEADER
 
 namespace flash {
 
-// The lanes that share an owned row hold a chunk each of every strip of its columns.
+// Arch::kLanesPerRow lanes share each owned row. A strip is a run of columns in which each of them
+// holds one chunk.
 constexpr int kStrip = Arch::kLanesPerRow * kChunk;
 
-// The strips that one matrix product sums over. Only gfx950's for fp8 takes more than one.
+// How many strips one matrix product sums over. That is one, except for gfx950's fp8 product.
 template <class Family>
 constexpr int kStripsOf = 1;
 template <class Family>
@@ -16,20 +18,21 @@ template <class Family>
 constexpr int kStripsOf<Family> = Family::kStripsPerProduct;
 constexpr int kProductStrips = kStripsOf<Arch>;
 
-// The owned rows of one matrix that a lane has a share in.
+// Of one matrix instruction's owned rows, how many a lane holds values of.
 constexpr int kLaneRowsPerMatrix = Arch::kMatrixRows * Arch::kLanesPerRow / Arch::kWaveSize;
 
 // A general kernel has the options that touch every score: softcap, ALiBi, bias, mask and dropout.
 template <class T, int kDim, Pass kPass, bool kGeneral>
 struct Config {
   using Element = T;
-  // Arch, for members that only some families have: through here they are looked up at their use.
+  // The same as Arch. As a dependent name, it lets a template mention members that only some
+  // families have.
   using Family = Arch;
   static constexpr bool kIsFp16 = kSame<T, fp16>;
   static constexpr bool kIsFp32 = kSame<T, fp32>;
   static constexpr bool kIsFp8 = kSame<T, fp8>;
   static constexpr int kHeadDim = kDim;
-  static constexpr bool kOwnsKeys = kPass == Pass::kKeyValue;
+  static constexpr bool kOwnsKeys = kPass == Pass::kDkv;
   static constexpr bool kIsGeneral = kGeneral;
 
   static constexpr Policy kPolicy = Arch::policy(kPass, kDim, kGeneral);
@@ -49,7 +52,7 @@ struct Config {
   static_assert(kTileRows % kStepRows == 0 && kStepRows % Arch::kMatrixColumns == 0);
   static_assert(kSliceDim % Arch::kMatrixColumns == 0);
 
-  // The rows from a lane's first owned row to its row number `row`. They are evenly spaced.
+  // The distance in the wave's rows from a lane's first row to its row number `row`.
   static constexpr int row_step(int row) { return row * (Arch::kMatrixRows / kLaneRowsPerMatrix); }
 
   static FLASH_INLINE int row_in_wave(int row) { return Arch::first_row() + row_step(row); }

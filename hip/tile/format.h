@@ -1,4 +1,5 @@
-// Single elements of a type that is known only at run time, for the kernels that take linear time.
+// Loads and stores of single elements whose type is known only at run time, for the utility
+// kernels.
 #pragma once
 
 #include "base/params.h"
@@ -15,8 +16,8 @@ FLASH_INLINE float load(Format format, u64 address) {
 
 FLASH_INLINE void store(Format format, u64 address, float value) {
   if (format == kFp32) return global_store(address, value);
-  const u32 pair =
-      format == kFp16 ? Arch::round(fp16{}, value, 0) : Arch::round(bf16{}, plain_nan(value), 0);
+  const u32 pair = format == kFp16 ? Arch::round(fp16{}, value, 0)
+                                   : Arch::round(bf16{}, canonical_nan(value), 0);
   global_store(address, u16(pair));
 }
 

@@ -14,8 +14,9 @@ constexpr bool is_fp8(Format format) { return format == kFp8Ocp || format == kFp
 
 constexpr int fp8_bias(Format format) { return format == kFp8Fnuz ? 8 : 7; }
 
-// The value of a stored 1. One that is not positive and finite counts as NaN.
-FLASH_INLINE float fp8_scale(const Elements& scales, u32 sequence, u32 kv_head) {
+// The descale of an fp8 tensor: the value that a stored 1 stands for. One that is not positive and
+// finite gives NaN.
+FLASH_INLINE float fp8_descale(const Elements& scales, u32 sequence, u32 kv_head) {
   if (!scales.data) return 1;
   const float scale = uniform_load<float>(scales.address(sequence, kv_head, 0, 0));
   return scale > 0 && scale < kInfinity ? scale : __builtin_nanf("");
@@ -37,20 +38,23 @@ FLASH_INLINE u8 round_to_fp8(Format format, float value, float scale) {
   return code == 0 && is_fnuz ? 0 : code | (bit_cast<u32>(value) >> 24 & 0x80);
 }
 
-// Widens a cache's elements exactly, but for a power of two that `unit` takes out again.
+// Widens a cache's fp8 elements to the element type, exactly but for a power of two. The caller
+// multiplies its results by `descale` to remove that.
 //
-// Moved to the top of an fp16, the bits of either encoding mean their value over 2^(15 - bias).
+// Shifted to the top of an fp16, the bits of either encoding mean the fp8 value divided by 2^(15 -
+// bias). So widening takes only shifts and masks.
 template <class C>
 class Fp8Widener {
-  // Some of those fp16 are subnormal.
-  static constexpr int kLift = C::kIsFp16 && Arch::kFlushesSubnormals ? 8 : 0;
+  // Some of those fp16 values are subnormal. Where matrix instructions flush those, they are scaled
+  // up.
+  static constexpr int kLog2Scale = C::kIsFp16 && Arch::kFlushesSubnormals ? 8 : 0;
 
  public:
   // The elements that widen to one chunk.
   using Narrow = Either<C::kIsFp32, u32, u32x2>;
 
-  static FLASH_INLINE float unit(Format format) {
-    return power_of_two(15 - fp8_bias(format) - kLift);
+  static FLASH_INLINE float descale(Format format) {
+    return power_of_two(15 - fp8_bias(format) - kLog2Scale);
   }
 
   static FLASH_INLINE Chunk widen(Format format, Narrow narrow) {
@@ -65,7 +69,8 @@ class Fp8Widener {
   }
 
  private:
-  // One NaN spoils its whole word, which takes less than finding it.
+  // If one of the four is NaN, all become NaN. That takes fewer instructions than finding which it
+  // is, and the row's result is NaN either way.
   static FLASH_INLINE u32x2 as_fp16(Format format, u32 word) {
     const bool is_fnuz = format == kFp8Fnuz;
     const u32 zero_if_nan =
@@ -79,7 +84,7 @@ class Fp8Widener {
   }
 
   static FLASH_INLINE u32 in_element_type(u32 pair) {
-    if constexpr (kLift > 0) return C::Family::pair_scaler(kLift)(pair);
+    if constexpr (kLog2Scale > 0) return C::Family::pair_scaler(kLog2Scale)(pair);
     if constexpr (C::kIsFp16) return pair;
     // Three bits of mantissa need no rounding.
     const u32 first = bit_cast<u32>(f16_of_pair(pair, 0)),

@@ -30,7 +30,7 @@ class CompensatedSum {
   float bulk_ = 0, remainder_ = 0;
 };
 
-// One number that is summed along a row. Value-initialise it.
+// One number that is summed along a row. Declare it with `{}`, so that it starts at zero.
 template <class C>
 using RowSum = Either<C::kIsFp32, CompensatedSum, float>;
 
@@ -43,8 +43,8 @@ using RowSum = Either<C::kIsFp32, CompensatedSum, float>;
 // `find_rows()` gives those rows, with load_quad and store_quad. It is called only when they are
 // needed, so that their addresses take no registers in the main loop.
 template <class C>
-class LongSum : public Tile<C, C::kSliceDim> {
-  using Latest = Tile<C, C::kSliceDim>;
+class LongSum : public Accumulator<C, C::kSliceDim> {
+  using Latest = Accumulator<C, C::kSliceDim>;
   static constexpr int kQuads = Latest::kValues / 4;
   // The terms that follow a large one until the next carry can lose 2^-24 of it each.
   static constexpr int kTermsPerCarry = 128;
@@ -87,8 +87,8 @@ class LongSum : public Tile<C, C::kSliceDim> {
       FLASH_FOR(i, 4) {
         const float latest = (*this)(row, 4 * quad + i);
         sum[i] = bulk[i] + latest;
-        // Pinned here. The compiler would put off every remainder until after the last store, and
-        // run out of registers for their operands.
+        // `opaque` makes the compiler compute the remainder here. It would otherwise put them all
+        // off until after the last store, and run out of registers for their operands.
         const int remainder = opaque(bit_cast<int>(latest - (sum[i] - bulk[i])));
         this->set(row, 4 * quad + i, bit_cast<float>(remainder));
       }

@@ -1,22 +1,24 @@
-// Matrix products of a tile in registers and a tile in LDS.
+// Matrix products whose left side is in registers, and whose right side is read from LDS. A
+// fragment is the part of the right side that one matrix instruction takes.
 #pragma once
 
 #include "tile/accumulator.h"
 
 namespace flash {
 
-// One product, sums += left * right, whose right side is yet to be named.
+// The accumulator and the left side of `sums += left * right`. multiply_by supplies the right side.
 template <class C, int kColumns, class Left>
 class Product {
  public:
   static constexpr int kReadAhead = C::kPolicy.read_ahead;
   static constexpr int kOperands = Left::kOperands;
-  static constexpr int kParts = Tile<C, kColumns>::kParts;
+  static constexpr int kParts = Accumulator<C, kColumns>::kParts;
   static constexpr bool kWaitsInPairs = C::kPolicy.waits_in_pairs && kParts % 2 == 0;
 
-  FLASH_INLINE Product(Tile<C, kColumns>& sums, const Left& left) : sums_(sums), left_(left) {}
+  FLASH_INLINE Product(Accumulator<C, kColumns>& sums, const Left& left)
+      : sums_(sums), left_(left) {}
 
-  // Gets ready for the n-th fragment. Fragments come operand by operand.
+  // Makes the left operand for the n-th fragment. kParts consecutive fragments share one.
   FLASH_INLINE void prepare(int n, int round) {
     if (n % kParts != 0) return;
     FLASH_FOR(matrix, C::kStacked) {
@@ -35,12 +37,13 @@ class Product {
   }
 
  private:
-  Tile<C, kColumns>& sums_;
+  Accumulator<C, kColumns>& sums_;
   const Left& left_;
   Arch::Operand operands_[C::kStacked];
 };
 
-// One round of multiply_by, over its share of the terms in every strip.
+// Matrix instructions do a product in one round. Chips without them take Arch::kRounds, each of
+// which sums over its share of every strip.
 template <class Right, class First, class... Rest>
 FLASH_INLINE void multiply_round(int round, Right right, First first, Rest... rest) {
   constexpr int kFragments = First::kOperands * First::kParts;
@@ -50,11 +53,12 @@ FLASH_INLINE void multiply_round(int round, Right right, First first, Rest... re
         n / First::kParts * kProductStrips * kStrip + round * (kStrip / Arch::kRounds);
     return right(depth, n % First::kParts * Arch::kMatrixColumns);
   };
-  // Left alone, the compiler saves registers by reading each fragment just before its use, and
-  // every product waits for LDS.
+  // The first fragments are read ahead. The compiler would otherwise save registers by reading each
+  // just before its use, and every product would wait for LDS.
   Arch::Fragment fragments[kFragments];
   FLASH_FOR(n, kAhead) fragments[n] = read(n);
-  // Of two fragments for different sums, taking the later one first saves a wait.
+  // Reads from LDS finish in order. So if two fragments go to different accumulators, multiplying
+  // the later one first lets one wait cover both.
   constexpr int kTogether = First::kWaitsInPairs ? 2 : 1;
   FLASH_FOR(group, kFragments / kTogether) {
     const int n = group * kTogether;
@@ -73,8 +77,9 @@ FLASH_INLINE void multiply_round(int round, Right right, First first, Rest... re
   }
 }
 
-// Runs products of one shape that share their right side, reading each of its fragments once.
-// right(depth, column) is the fragment that starts there.
+// Runs products that have one shape and the same right side, and reads each fragment once for all
+// of them. right(depth, column) reads the fragment that starts at that row and column of the right
+// side.
 template <class Right, class... Products>
 FLASH_INLINE void multiply_by(Right right, Products... products) {
   if constexpr (Arch::kRounds == 1) {
@@ -87,7 +92,7 @@ FLASH_INLINE void multiply_by(Right right, Products... products) {
 
 // sums += left * right
 template <class C, int kColumns, class Left, class Right>
-FLASH_INLINE void multiply_add(Tile<C, kColumns>& sums, const Left& left, Right right) {
+FLASH_INLINE void multiply_add(Accumulator<C, kColumns>& sums, const Left& left, Right right) {
   multiply_by(right, Product<C, kColumns, Left>(sums, left));
 }
 

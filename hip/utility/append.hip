@@ -41,14 +41,14 @@ FLASH_INLINE float rotated(const AppendParams& p, const Elements& tensor, Token 
 
 FLASH_INLINE void append_token(const AppendParams& p, Token token) {
   Slots slots(p.cache, token.sequence);
-  if (!slots.is_sound) return;
+  if (!slots.is_valid) return;
   const u32 slot = slots.used.end - p.cache.appended + token.index;
   const Location target = slots.locate(slot);
-  if (!slots.is_sound) return;
+  if (!slots.is_valid) return;
 
   const auto write = [&](const Elements& cache, const Elements& scales, u32 columns,
                          auto value_at) {
-    const float scale = fp8_scale(scales, token.sequence, token.head);
+    const float scale = fp8_descale(scales, token.sequence, token.head);
     for (u32 column = thread_index(); column < columns; column += kThreads) {
       const u64 address = cache.address(target.page, token.head, target.row, column);
       if (is_fp8(p.cache.format)) {

@@ -1,5 +1,5 @@
-// Copies between a tensor of any layout and its stand-in in the workspace. Columns that the source
-// lacks become zero.
+// Copies between a tensor of any layout and an aligned copy of it in the workspace. Columns that
+// the source lacks become zero.
 
 #include "block/work.h"
 

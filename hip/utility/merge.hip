@@ -1,13 +1,14 @@
 // Merges results over disjoint keys. src/problem/merge.rs defines the arithmetic.
 
-#include "scores/softmax.h"
+#include "block/work.h"
+#include "scores/softmax_state.h"
 #include "tile/format.h"
 
 namespace flash {
 
 constexpr int kMaxParts = 32;
 
-// These mirror their namesakes in src/gpu/merge.rs, field for field.
+// These mirror the structs of the same names in src/gpu/launch/merge.rs, field for field.
 struct MergePart {
   Elements out, state;
   Format format;
@@ -24,8 +25,8 @@ struct MergeParams {
   u32 heads;
   u32 columns;
   Format format;
-  float score_unit;
-  float log2_factor;
+  float logit_scale;
+  float logit_scale_log2;
   u32 part_count;
   u32 padding;
   MergePart parts[kMaxParts];
@@ -48,22 +49,22 @@ struct Row {
   }
 };
 
-FLASH_INLINE RowState state_of(const MergePart& part, Row row) {
-  const float first = global_load<float>(row.address(part.state, kMaximum));
+FLASH_INLINE SoftmaxState state_of(const MergePart& part, Row row) {
+  const float first = global_load<float>(row.address(part.state, kRowMax));
   const float sum = part.is_lse ? (fabs(first) == kInfinity ? 0 : 1)
-                                : global_load<float>(row.address(part.state, kSum));
+                                : global_load<float>(row.address(part.state, kRowSum));
   return {sum == 0 ? -kInfinity : first * part.score_factor, sum};
 }
 
 FLASH_INLINE void merge_row(const MergeParams& p, Row row) {
-  float maximum = -kInfinity, sum = 0;
-  const auto weight = [&](RowState state) {
-    return state.sum * exp2((state.maximum - maximum) * p.log2_factor);
+  float row_max = -kInfinity, sum = 0;
+  const auto weight = [&](SoftmaxState state) {
+    return state.sum_relative_to(row_max, p.logit_scale_log2);
   };
-  for (u32 n = 0; n < p.part_count; ++n) maximum = fmax(maximum, state_of(p.parts[n], row).maximum);
+  for (u32 n = 0; n < p.part_count; ++n) row_max = fmax(row_max, state_of(p.parts[n], row).row_max);
   for (u32 n = 0; n < p.part_count; ++n) {
-    const RowState state = state_of(p.parts[n], row);
-    if (state.sum != 0) sum += weight(state);
+    const SoftmaxState state = state_of(p.parts[n], row);
+    if (state.row_sum != 0) sum += weight(state);
   }
 
   const u32 lane = thread_index() % kThreadsPerRow;
@@ -76,8 +77,8 @@ FLASH_INLINE void merge_row(const MergeParams& p, Row row) {
     float merged[kThreadColumns] = {};
     for (u32 n = 0; n < p.part_count; ++n) {
       const MergePart& part = p.parts[n];
-      const RowState state = state_of(part, row);
-      if (state.sum == 0) continue;
+      const SoftmaxState state = state_of(part, row);
+      if (state.row_sum == 0) continue;
       const float share = weight(state) / sum;
       each_column([&](int i, u32 column) {
         merged[i] = fma(share, load(part.format, row.address(part.out, column)), merged[i]);
@@ -87,10 +88,11 @@ FLASH_INLINE void merge_row(const MergeParams& p, Row row) {
   }
 
   if (lane != 0) return;
-  if (p.lse.data) global_store(row.address(p.lse, 0), RowState{maximum, sum}.lse(p.score_unit));
+  if (p.lse.data)
+    global_store(row.address(p.lse, 0), SoftmaxState{row_max, sum}.lse(p.logit_scale));
   if (p.state.data) {
-    global_store(row.address(p.state, kMaximum), maximum);
-    global_store(row.address(p.state, kSum), sum);
+    global_store(row.address(p.state, kRowMax), row_max);
+    global_store(row.address(p.state, kRowSum), sum);
   }
 }
 

@@ -13,15 +13,15 @@ FLASH_INLINE float thread_share(const Params& p, u32 head) {
   float share = 0;
   const u32 rows = p.queries.rows;
   if (rows == 0) return 0;
-  // Steps kThreads rows at a time, through all batches as one line.
+  // The rows of all batches count as one list, of which this thread takes every kThreads-th.
   u64 batch = thread_index() / rows;
   for (u32 row = thread_index() % rows; batch < p.batch;) {
     const auto load = [&](const Elements& tensor, int column) {
       return global_load<float>(tensor.address(batch, head, row, column));
     };
-    const float delta = load(p.row_terms, kEstimate) + load(p.row_terms, kResidual);
-    const float sum = load(p.state, kSum);
-    const float weight = exp2((score - load(p.state, kMaximum)) * p.log2_factor);
+    const float delta = load(p.row_terms, kDelta) + load(p.row_terms, kDeltaCorrection);
+    const float sum = load(p.state, kRowSum);
+    const float weight = exp2((score - load(p.state, kRowMax)) * p.logit_scale_log2);
     if (sum != 0) share -= weight / sum * delta;
     batch += (row + kThreads) / rows;
     row = (row + kThreads) % rows;

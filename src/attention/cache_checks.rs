@@ -3,7 +3,7 @@
 use super::cache::{self, CacheLayout};
 use super::checker::{Checker, Expected};
 use crate::problem::{
-    Append, Band, Cache, Lengths, MAX_SEQUENCE, MAX_SPLITS, Problem, Rotary, SHEET, Strided,
+    Append, Band, Cache, Lengths, MAX_SEQUENCE, MAX_SPLITS, Problem, Rotary, GRANULE, Strided,
 };
 use crate::{DType, DeviceId, Error, Result, TensorView, TensorViewMut, Workload, cpu};
 
@@ -68,8 +68,8 @@ impl CacheLayout<'_> {
                 let fix = "put each sequence's own row in the table instead";
                 Err(Error::invalid("batch_indices", "there is also a block table", fix))
             }
-            (Some(_), None) if page_size == 0 || !page_size.is_multiple_of(SHEET) => {
-                let fix = format!("make the page size a multiple of {SHEET}");
+            (Some(_), None) if page_size == 0 || !page_size.is_multiple_of(GRANULE) => {
+                let fix = format!("make the page size a multiple of {GRANULE}");
                 Err(Error::invalid("k_cache", format!("its pages have {page_size} slots"), fix))
             }
             (Some(table), None) => checker.read("block_table", table, Expected::Table).map(Some),

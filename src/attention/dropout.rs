@@ -119,7 +119,7 @@ impl<'a> Dropout<'a> {
             }
         };
         let threshold = (probability * 65_536.0).round() as u32;
-        Ok(problem::Dropout { threshold, kept_share: 1.0 - probability, seed })
+        Ok(problem::Dropout { threshold, keep_probability: 1.0 - probability, seed })
     }
 }
 

@@ -19,7 +19,7 @@ pub struct Partial<'a> {
     /// Or the log-sum-exp.
     state: TensorView<'a>,
     /// Of a state.
-    score_unit: Option<Result<f32>>,
+    logit_scale: Option<Result<f32>>,
 }
 
 impl<'a> Partial<'a> {
@@ -30,7 +30,7 @@ impl<'a> Partial<'a> {
     ///
     /// A row is empty if that is -inf, or +inf as `flash_attn` has it.
     pub fn new(out: impl Into<TensorView<'a>>, lse: impl Into<TensorView<'a>>) -> Self {
-        Self { out: out.into(), state: lse.into(), score_unit: None }
+        Self { out: out.into(), state: lse.into(), logit_scale: None }
     }
 
     /// From an output and its [`state`](Forward::state), which stays exact for huge scores.
@@ -42,12 +42,12 @@ impl<'a> Partial<'a> {
         out: impl Into<TensorView<'a>>,
         state: impl Into<TensorView<'a>>,
     ) -> Self {
-        let score_unit = Some(float_mode::by_default(|| attention.score_unit()));
-        Self { out: out.into(), state: state.into(), score_unit }
+        let logit_scale = Some(float_mode::by_default(|| attention.logit_scale()));
+        Self { out: out.into(), state: state.into(), logit_scale }
     }
 
     fn unit(&self) -> Result<f32> {
-        self.score_unit.clone().unwrap_or(Ok(1.0))
+        self.logit_scale.clone().unwrap_or(Ok(1.0))
     }
 }
 
@@ -92,7 +92,7 @@ pub fn merge(stream: &Stream, parts: &[Partial], results: Forward) -> Result<()>
         MergeChecker { operands: Operands::new(stream), shape: out_shape(&results.out.0)? };
     let mut checked = SmallVec::<[Part; MAX_PARTS]>::new();
     for (index, part) in parts.iter().enumerate() {
-        let is_lse = part.score_unit.is_none();
+        let is_lse = part.logit_scale.is_none();
         checked.push(Part {
             out: checker.read(index, &part.out, Role::Out)?,
             state: checker.read(
@@ -106,7 +106,7 @@ pub fn merge(stream: &Stream, parts: &[Partial], results: Forward) -> Result<()>
     }
     let merger = Merger {
         parts: &checked,
-        score_unit: common_unit.unwrap_or(1.0),
+        logit_scale: common_unit.unwrap_or(1.0),
         out: checker.write(&results.out, Role::Out)?,
         lse: results.lse.as_ref().map(|lse| checker.write(lse, Role::Lse)).transpose()?,
         state: results.state.as_ref().map(|state| checker.write(state, Role::State)).transpose()?,
@@ -132,7 +132,7 @@ fn common_unit(parts: &[Partial], needs_state: bool) -> Result<Option<f32>> {
     for (index, part) in parts.iter().enumerate() {
         let unit = part.unit()?;
         is_common &= unit == first;
-        let reason = match part.score_unit {
+        let reason = match part.logit_scale {
             None if needs_state => format!("part {index} has only a log-sum-exp"),
             Some(_) if needs_state && !is_common => {
                 format!("the scores of part {index} are in units of {unit}, not {first}")

@@ -117,8 +117,8 @@ impl<'a> Attention<'a> {
         self
     }
 
-    /// [`Problem::score_unit`](problem::Problem::score_unit), without a device to check against.
-    pub(super) fn score_unit(&self) -> Result<f32> {
+    /// [`Problem::logit_scale`](problem::Problem::logit_scale), without a device to check against.
+    pub(super) fn logit_scale(&self) -> Result<f32> {
         let Options { softcap, alibi_slopes, bias, .. } = &self.options;
         let scale = self.options.check_scale(self.q.shape().last().copied().unwrap_or(0))?;
         let logits_are_scores = softcap.is_some() || alibi_slopes.is_some() || bias.is_some();
@@ -187,6 +187,6 @@ impl Options<'_> {
     ) -> Result<Option<problem::Dropout>> {
         let Some(dropout) = &self.dropout else { return Ok(None) };
         let dropout = dropout.check(&mut checker.operands)?;
-        Ok((dropout.kept_share < 1.0).then_some(dropout))
+        Ok((dropout.keep_probability < 1.0).then_some(dropout))
     }
 }

@@ -17,7 +17,7 @@ use super::matrix::ViewMut;
 use super::rows::{Rows, Selection};
 use super::sharing::share_in_runs;
 use super::tiling::{BLOCK, PerRow, TILE, Tiling, cut, padded_keys, relative, tiles_of};
-use crate::problem::{Problem, Strided, Workspace, log2_factor, state};
+use crate::problem::{Problem, Strided, Workspace, logit_scale_log2, state};
 use crate::{Result, Threads};
 
 /// The bytes of a span's queries and outputs, which should stay in the second-level cache.
@@ -48,7 +48,7 @@ impl Results {
         // SAFETY: the caller's promise is the same.
         let rows_of = |result| unsafe { Rows::new(result, rows) };
         if let Some(lse) = &self.lse {
-            let unit = f64::from(problem.score_unit());
+            let unit = f64::from(problem.logit_scale());
             for (i, mut row) in rows_of(lse).iter().enumerate() {
                 let [maximum, sum, sink] = of_row(i);
                 // The way to a score and back would round a sink.
@@ -255,7 +255,7 @@ impl<'a> Forward<'a> {
         }
         // SAFETY: see the module `cpu`; the inputs are only read.
         unsafe { logits.apply(tiling, reach, &keys, scores.view_mut(), None, &mut tile.bias) };
-        kernels.softmax_step(scores.view_mut(), log2_factor(problem.score_unit()), softmax);
+        kernels.softmax_step(scores.view_mut(), logit_scale_log2(problem.logit_scale()), softmax);
 
         let words = tiling.words(part.start)..tiling.words(part.end);
         let mut weights = scores.top_mut(words.len());
@@ -277,7 +277,7 @@ impl<'a> Forward<'a> {
         if !out.has_carried() {
             *carried = CarriedSoftmax::EMPTY;
         }
-        let factor = log2_factor(self.tiling.problem.score_unit());
+        let factor = logit_scale_log2(self.tiling.problem.logit_scale());
         let rescale: [f64; BLOCK] = std::array::from_fn(|i| {
             rescale_between(carried.maximum[i], softmax.maximum[i], factor)
         });

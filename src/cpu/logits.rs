@@ -92,7 +92,7 @@ impl RowLogits {
 
 /// Finite if the sink is.
 pub fn sink_score(problem: &Problem, sink: f32) -> f32 {
-    if sink.is_finite() { (sink / problem.score_unit()).clamp(f32::MIN, f32::MAX) } else { sink }
+    if sink.is_finite() { (sink / problem.logit_scale()).clamp(f32::MIN, f32::MAX) } else { sink }
 }
 
 /// # Safety

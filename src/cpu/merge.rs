@@ -5,7 +5,7 @@ use half::{bf16, f16};
 
 use super::sharing::share;
 use crate::problem::merge::{MAX_PARTS, Merger, Part};
-use crate::problem::{Strided, log2_factor, state};
+use crate::problem::{Strided, logit_scale_log2, state};
 use crate::{DType, Threads};
 
 /// The columns that are summed at once, on the stack.
@@ -50,7 +50,7 @@ impl Place {
         }
         let filled = || merger.parts.iter().zip(&states).filter(|(_, (_, sum))| *sum != 0.0);
         let maximum = filled().map(|(_, state)| state.0).fold(f32::NEG_INFINITY, f32::max);
-        let factor = log2_factor(merger.score_unit);
+        let factor = logit_scale_log2(merger.logit_scale);
         let weight = |&(own, sum): &(f32, f32)| sum * ((own - maximum) * factor).exp2();
         let sum = filled().fold(0.0, |sum, (_, state)| sum + weight(state));
 
@@ -71,7 +71,7 @@ impl Place {
         // SAFETY: the caller's promise, and both tensors hold fp32 in these columns.
         unsafe {
             if let Some(lse) = &merger.lse {
-                self.scatter(lse, 0, &[maximum.mul_add(merger.score_unit, sum.ln())]);
+                self.scatter(lse, 0, &[maximum.mul_add(merger.logit_scale, sum.ln())]);
             }
             if let Some(merged) = &merger.state {
                 self.scatter(merged, state::MAXIMUM, &[maximum]);

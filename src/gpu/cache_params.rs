@@ -6,7 +6,7 @@ use std::mem::offset_of;
 use bytemuck::{Pod, Zeroable};
 
 use super::params::{Elements, Format, Grid, Indices, Params, Rows, or_null};
-use crate::problem::{self, Cache, Lengths, MAX_SEQUENCE, Problem, SHEET};
+use crate::problem::{self, Cache, Lengths, MAX_SEQUENCE, Problem, GRANULE};
 
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -40,7 +40,7 @@ impl CacheLayout {
         };
         let capacity = rotary.map_or(usize::MAX, rotatable).min(problem.keys);
         let (entry_factor, entry_shift) =
-            if capacity > page_size { reciprocal(page_size / SHEET) } else { (0, 0) };
+            if capacity > page_size { reciprocal(page_size / GRANULE) } else { (0, 0) };
         Self {
             table: or_null(&cache.table),
             lengths,
@@ -62,7 +62,7 @@ impl CacheLayout {
 /// The factor and the shift that divide the number of any sheet by `divisor`, since GPUs have no
 /// scalar division.
 fn reciprocal(divisor: usize) -> (u32, u32) {
-    let shift = (MAX_SEQUENCE / SHEET).ilog2() + divisor.next_power_of_two().ilog2();
+    let shift = (MAX_SEQUENCE / GRANULE).ilog2() + divisor.next_power_of_two().ilog2();
     ((1u64 << shift).div_ceil(divisor as u64) as u32, shift)
 }
 
@@ -140,8 +140,8 @@ pub struct CombineParams {
     pub heads: u32,
     pub columns: u32,
     pub format: Format,
-    pub score_unit: f32,
-    pub log2_factor: f32,
+    pub logit_scale: f32,
+    pub logit_scale_log2: f32,
 }
 
 const _: () = {
@@ -156,7 +156,7 @@ mod tests {
 
     #[test]
     fn the_reciprocal_divides_every_sheet_exactly() {
-        let last = MAX_SEQUENCE / SHEET - 1;
+        let last = MAX_SEQUENCE / GRANULE - 1;
         for divisor in (1..2000).chain([65_537, last]) {
             let ((factor, shift), top) = (reciprocal(divisor), last / divisor * divisor);
             for sheet in [0, divisor - 1, divisor, top - 1, top, last] {

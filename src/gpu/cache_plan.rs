@@ -172,8 +172,8 @@ impl<'a> CachePlan<'a> {
             heads: attention.heads,
             columns: columns as u32,
             format: out.dtype.into(),
-            score_unit: attention.score_unit,
-            log2_factor: attention.log2_factor,
+            logit_scale: attention.logit_scale,
+            logit_scale_log2: attention.logit_scale_log2,
         };
         self.combine = Some((self.context.utility(Utility::Combine)?, params));
         Ok(())

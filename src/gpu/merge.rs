@@ -8,7 +8,7 @@ use super::params::{Elements, Format, Grid, or_null};
 use super::table::Utility;
 use super::{Stream, Use};
 use crate::Result;
-use crate::problem::log2_factor;
+use crate::problem::logit_scale_log2;
 use crate::problem::merge::{MAX_PARTS, Merger};
 
 /// This and [`MergeParams`] mirror their namesakes in `hip/utility/merge.hip`, field for field.
@@ -35,8 +35,8 @@ struct MergeParams {
     heads: u32,
     columns: u32,
     format: Format,
-    score_unit: f32,
-    log2_factor: f32,
+    logit_scale: f32,
+    logit_scale_log2: f32,
     part_count: u32,
     padding: u32,
     parts: [MergePart; MAX_PARTS],
@@ -77,8 +77,8 @@ pub(crate) unsafe fn merge(stream: &Stream, merger: &Merger, uses: &[Use]) -> Re
         heads: heads as u32,
         columns: columns as u32,
         format: merger.out.dtype.into(),
-        score_unit: merger.score_unit,
-        log2_factor: log2_factor(merger.score_unit),
+        logit_scale: merger.logit_scale,
+        logit_scale_log2: logit_scale_log2(merger.logit_scale),
         part_count: merger.parts.len() as u32,
         padding: 0,
         parts,

@@ -5,7 +5,7 @@ use std::mem::offset_of;
 use bytemuck::{Pod, Zeroable};
 
 use crate::DType;
-use crate::problem::{self, Problem, Seed, Strided, log2_factor};
+use crate::problem::{self, Problem, Seed, Strided, logit_scale_log2};
 
 /// Kernels load and store rows in chunks of this many elements.
 pub const CHUNK: usize = 8;
@@ -219,8 +219,8 @@ pub struct Params {
     pub is_bottom_right: u32,
     pub scale_sign: f32,
     pub scale: f32,
-    pub score_unit: f32,
-    pub log2_factor: f32,
+    pub logit_scale: f32,
+    pub logit_scale_log2: f32,
     pub patch_keys: i32,
     pub q: Rows,
     pub k: Rows,
@@ -239,8 +239,8 @@ pub struct Params {
     pub dsinks: Elements,
     pub product_factor: f32,
     pub softcap: f32,
-    pub kept_share: f32,
-    pub kept_gain: f32,
+    pub keep_probability: f32,
+    pub dropout_scale: f32,
     pub dropout: DropoutParams,
     pub alibi_slopes: Elements,
     pub bias: PerScore,
@@ -258,8 +258,8 @@ impl Params {
     pub fn with_options(problem: &Problem) -> Self {
         let Problem { sequences, band, scale, logits, .. } = problem;
         // If no weight is kept, any gain will do, and 1 keeps the gradient of the LSE.
-        let kept_share = problem.dropout.map(|dropout| dropout.kept_share);
-        let kept_share = kept_share.filter(|&share| share > 0.0).unwrap_or(1.0);
+        let keep_probability = problem.dropout.map(|dropout| dropout.keep_probability);
+        let keep_probability = keep_probability.filter(|&share| share > 0.0).unwrap_or(1.0);
         Self {
             batch: problem.batch as u32,
             sequences: sequences.count as u32,
@@ -272,13 +272,13 @@ impl Params {
             is_bottom_right: band.bottom_right.into(),
             scale_sign: scale.sign,
             scale: scale.value(),
-            score_unit: problem.score_unit(),
-            log2_factor: log2_factor(problem.score_unit()),
+            logit_scale: problem.logit_scale(),
+            logit_scale_log2: logit_scale_log2(problem.logit_scale()),
             sinks: or_null(&problem.sinks),
-            product_factor: scale.magnitude / logits.softcap.unwrap_or(problem.score_unit()),
+            product_factor: scale.magnitude / logits.softcap.unwrap_or(problem.logit_scale()),
             softcap: logits.softcap.unwrap_or(0.0),
-            kept_share,
-            kept_gain: kept_share.recip(),
+            keep_probability,
+            dropout_scale: keep_probability.recip(),
             dropout: problem.dropout.map_or(DropoutParams::zeroed(), DropoutParams::from),
             alibi_slopes: or_null(&logits.alibi_slopes),
             bias: or_null(&logits.bias),

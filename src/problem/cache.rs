@@ -7,7 +7,7 @@
 use super::Strided;
 
 /// A table of several pages has pages of whole sheets, of this many slots.
-pub(crate) const SHEET: usize = 16;
+pub(crate) const GRANULE: usize = 16;
 /// The most parts that a sequence's keys are cut into.
 pub(crate) const MAX_SPLITS: usize = 256;
 

@@ -5,7 +5,7 @@
 //!
 //! ```text
 //! maximum = max(part.maximum)
-//! weight  = part.sum · exp(score_unit · (part.maximum - maximum))
+//! weight  = part.sum · exp(logit_scale · (part.maximum - maximum))
 //! sum     = Σ weight
 //! out     = Σ (weight / sum) · part.out
 //! ```
@@ -20,7 +20,7 @@ pub(crate) const MAX_PARTS: usize = 32;
 pub(crate) struct Merger<'a> {
     /// From 1 to [`MAX_PARTS`].
     pub parts: &'a [Part],
-    pub score_unit: f32,
+    pub logit_scale: f32,
     pub out: Strided,
     pub lse: Option<Strided>,
     pub state: Option<Strided>,

@@ -6,7 +6,7 @@
 mod cache;
 pub(crate) mod merge;
 
-pub(crate) use cache::{Append, Cache, Lengths, MAX_SPLITS, Rotary, SHEET};
+pub(crate) use cache::{Append, Cache, Lengths, MAX_SPLITS, Rotary, GRANULE};
 
 use crate::{DType, Workload};
 
@@ -20,11 +20,11 @@ pub(crate) const MAX_ROWS: usize = 1 << 36;
 /// The fp32 values that the forward pass saves per query row.
 ///
 /// A *logit* is what softmax exponentiates, and a *score* is a logit divided by
-/// [`Problem::score_unit`](super::Problem::score_unit). A sink counts as one more score.
+/// [`Problem::logit_scale`](super::Problem::logit_scale). A sink counts as one more score.
 pub(crate) mod state {
     /// The largest score; -inf for a row that has none.
     pub const MAXIMUM: usize = 0;
-    /// The sum of `exp(score_unit · (score - maximum))`, before dropout; 0 for a row without scores.
+    /// The sum of `exp(logit_scale · (score - maximum))`, before dropout; 0 for a row without scores.
     pub const SUM: usize = 1;
     pub const LEN: usize = 2;
 }
@@ -33,12 +33,12 @@ pub(crate) mod state {
 /// row. The gradient of a logit is `P·(dP - estimate - residual)`, where a sink has a dP of 0.
 pub(crate) mod row_terms {
     /// `dout · out - dlse`. The first term is delta, but for the rounding of `out`.
-    pub const ESTIMATE: usize = 0;
+    pub const DELTA: usize = 0;
     /// The sum of `P·(dP - dout · out)` over the call's keys and its sink.
-    pub const RESIDUAL: usize = 1;
+    pub const DELTA_CORRECTION: usize = 1;
     /// The multiple of the mean key that `dq` holds too much of, if the keys are only a part: the
     /// residual, and whatever the backend has left in `dq` of the rounding of dS.
-    pub const ROUNDED_RESIDUAL: usize = 2;
+    pub const DQ_CORRECTION: usize = 2;
     /// The largest magnitude in the row of `dout`.
     pub const DOUT_BOUND: usize = 3;
     pub const LEN: usize = 4;
@@ -86,8 +86,8 @@ impl Scale {
 }
 
 /// The factor that turns a difference of scores into an argument of `exp2`.
-pub(crate) fn log2_factor(score_unit: f32) -> f32 {
-    (f64::from(score_unit) * std::f64::consts::LOG2_E) as f32
+pub(crate) fn logit_scale_log2(logit_scale: f32) -> f32 {
+    (f64::from(logit_scale) * std::f64::consts::LOG2_E) as f32
 }
 
 /// One call. `batch`, `queries` and `keys` may be 0.
@@ -134,7 +134,7 @@ impl Problem {
     }
 
     /// The logit of a score of 1.
-    pub fn score_unit(&self) -> f32 {
+    pub fn logit_scale(&self) -> f32 {
         if self.logits.are_scores() { 1.0 } else { self.scale.magnitude }
     }
 }
@@ -212,14 +212,14 @@ pub(crate) struct Dropout {
     /// A weight is kept if its 16 random bits are at least this. Up to 65,536.
     pub threshold: u32,
     /// `1 - p`. Kept weights are divided by it.
-    pub kept_share: f32,
+    pub keep_probability: f32,
     pub seed: Seed,
 }
 
 impl Dropout {
     /// The factor of a kept weight; 0 if none is kept.
     pub fn gain(self) -> f32 {
-        if self.kept_share == 0.0 { 0.0 } else { self.kept_share.recip() }
+        if self.keep_probability == 0.0 { 0.0 } else { self.keep_probability.recip() }
     }
 }
 

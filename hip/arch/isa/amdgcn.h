@@ -7,8 +7,8 @@
 // Declares a kernel and its Geometry, whose fields are the last arguments: rows per block, slices
 // and bytes of LDS. The function's body follows, with the argument as `p`.
 //
-// The body reads its argument in place. By name, every field would be loaded at the start, and
-// most would then wait in spilled scalar registers.
+// The body reads its argument through the kernarg pointer. If it used the parameter itself, every
+// field would be loaded at the start, and most would be spilled from the scalar registers.
 #define FLASH_KERNEL(name, Argument, threads, waves_per_simd, ...)                           \
   FLASH_INLINE void name##_body(const Argument& p);                                          \
   extern "C" __attribute__((constant, used)) const Geometry name##_geometry = {__VA_ARGS__}; \
@@ -72,13 +72,15 @@ FLASH_INLINE void matrix_scheduling_fence() {
 #endif
 }
 
-// Hides where a value came from, so that nothing derived from it is hoisted into a register.
+// Hides a value's origin from the compiler, so that nothing computed from it is hoisted out of a
+// loop and held in a register.
 FLASH_INLINE int opaque(int value) {
   asm volatile("" : "+v"(value));
   return value;
 }
 
-// Has a value computed once and kept, rather than taken apart or folded into its uses.
+// Makes the compiler compute a value once and keep it, instead of recomputing its parts at each
+// use.
 FLASH_INLINE u32 materialised(u32 value) {
   asm("" : "+v"(value));
   return value;
@@ -126,7 +128,7 @@ FLASH_INLINE u32 multiply_f16_pairs(u32 a, u32 b) {
   return bit_cast<u32>(bit_cast<f16x2>(a) * bit_cast<f16x2>(b));
 }
 
-// Global memory through a descriptor: past `bytes`, loads give zero and stores are dropped.
+// Global memory through a buffer descriptor. Past `bytes`, loads give zero and stores are dropped.
 
 __attribute__((device)) u32x4 raw_buffer_load(u32x4 descriptor, u32 offset, u32 scalar_offset,
                                               u32 cache) __asm("llvm.amdgcn.raw.buffer.load.v4i32");
@@ -160,7 +162,7 @@ FLASH_INLINE Lds lds_allocate() {
 }
 
 #if __clang_major__ >= 19
-// Naming the address space spares RDNA a cache invalidation.
+// A fence for LDS alone does not invalidate RDNA's caches.
 #define FLASH_LDS_FENCE(order) __builtin_amdgcn_fence(order, "workgroup", "local")
 #else
 #define FLASH_LDS_FENCE(order) __builtin_amdgcn_fence(order, "workgroup")
@@ -200,7 +202,7 @@ FLASH_INLINE bool vote_any(bool vote) {
 // the same number.
 FLASH_INLINE Chunk from_quad(Chunk own, int source) {
   Chunk chunk;
-#if FLASH_GENERATION >= 10  // This leaves LDS to the fragments.
+#if FLASH_GENERATION >= 10  // Unlike ds_bpermute, this takes no LDS bandwidth.
   const u32 selectors = source * 0x11111111;
   FLASH_FOR(i, 4) {
     chunk[i] = __builtin_amdgcn_permlane16(own[i], own[i], 0x44440000 + selectors,
@@ -226,9 +228,9 @@ FLASH_INLINE u32 bf16_pair(float first, float second) {
 
 // Starts copying each lane's chunk to `wave_target + 16 * lane`.
 //
-// This is assembly because the compiler answers its builtin with a wait before the next LDS read
-// of any address. In return the hazards are ours: s_nop covers fresh values in m0 and in the
-// descriptor.
+// This is assembly because, after the builtin, the compiler waits for the copy before the next LDS
+// read of any address. The compiler does not look for hazards in assembly, so s_nop gives recent
+// writes of m0 and of the descriptor time to land.
 FLASH_INLINE void copy_to_lds_async(Buffer buffer, u32 offset, Lds wave_target) {
   asm volatile("s_nop 4\n\tbuffer_load_dwordx4 %0, %1, 0 offen lds"
                :

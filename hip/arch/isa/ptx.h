@@ -28,16 +28,17 @@ FLASH_INLINE u32 block_y() { return __nvvm_read_ptx_sreg_ctaid_y(); }
 // The shuffle tells ptxas that all lanes agree, so that branches on it need no reconvergence.
 FLASH_INLINE int wave_index() { return __nvvm_shfl_sync_idx_i32(~0u, thread_index() / 32, 0, 31); }
 
-// ptxas finds by itself what is the same in a whole block.
+// ptxas needs no hint to find values that are the same in a whole block.
 FLASH_INLINE int uniform(int value) { return value; }
 
-// ptxas schedules everything anew and takes no hints. But it moves no LDS read across a warp
-// barrier, which costs nothing in converged code. Left alone it reads so far ahead that it spills.
+// ptxas reschedules everything and takes no hints, and it would read LDS so far ahead that it
+// spills. But it moves no LDS read across a warp barrier, which costs nothing in converged code.
 FLASH_INLINE void scheduling_fence() {}
 FLASH_INLINE void matrix_scheduling_fence() { __nvvm_bar_warp_sync(~0u); }
 
-// Hides where a value came from, so that nothing derived from it is hoisted into a register. An
-// empty statement would hide it from clang alone. All lanes must call this.
+// Hides a value's origin from the compiler, so that nothing computed from it is hoisted out of a
+// loop and held in a register. This is a shuffle because an empty `asm` would hide it from clang
+// but not from ptxas. All lanes must call this.
 FLASH_INLINE int opaque(int value) { return __nvvm_shfl_sync_bfly_i32(~0u, value, 0, 31); }
 
 // The bare instructions: two ulps, and subnormals count as zero.

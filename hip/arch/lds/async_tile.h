@@ -1,8 +1,9 @@
-// A streamed tile that NVIDIA's cp.async loads straight into LDS, in one image read both ways.
+// A streamed tile that NVIDIA's cp.async loads straight into LDS. One copy of it is read both by
+// rows and by columns.
 //
-// The image is made of panels of 32 columns, so two consecutive rows of a panel cover all 32 banks:
-// that is one phase of a read by rows. A phase of a read by columns takes such a pair from each
-// eight rows, and each eight have their chunks in a different order.
+// It is stored in panels of 32 columns, so two consecutive rows of a panel cover all 32 banks. A
+// read by rows takes two such rows at a time. A read by columns takes two rows from each group of
+// eight, so the order of a row's chunks is swizzled by its group.
 #pragma once
 
 #include <arch/isa/ptx.h>
@@ -38,7 +39,7 @@ class AsyncTile {
   FLASH_INLINE AsyncTile(u32 row_stride, int head_dim, int slice_begin)
       : row_stride_(row_stride), head_dim_(head_dim), slice_begin_(slice_begin) {}
 
-  // Works out every offset anew, since each would otherwise be hoisted into a register.
+  // Recomputes every offset, since the compiler would otherwise hoist each into a register.
   FLASH_INLINE void fetch(Buffer rows, Lds tile) const {
     static_assert(C::kBuffers == 2, "or this would overwrite the tile being read");
     const u32 thread = opaque(thread_index());

@@ -1,8 +1,10 @@
-// A streamed tile that gfx950 loads straight into LDS, in one image that is read both ways.
+// A streamed tile that gfx950 loads straight into LDS. One copy of it is read both by rows and by
+// columns.
 //
-// The image is made of panels of 16 rows by 32 columns, each one load of a wave. Four rows of a
-// panel cover all 64 banks, which suits the transposing read. Each four have their chunks in a
-// different order, so that one chunk of 16 rows covers all banks too.
+// It is stored in panels of 16 rows by 32 columns, each of which a wave loads with one instruction.
+// Four rows of a panel cover all 64 banks, which suits the transposing read. The order of a row's
+// chunks is swizzled by its group of four, so that one chunk of each of 16 rows covers all banks
+// too.
 #pragma once
 
 #include <arch/isa/amdgcn.h>
@@ -93,7 +95,8 @@ class DirectTile {
 
   int first_panel_;
   u32 offsets_[kWavePanels];
-  // The lane's places in a panel, for the two halves of its columns, or of a fragment's rows.
+  // The lane's offsets in a panel: by rows for each half of its columns, and by columns for each
+  // half of a fragment's rows.
   int by_rows_[2], by_columns_[2];
 };
 

@@ -1,9 +1,11 @@
-// A streamed tile that reaches LDS through registers, where no instruction transposes on reading.
+// A streamed tile that goes through registers to LDS, for chips whose LDS reads cannot transpose.
 //
-// Each way of reading it has its own image, laid out as the A operand wants it. A thread loads the
-// same chunk of a few consecutive rows, so that it can transpose them in registers.
+// LDS holds an image of it for each way of reading: one whose lines are the tile's rows, and a
+// transposed one whose lines are its columns. Both are laid out for the matrix instruction's A
+// operand. A thread loads the same chunk of a few consecutive rows, so that it can transpose them
+// in registers.
 //
-// It serves both makers, so include the chip's primitives first.
+// It serves both AMD and NVIDIA, so include the header from isa/ first.
 #pragma once
 
 #include "arch/lds/streamed_tile.h"
@@ -15,9 +17,10 @@ class StagedTile {
   // One chunk of padding puts eight consecutive lines in different banks.
   static constexpr int kRowPitch = C::kHeadDim * kElementBytes + kChunkBytes;
   static constexpr int kColumnPitch = C::kTileRows * kElementBytes + kChunkBytes;
-  // That suits the reads, but the threads that write at once would still meet: they have lines two
-  // apart, or eight apart when they transpose. So for 16-bit matrix instructions, lines two apart
-  // lie half of the banks apart, and every eight lines start a quarter further on.
+  // That padding keeps the reads free of bank conflicts, but not the writes: threads write lines
+  // that are two apart at once, or eight apart when they transpose. So for 16-bit matrix
+  // instructions the lines are skewed too. Lines two apart lie half of the banks apart, and every
+  // eighth line starts a quarter of the banks further on.
   static constexpr bool kIsSkewed = kElementBytes == 2 && Arch::kRounds == 1;
   static constexpr int kSkew = kIsSkewed ? 32 : 0;
   static constexpr int kRowImageBytes =
@@ -98,8 +101,9 @@ class StagedTile {
     return (x & ~(3 << bit)) | (x & 1 << bit) << 1 | (x >> 1 & 1 << bit);
   }
 
-  // Where a row of the tile, or a column, starts in its image. This only moves and scales bits, so
-  // it distributes over the sums below, whose constant terms become immediates.
+  // The offset of a line in its image. This only moves and scales bits, so line_offset(a + b) is
+  // line_offset(a) + line_offset(b) when a and b share no bits. The callers use that to turn their
+  // constant terms into immediate offsets.
   static constexpr int line_offset(int line, int pitch) {
     return kIsSkewed ? swap_bits(line, 1) * pitch + (line >> 3) * kSkew
                      : Arch::row_of_a(line) * pitch;
@@ -132,7 +136,7 @@ class StagedTile {
     const Lds first = image + (line_offset(column, kColumnPitch) + first_row() * kElementBytes);
     FLASH_FOR(i, kChunk) FLASH_FOR(run, kThreadRows / kRun) {
       const Chunk* rows = share + run * kRun;
-      const auto word = [&](int n) { return Arch::word_down(rows + n * kWordElements, i); };
+      const auto word = [&](int n) { return Arch::column_word(rows + n * kWordElements, i); };
       const Lds target =
           first + (line_offset(i, kColumnPitch) + rows_down(run * kRun) * kElementBytes);
       constexpr int kWords = kRun / kWordElements;

@@ -1,7 +1,8 @@
-// The lane layout of 16x16 matrix instructions whose results come in whole chunks.
+// The lane layout of 16x16 matrix instructions that give each lane consecutive results.
 //
-// Owned rows are the B operand, so lanes 16 apart share an owned row. Each holds its own share of
-// the sum's terms, and gets consecutive results: a chunk is an operand as it stands.
+// Owned rows are the B operand, so lanes 16 apart share an owned row. A lane supplies one chunk of
+// the terms, and gets whole chunks of the results. So a product's result is the next product's
+// operand without any shuffle.
 #pragma once
 
 #include <arch/isa/amdgcn.h>
@@ -12,7 +13,7 @@
 namespace flash {
 
 template <class WordMath>
-struct SixteenRows : WordMath {
+struct Layout16x16 : WordMath {
   static constexpr int kWaveSize = kLanesPerWave;
   static constexpr int kMatrixRows = 16;
   static constexpr int kMatrixColumns = 16;
@@ -25,7 +26,7 @@ struct SixteenRows : WordMath {
   using Fragment = Chunk;
 
   template <class C, Reading kReading>
-  using StreamedTile = StagedTile<SixteenRows, C, kReading>;
+  using StreamedTile = StagedTile<Layout16x16, C, kReading>;
 
   static FLASH_INLINE int lane() { return thread_index() % kWaveSize; }
   static FLASH_INLINE int first_row() { return lane() % 16; }

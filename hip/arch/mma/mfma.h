@@ -41,16 +41,19 @@ struct Mfma : Pairs {
 
   static FLASH_INLINE Operand as_accumulator(Operand x) { return in_accumulation_registers(x); }
 
-  // Left to the compiler, what overflows the 256 vector registers would be copied back each trip.
-  static constexpr Home backward_home(int head_dim, bool general) {
-    return head_dim == 128 && !general ? Home::kAccumulators : Home::kOperands;
+  // The plain backward kernels at head dim 128 need more than the 256 vector registers. Their
+  // inputs are placed in AGPRs explicitly, since the compiler would copy its own choice back on
+  // every trip of the loop.
+  static constexpr Placement backward_placement(int head_dim, bool general) {
+    return head_dim == 128 && !general ? Placement::kAccumulators : Placement::kOperands;
   }
 
   static FLASH_INLINE Accumulator in_chunks(Accumulator sums) { return sums; }
 
   using Pairs::add;
 
-  // The dot product treats subnormals as the matrix cores do.
+  // Adds both elements to `sum`, by a dot product with ones. It flushes subnormals exactly where
+  // the matrix instructions do, so this is the sum that a product sees.
   static FLASH_INLINE float add(fp16, u32 pair, float sum) {
     constexpr u32 kOnes = 0x3c003c00;
     return __builtin_amdgcn_fdot2(bit_cast<f16x2>(pair), bit_cast<f16x2>(kOnes), sum, false);

@@ -1,6 +1,8 @@
 // What CDNA 2 and 3 share: MFMA 32x32x8, 64 KB of LDS, 512 registers a lane.
 #pragma once
 
+#include <arch/isa/amdgcn.h>
+
 #include "arch/lds/staged_tile.h"
 #include "arch/mma/mfma.h"
 #include "base/policy.h"
@@ -47,10 +49,10 @@ struct Mfma32x32x8 : Mfma {
     if (head_dim <= 64) return {.waves = 4, .tile_rows = 32, .buffers = 1, .waves_per_simd = 2};
     return {.waves = 4,
             .tile_rows = 32,
-            .buffers = head_dim == 128 && pass == Pass::kQuery ? 2 : 1,
+            .buffers = head_dim == 128 && pass == Pass::kDq ? 2 : 1,
             .slices = head_dim / 128,
-            .first_input = backward_home(head_dim, general),
-            .second_input = backward_home(head_dim, general),
+            .score_input = backward_placement(head_dim, general),
+            .dp_input = backward_placement(head_dim, general),
             .waves_per_simd = 1};
   }
 };

@@ -9,7 +9,7 @@
 
 namespace flash {
 
-struct MfmaFp32 : SixteenRows<Singles> {
+struct MfmaFp32 : Layout16x16<Singles> {
   using Accumulator = f32x4;
 
   // Four instructions, each over one element of every lane's chunk.
@@ -33,11 +33,11 @@ struct MfmaFp32 : SixteenRows<Singles> {
               .buffers = 1,
               .waves_per_simd = head_dim <= 128 ? 2 : 1};
     }
-    const bool needs_all_registers = head_dim == 256 && pass != Pass::kForward;
+    const bool needs_all_registers = head_dim > 128 && pass != Pass::kForward;
     return {.waves = needs_all_registers ? 4 : 8,
             .tile_rows = head_dim <= 64 ? 32 : 16,
             .buffers = head_dim <= 32 ? 2 : 1,
-            .slices = head_dim == 256 && pass == Pass::kKeyValue ? 2 : 1,
+            .slices = head_dim > 128 && pass == Pass::kDkv ? 2 : 1,
             .waves_per_simd = needs_all_registers ? 1 : 2};
   }
 };

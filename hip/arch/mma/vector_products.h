@@ -1,9 +1,10 @@
-// Products without matrix instructions, for any chip. Include its primitives first.
+// Matrix products on the vector unit, for chips or dtypes without matrix instructions. Include the
+// header from isa/ first.
 //
-// Four neighbouring lanes share an owned row, and each lane has a share in `stacked` rows, all of
+// Four neighbouring lanes share an owned row. Each lane holds values of `stacked` rows, all of
 // which use every word that it reads from LDS. A lane's results need the chunks of all four lanes,
-// so a product takes four rounds, in each of which one of them hands its chunks to the others. The
-// rounds are a loop, which keeps the code within the instruction cache.
+// so a product takes four rounds, and in each one lane broadcasts its chunks to the others. The
+// rounds are a real loop, which keeps the code within the instruction cache.
 #pragma once
 
 #include "arch/lds/staged_tile.h"
@@ -13,14 +14,14 @@ namespace flash {
 
 // WordMath::multiply_add(type, a, b, sum) adds the products of the elements in two words.
 template <class WordMath>
-struct RegisterTiles : WordMath {
+struct VectorProducts : WordMath {
   static constexpr int kWaveSize = kLanesPerWave;
   static constexpr int kLanesPerRow = 4;
   static constexpr int kLanesBetweenRows = kLanesPerRow;
   static constexpr int kRounds = kLanesPerRow;
   static constexpr int kMatrixRows = kWaveSize / kLanesPerRow;
   static constexpr int kMatrixColumns = 16;
-  static constexpr int kDies = 1;
+  static constexpr int kXcds = 1;
   static constexpr bool kFlushesSubnormals = false;
 
   using Accumulator = f32x4;
@@ -31,7 +32,7 @@ struct RegisterTiles : WordMath {
   };
 
   template <class C, Reading kReading>
-  using StreamedTile = StagedTile<RegisterTiles, C, kReading>;
+  using StreamedTile = StagedTile<VectorProducts, C, kReading>;
 
   static FLASH_INLINE int lane() { return thread_index() % kWaveSize; }
   static FLASH_INLINE int first_row() { return lane() / kLanesPerRow; }
@@ -86,13 +87,13 @@ struct RegisterTiles : WordMath {
       return policy;
     }
     // Above these sizes, two rows a lane would spill.
-    const int widest_stacked = pass == Pass::kBias ? 0 : general ? 32 : 64;
+    const int widest_stacked = pass == Pass::kDbias ? 0 : general ? 32 : 64;
     policy.stacked = head_dim <= widest_stacked ? 2 : 1;
     if (head_dim == 64 && !general) policy.read_ahead = 0;
-    if (head_dim == 256) {
+    if (head_dim > 128) {
       policy.fetches_early = false;
       policy.read_ahead = kIsFp32 ? 0 : 1;
-      if (pass != Pass::kBias) policy.slices = kIsFp32 ? 4 : 2;
+      if (pass != Pass::kDbias) policy.slices = kIsFp32 ? 4 : 2;
     }
     return policy;
   }

@@ -7,7 +7,7 @@
 
 namespace flash {
 
-struct Rdna : MixedPairs {
+struct Wmma : MixedPairs {
   // The value of lane `lane ^ 16`.
   static FLASH_INLINE u32 from_other_half(u32 value) {
     return __builtin_amdgcn_permlanex16(value, value, 0x76543210, 0xfedcba98, true, false);

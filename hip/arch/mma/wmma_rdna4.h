@@ -6,14 +6,14 @@
 
 namespace flash {
 
-struct Rdna4 : SixteenRows<Rdna> {
-  static constexpr int kDies = 1;
+struct WmmaRdna4 : Layout16x16<Wmma> {
+  static constexpr int kXcds = 1;
 
   using Accumulator = f32x8;
 
-  using Rdna::round;
+  using Wmma::round;
 
-  // Without the hint, the compiler converts each half a second time for `add`.
+  // Without `materialised`, the compiler converts each half a second time for `add`.
   static FLASH_INLINE u32 round(fp16, float first, float second) {
     return materialised(f16_pair(first, second));
   }

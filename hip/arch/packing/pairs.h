@@ -27,8 +27,8 @@ struct Pairs {
     return sum + widen(type, pair, 0) + widen(type, pair, 1);
   }
 
-  // A pair from one column of two rows.
-  static FLASH_INLINE u32 word_down(const Chunk* rows, int column) {
+  // Packs one column of two rows into a word, for transposing.
+  static FLASH_INLINE u32 column_word(const Chunk* rows, int column) {
     const u32 upper = rows[0][column / 2], lower = rows[1][column / 2];
     return column % 2 == 0 ? firsts(upper, lower) : seconds(upper, lower);
   }
@@ -41,8 +41,9 @@ struct Pairs {
   }
 };
 
-// For chips whose v_fma_mix widens or rounds an fp16 on the way. The compiler takes it only where
-// there is something to multiply by, so this brings a 1 that it cannot see.
+// For chips with v_fma_mix, which widens or rounds an fp16 as a part of a multiply-add. The
+// compiler uses it only where there is a multiplication, so fusing_one() gives it a factor of 1
+// that it cannot fold away.
 struct MixedPairs : Pairs {
   static FLASH_INLINE float fusing_one() { return hidden_scalar(1.0f); }
 

@@ -22,8 +22,9 @@ struct Quads : Base {
     return __builtin_amdgcn_cvt_pk_fp8_f32(c, d, low, true);
   }
 
-  // A word from one column of four rows. Two neighbouring columns share the first two steps.
-  static FLASH_INLINE u32 word_down(const Chunk* rows, int column) {
+  // Packs one column of four rows into a word, for transposing. Two neighbouring columns share the
+  // first two permutes.
+  static FLASH_INLINE u32 column_word(const Chunk* rows, int column) {
     const auto two_columns = [&](int row) {
       const u32 selectors = column % 4 < 2 ? 0x05010400 : 0x07030602;
       return __builtin_amdgcn_perm(rows[row + 1][column / 4], rows[row][column / 4], selectors);

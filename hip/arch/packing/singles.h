@@ -1,4 +1,5 @@
-// Arithmetic on words of one fp32 element, which is both their first and their last.
+// Arithmetic on words that hold one fp32 element. It has the interface of Pairs, and ignores the
+// second element.
 #pragma once
 
 #include "base/basics.h"
@@ -15,7 +16,7 @@ struct Singles {
     return fma(bit_cast<float>(a), bit_cast<float>(b), sum);
   }
 
-  static FLASH_INLINE u32 word_down(const Chunk* rows, int column) { return rows[0][column]; }
+  static FLASH_INLINE u32 column_word(const Chunk* rows, int column) { return rows[0][column]; }
 };
 
 }  // namespace flash

@@ -10,7 +10,7 @@ use super::variant::Variant;
 use crate::cli::device::DeviceFlag;
 use crate::cli::failure::{Failure, Result};
 use crate::conformance::{FLOAT_DTYPES, FP8_DTYPES};
-use crate::problem::SHEET;
+use crate::problem::GRANULE;
 use crate::{DType, Device, Workload};
 
 const AFTER_HELP: &str = "\
@@ -118,9 +118,9 @@ impl Args {
             let message = "decoding has no --packed, --bias, --mask or --dropout; drop them";
             return Err(Failure::Input(message.into()));
         }
-        if let Some(size) = page_size.filter(|size| !size.get().is_multiple_of(SHEET)) {
+        if let Some(size) = page_size.filter(|size| !size.get().is_multiple_of(GRANULE)) {
             let message =
-                format!("--page-size {size} does not fit the kernels; use a multiple of {SHEET}");
+                format!("--page-size {size} does not fit the kernels; use a multiple of {GRANULE}");
             return Err(Failure::Input(message));
         }
         if self.passes().is_empty() && self.kv_seq.is_some() && !self.seq.is_empty() {

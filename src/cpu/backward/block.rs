@@ -14,7 +14,7 @@ use crate::cpu::lookahead::{Lookahead, Region};
 use crate::cpu::matrix::ViewMut;
 use crate::cpu::rows::{Rows, Selection};
 use crate::cpu::tiling::{BLOCK, Dim, PerRow, Tiling, relative};
-use crate::problem::{Strided, log2_factor, row_terms, state};
+use crate::problem::{Strided, logit_scale_log2, row_terms, state};
 
 /// About how many of a block's units its largest element of dO is. The smaller elements then stay
 /// normal when multiplied by the least P, which ALiBi reaches in any long row.
@@ -188,8 +188,8 @@ impl<'w> Block<'w> {
             }
             Delta::Known { row_terms } => {
                 for (i, terms) in rows_of(row_terms).iter::<f32>().enumerate() {
-                    estimate[i] = terms.get(row_terms::ESTIMATE);
-                    residual[i] = terms.get(row_terms::RESIDUAL);
+                    estimate[i] = terms.get(row_terms::DELTA);
+                    residual[i] = terms.get(row_terms::DELTA_CORRECTION);
                 }
             }
         }
@@ -244,7 +244,7 @@ impl<'w> Block<'w> {
         if let Some(kept) = kept {
             kernels.drop_values(dp.view_mut(), kept, dropout::gain(problem));
         }
-        let (factor, residual) = (log2_factor(problem.score_unit()), &mut self.found_residual);
+        let (factor, residual) = (logit_scale_log2(problem.logit_scale()), &mut self.found_residual);
         kernels.probabilities(p.view_mut(), factor, &self.softmax, dp.view(), &self.dots, residual);
 
         let Some(mut weights) = weights else { return };
@@ -367,9 +367,9 @@ impl<'w> Block<'w> {
         if let Some(result) = &results.row_terms {
             for (i, mut terms) in rows_of(result).iter().enumerate() {
                 let residual = self.found_residual[i] as f32 * self.gradient_unit;
-                terms.set(row_terms::ESTIMATE, self.delta.estimate[i] * self.gradient_unit);
-                terms.set(row_terms::RESIDUAL, residual);
-                terms.set(row_terms::ROUNDED_RESIDUAL, residual);
+                terms.set(row_terms::DELTA, self.delta.estimate[i] * self.gradient_unit);
+                terms.set(row_terms::DELTA_CORRECTION, residual);
+                terms.set(row_terms::DQ_CORRECTION, residual);
                 terms.set(row_terms::DOUT_BOUND, self.dout_bounds[i]);
             }
         }
@@ -395,7 +395,7 @@ impl<'w> Block<'w> {
     }
 
     fn sink_probability(&self, Tiling { problem, .. }: &Tiling, row: usize) -> f32 {
-        self.softmax.probability(row, self.logits.sink_score(problem, row), problem.score_unit())
+        self.softmax.probability(row, self.logits.sink_score(problem, row), problem.logit_scale())
     }
 }
 

@@ -23,7 +23,7 @@ use crate::cpu::rows::{Rows, element};
 use crate::cpu::sequences::Axis;
 use crate::cpu::sharing::{share, worth_waking};
 use crate::cpu::tiling::cut;
-use crate::problem::{Cache, MAX_HEAD_DIM, Problem, Sequences, Workspace, log2_factor};
+use crate::problem::{Cache, MAX_HEAD_DIM, Problem, Sequences, Workspace, logit_scale_log2};
 use crate::{DType, Result, Threads, host_memory};
 
 /// Above this many rows on a key head, lanes along the queries are faster.
@@ -277,7 +277,7 @@ impl<'a> Decode<'a> {
     ) {
         let Self { problem, kernels, value_width, .. } = *self;
         let (factor, descale) =
-            (log2_factor(problem.score_unit()), head.descale(&problem.descales.v));
+            (logit_scale_log2(problem.logit_scale()), head.descale(&problem.descales.v));
         let [mut recent, mut total] = [[0.0; MAX_HEAD_DIM]; 2];
         let [recent, total] =
             [&mut recent, &mut total].map(|row| ViewMut::new(row, 1, value_width, value_width));

@@ -14,7 +14,7 @@ use crate::cpu::kernels::{
 };
 use crate::cpu::matrix::ViewMut;
 use crate::cpu::rows::{Rows, element};
-use crate::problem::log2_factor;
+use crate::problem::logit_scale_log2;
 
 /// A tile makes eight additions to each output. These are [long sums](crate::cpu::long_sum), whose
 /// recent parts are in the [`SplitResults`].
@@ -77,7 +77,7 @@ impl<'w> Worker<'w> {
         results.out.clear();
         results.softmax.fill(RowSoftmax::EMPTY);
 
-        let factor = log2_factor(problem.score_unit());
+        let factor = logit_scale_log2(problem.logit_scale());
         let locate = |index| Tile::new(problem, &heads[0].sequence, keys, index);
         let (tiles, mut next) = (keys.len().div_ceil(DECODE_TILE), locate(0));
         let is_long = tiles > TILES_PER_CARRY;

@@ -163,5 +163,5 @@ pub fn dropout_mask(probability: f32, shape: [usize; 4], layout: Layout) -> Valu
 
 fn dropout(probability: f32) -> Dropout {
     let threshold = (probability * 65_536.0).round() as u32;
-    Dropout { threshold, kept_share: 1.0 - probability, seed: Seed::Value(SEED) }
+    Dropout { threshold, keep_probability: 1.0 - probability, seed: Seed::Value(SEED) }
 }

@@ -291,11 +291,11 @@ fn phases_over_parts_of_the_keys_add_up() {
         let [first, second] = parts.each_ref().map(|part| part.query_phase(&forward, true));
         let [dq, sums, mean_key] = [0, 1, 2].map(|i| &first[i] + &second[i]);
         let term = |index: usize| s![.., .., .., index..=index];
-        let dq = dq - mean_key * sums.slice(term(row_terms::ROUNDED_RESIDUAL));
+        let dq = dq - mean_key * sums.slice(term(row_terms::DQ_CORRECTION));
         call.assert_close("dq", &dq, &exact.dq, 2.0);
 
         let [_, mut terms, _] = first;
-        terms.slice_mut(term(row_terms::RESIDUAL)).assign(&sums.slice(term(row_terms::RESIDUAL)));
+        terms.slice_mut(term(row_terms::DELTA_CORRECTION)).assign(&sums.slice(term(row_terms::DELTA_CORRECTION)));
         let [first, second] = parts.map(|part| part.key_value_phase(&forward, &terms));
         let joined = KeyResults {
             dk: concatenate![Axis(1), first.dk, second.dk],

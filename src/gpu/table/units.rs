@@ -5,10 +5,12 @@ use super::Family;
 /// The dtypes that have plain kernels, and those that have general ones.
 const PLAIN_DTYPES: [&str; 2] = ["fp16", "bf16"];
 const GENERAL_DTYPES: [&str; 3] = ["fp16", "bf16", "fp32"];
-/// A call runs in the smallest bucket that holds both its head dims.
-pub const HEAD_DIM_BUCKETS: [usize; 4] = [32, 64, 128, 256];
-/// Those of the decode and fp8 kernels.
-pub const INFERENCE_BUCKETS: [usize; 3] = [64, 128, 256];
+/// A bucket is a head dim that kernels are compiled for. A call runs in the smallest bucket that holds both its head dims.
+pub const HEAD_DIM_BUCKETS: &[usize] = &[32, 64, 128, 256];
+/// The decode and fp8 kernels leave out the smallest.
+pub const INFERENCE_BUCKETS: &[usize] = HEAD_DIM_BUCKETS.split_at(1).1;
+/// The limit on head dims, on every device and in every language.
+pub const MAX_HEAD_DIM: usize = HEAD_DIM_BUCKETS[HEAD_DIM_BUCKETS.len() - 1];
 
 /// A kernel that takes linear time, and is the same for every dtype.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -83,10 +85,10 @@ impl Unit {
         let plain = PLAIN_DTYPES.into_iter().map(|dtype| (dtype, false));
         let kinds = plain.chain(GENERAL_DTYPES.map(|dtype| (dtype, true)));
         let buckets = |(dtype, general)| {
-            HEAD_DIM_BUCKETS.map(|head_dim| Self::Attention { dtype, head_dim, general })
+            HEAD_DIM_BUCKETS.iter().map(move |&head_dim| Self::Attention { dtype, head_dim, general })
         };
-        let decode = |dtype| INFERENCE_BUCKETS.map(|head_dim| Self::Decode { dtype, head_dim });
-        let fp8 = |_| INFERENCE_BUCKETS.map(|head_dim| Self::Fp8 { head_dim });
+        let decode = |dtype| INFERENCE_BUCKETS.iter().map(move |&head_dim| Self::Decode { dtype, head_dim });
+        let fp8 = |_| INFERENCE_BUCKETS.iter().map(move |&head_dim| Self::Fp8 { head_dim });
         (kinds.flat_map(buckets))
             .chain(GENERAL_DTYPES.into_iter().flat_map(decode))
             .chain(family.fp8.iter().flat_map(fp8))
@@ -132,6 +134,9 @@ impl Unit {
         if let Some((dtype, head_dim)) = sizes {
             defines.push(format!("-DFLASH_DTYPE={dtype}"));
             defines.push(format!("-DFLASH_HEAD_DIM={head_dim}"));
+        }
+        if self == Self::Utility(Utility::Combine) {
+            defines.push(format!("-DFLASH_MAX_HEAD_DIM={MAX_HEAD_DIM}"));
         }
         if let Self::Attention { general, .. } = self {
             defines.push(format!("-DFLASH_GENERAL={}", u8::from(general)));
