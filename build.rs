@@ -9,7 +9,7 @@ mod compiler;
 mod embed;
 #[path = "build/errata/mod.rs"]
 mod errata;
-#[path = "src/gpu/installed.rs"]
+#[path = "src/gpu/machine/installed.rs"]
 mod installed;
 #[path = "build/search.rs"]
 mod search;

@@ -76,11 +76,6 @@
 //! may change in any release. Types and traits of [`ndarray`], `half`, `bytemuck` and `rayon` appear
 //! in the API, so their major versions are a part of this crate's.
 
-#![cfg_attr(
-    not(feature = "cli"),
-    allow(dead_code, unused_imports, reason = "the command uses them")
-)]
-
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]
 struct Readme;
@@ -100,38 +95,27 @@ pub mod cli;
 pub mod conformance;
 mod cpu;
 mod device;
-mod dtype;
 mod error;
-mod fp8;
 mod gpu;
-mod host_memory;
-mod layout;
-mod overlap;
-mod philox;
 mod problem;
 pub mod reference;
-mod stream;
 mod tensor;
-#[cfg(test)]
-mod test_seeds;
-mod threads;
-mod view;
 
 pub use attention::{
     Alignment, Append, Attention, Backward, CacheLayout, Dropout, Forward, Gradients,
     KeyValuePhase, Output, Partial, Pass, QueryPhase, Rotary, Saved, merge,
 };
-pub use device::{Device, DeviceId, DeviceInfo, Workload};
-pub use dtype::{DType, Element};
+pub use device::{Device, DeviceId, DeviceInfo, Stream, Threads, Workload};
 pub use error::{Error, Result};
-pub use fp8::{F8E4M3, F8E4M3Fnuz};
-#[doc(hidden)]
-pub use gpu::{CodeObject, KernelInfo, code_objects};
 pub use half::{bf16, f16};
 pub use ndarray;
-pub use stream::Stream;
-pub use tensor::Tensor;
+pub use tensor::{DType, Element, F8E4M3, F8E4M3Fnuz, Tensor, TensorView, TensorViewMut};
+
+// For the Python module and the tests. They are not a part of the stable API.
 #[doc(hidden)]
-pub use threads::SpareThreads;
-pub use threads::Threads;
-pub use view::{TensorView, TensorViewMut};
+pub use {
+    attention::Plan,
+    device::SpareThreads,
+    gpu::{CodeObject, KernelInfo, code_objects, table},
+    problem::{MAX_ROWS, MAX_SEQUENCE},
+};

@@ -58,7 +58,8 @@ macro_rules! mutations {
 const NO_DQ_CORRECTION: Edit = ("backward/delta.h", "own + shared", "own");
 const NO_DELTA_CORRECTION: Edit = ("backward/dkv.h", " - correction[i]", "");
 const REFERENCE_ONLY_RISES: Edit = ("scores/softmax.h", "{13, 2.75f, 12}", "{13, 2.75f}");
-const NO_DOUT_SCALE: Edit = ("backward/fp16_scaling.h", "clamp(15 - exponent_of(bound), 0, 10)", "0");
+const NO_DOUT_SCALE: Edit =
+    ("backward/fp16_scaling.h", "clamp(15 - exponent_of(bound), 0, 10)", "0");
 /// The fixed scale undoes the scales of P and of a small dO.
 const NO_DS_SCALE: [Edit; 2] = [
     ("backward/fp16_scaling.h", "power_of_two(kFirstExponent)", "power_of_two(-25)"),

@@ -1,5 +1,5 @@
 // A kernel's compile-time sizes. They follow from the `Arch` in its family's header, whose
-// interface docs/extending.md describes.
+// interface docs/kernels.md describes.
 #pragma once
 
 #include FLASH_FAMILY_HEADER

@@ -1,58 +1,25 @@
-"""Turns what users pass into a `Call`, and chooses the backend that runs it."""
+"""Reads the values that users pass, and words the errors about them."""
 
 from __future__ import annotations
 
 import operator
-import sys
-from collections.abc import Sequence
-from typing import Any, Literal, Protocol
-
-from ._call import Caches, Call, Inference, Shape, invalid
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
 
 Alignment = Literal["bottom_right", "top_left"]
 
 
-class Backend(Protocol):
-    """What `_tensors` does for PyTorch, and `_arrays` for all other arrays."""
-
-    def prepare(self, call: Call) -> Call:
-        """Check the types of the arrays, and make or draw the seed."""
-
-    def forward(self, call: Call) -> tuple[Any, Any, Any]:
-        """Return the output, the LSE and the softmax state."""
-
-    def output(self, call: Call) -> Any:
-        """Return only the output."""
-
-    def infer(self, caches: Caches, extras: Inference, call: Call) -> tuple[Any, Any]:
-        """Return the output and the LSE of a call that has no gradients."""
-
-    def backward(self, call: Call, saved: tuple[Any, ...], with_dbias: bool) -> Sequence[Any]:
-        """From `(out, state, dout, dlse)`, return a gradient or None for each that can have one."""
-
-    def dropout_mask(self, like: Any, shape: Shape, dropout_p: float, seed: Any) -> Any:
-        """Return a boolean array that is true where a weight is kept."""
-
-    def dropout_bytes(self, call: Call, shape: Shape) -> Any:
-        """Return the same for a call, as uint8. If that is packed, `shape` has no batch axis."""
-
-    def namespace(self, array: Any) -> Any:
-        """Return the module with functions such as `where` for this array."""
-
-    def entries(self, indices: Any) -> list[int] | None:
-        """Return the values of an array, if they are at hand without waiting."""
+def invalid(argument: str, reason: str, fix: str) -> str:
+    """Word an error as the Rust library does."""
+    return f"invalid `{argument}`: {reason}; {fix}"
 
 
-def backend_for(array: object) -> Backend:
-    """Import only what this array needs."""
-    torch = sys.modules.get("torch")
-    if torch is not None and isinstance(array, torch.Tensor):
-        import flash_attn_hip._tensors as tensors
-
-        return tensors
-    import flash_attn_hip._arrays as arrays
-
-    return arrays
+def reworded(error: Exception, names: Mapping[str, str], about_axes: str) -> Exception:
+    """Suit an error of `flash_attn_func` to a function with other names and axes."""
+    message = str(error)
+    for theirs, ours in names.items():
+        message = message.replace(f"`{theirs}`", f"`{ours}`")
+    return type(error)(message + (f" ({about_axes})" if "(batch, " in message else ""))
 
 
 def require(names: Sequence[str], arrays: Sequence[object]) -> None:
@@ -112,26 +79,6 @@ def is_top_left(alignment: str) -> bool:
         fix = 'use "bottom_right" or "top_left"'
         raise ValueError(invalid("alignment", f"it is {alignment!r}", fix))
     return alignment == "top_left"
-
-
-def settings(
-    dropout_p: float,
-    softmax_scale: float | None,
-    softcap: float,
-    causal: bool,
-    window_size: Any,
-    alignment: str,
-) -> tuple[float, float | None, float, bool, int, int, bool, bool]:
-    """Give the fields of a `Call` that follow its arrays."""
-    return (
-        number("dropout_p", dropout_p),
-        None if softmax_scale is None else number("softmax_scale", softmax_scale),
-        number("softcap", softcap),
-        bool(causal),
-        *window_sides(window_size),
-        is_top_left(alignment),
-        False,
-    )
 
 
 def check_seed(seed: int) -> int:

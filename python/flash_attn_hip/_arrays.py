@@ -11,11 +11,8 @@ import numpy as np
 from . import _native
 from ._arguments import check_seed
 from ._call import (
-    ARRAYS,
     CACHED_NAMES,
     DIFFERENTIABLE,
-    INFERENCE_ARRAYS,
-    NATIVE,
     Caches,
     Call,
     Inference,
@@ -42,7 +39,7 @@ def forward(call: Call) -> tuple[Any, Any, Any]:
         _new(q, rows, "float32", devices[0]),
         _new(q, (*rows, 2), "float32", devices[0]),
     )
-    _native.forward(call[:ARRAYS], call[ARRAYS:NATIVE], results, _queue())
+    _native.forward(call, results, _queue())
     return _adopt(q, results[0]), _adopt(q, results[1]), results[2]
 
 
@@ -59,8 +56,7 @@ def infer(caches: Caches, extras: Inference, call: Call) -> tuple[Any, Any]:
     out, rows = result_shapes(names, shapes, call.cu_seqlens_q is not None, reads_cache)
     dtype = "bfloat16" if dtypes[0].startswith("float8") else dtypes[0]
     results = _new(q, out, dtype, devices[0]), _new(q, rows, "float32", devices[0])
-    more = caches, extras[:INFERENCE_ARRAYS], extras[INFERENCE_ARRAYS:]
-    _native.infer(call[:ARRAYS], call[ARRAYS:NATIVE], more, results, _queue())
+    _native.infer(call, extras, caches, results, _queue())
     return _adopt(q, results[0]), _adopt(q, results[1])
 
 
@@ -71,7 +67,7 @@ def backward(call: Call, saved: tuple[Any, ...], with_dbias: bool) -> Sequence[A
         None if array is None else _new(call.q, *_native.describe(name, array))
         for name, array in zip(Call._fields, inputs, strict=False)
     ]
-    _native.backward(call[:ARRAYS], call[ARRAYS:NATIVE], saved, gradients, _queue())
+    _native.backward(call, saved, gradients, _queue())
     return [_adopt(call.q, gradient) for gradient in gradients]
 
 

@@ -1,86 +1,123 @@
-"""One call, as every function hands it to a backend."""
+"""The one declaration of a call's arguments.
+
+The schemas of PyTorch's operators follow from it, and the native module reads its fields by name.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple, get_type_hints
+
+from ._arguments import is_top_left, number, window_sides
 
 Shape = tuple[int, ...]
 
+# An annotation gives the type in an operator's schema, where that is not Python's own name for it.
+_Required = Annotated[Any, "Tensor", "has a gradient"]
+_Differentiable = Annotated[Any, "Tensor?", "has a gradient"]
+_Array = Annotated[Any, "Tensor?"]
+_OptionalFloat = Annotated[float | None, "float?"]
+# A compiler may keep these symbolic.
+_Size = Annotated[int, "SymInt"]
+_OptionalSize = Annotated[int | None, "SymInt?"]
+
 
 class Call(NamedTuple):
-    """The arguments of the operators. `python/src/call.rs` reads them in this order.
+    """The arguments of both passes: arrays with gradients, then other arrays, then settings.
 
     Without `v`, `k` is a stack of keys and values. Without `k` too, `q` is a stack of all three.
     """
 
-    q: Any
-    k: Any
-    v: Any
-    bias: Any
-    sinks: Any
-    mask: Any
-    alibi_slopes: Any
-    cu_seqlens_q: Any
-    cu_seqlens_k: Any
-    seqused_q: Any
-    seqused_k: Any
-    seed: Any
-    dropout_p: float
-    scale: float | None
-    softcap: float
-    causal: bool
-    window_left: int
-    window_right: int
-    top_left: bool
+    q: _Required
+    k: _Differentiable = None
+    v: _Differentiable = None
+    bias: _Differentiable = None
+    sinks: _Differentiable = None
+    mask: _Array = None
+    alibi_slopes: _Array = None
+    cu_seqlens_q: _Array = None
+    cu_seqlens_k: _Array = None
+    seqused_q: _Array = None
+    seqused_k: _Array = None
+    seed: _Array = None
+    dropout_p: float = 0.0
+    scale: _OptionalFloat = None
+    softcap: float = 0.0
+    causal: bool = False
+    window_left: _Size = -1
+    window_right: _Size = -1
+    top_left: bool = False
     # Whether results lie in memory as (batch, heads, seq, dim).
-    heads_first: bool
+    heads_first: bool = False
 
 
-# The first fields have gradients, the next ones are also arrays, and the kernels take the next too.
-DIFFERENTIABLE, ARRAYS, NATIVE = 5, 12, 19
-BIAS = Call._fields.index("bias")
+def make_call(
+    *,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    softcap: float = 0.0,
+    causal: bool = False,
+    window_size: Any = (-1, -1),
+    alignment: str = "bottom_right",
+    **arrays: Any,
+) -> Call:
+    """Check and convert the settings as the public functions take them. Arrays pass through."""
+    window_left, window_right = window_sides(window_size)
+    return Call(
+        dropout_p=number("dropout_p", dropout_p),
+        scale=None if softmax_scale is None else number("softmax_scale", softmax_scale),
+        softcap=number("softcap", softcap),
+        causal=bool(causal),
+        window_left=window_left,
+        window_right=window_right,
+        top_left=is_top_left(alignment),
+        **arrays,
+    )
 
 
 class Inference(NamedTuple):
-    """What a call without gradients adds to a `Call`. `python/src/inference.rs` reads it."""
+    """What a call without gradients adds to a `Call`: arrays, and then settings."""
 
-    cache_seqlens: Any = None
-    cache_batch_idx: Any = None
-    cache_leftpad: Any = None
-    block_table: Any = None
-    rotary_cos: Any = None
-    rotary_sin: Any = None
-    q_descale: Any = None
-    k_descale: Any = None
-    v_descale: Any = None
+    cache_seqlens: _Array = None
+    cache_batch_idx: _Array = None
+    cache_leftpad: _Array = None
+    block_table: _Array = None
+    rotary_cos: _Array = None
+    rotary_sin: _Array = None
+    q_descale: _Array = None
+    k_descale: _Array = None
+    v_descale: _Array = None
     # Whether there is a cache: the one that is appended to, or else `k` and `v` themselves.
     is_cached: bool = False
     # In place of `cache_seqlens`.
-    length: int | None = None
+    length: _OptionalSize = None
     rotary_interleaved: bool = True
     num_splits: int = 0
 
 
-INFERENCE_ARRAYS = 9
+def _annotations(declaration: type) -> dict[str, tuple[str, ...]]:
+    hints = get_type_hints(declaration, include_extras=True)
+    return {name: getattr(x, "__metadata__", None) or (x.__name__,) for name, x in hints.items()}
+
+
+def schema(declaration: type) -> str:
+    """List the fields of `Call` or `Inference` as the arguments of an operator."""
+    return ", ".join(f"{notes[0]} {name}" for name, notes in _annotations(declaration).items())
+
+
+def _count(declaration: type, *notes: str) -> int:
+    return sum(not set(notes).isdisjoint(own) for own in _annotations(declaration).values())
+
+
+# How many of the first fields have gradients, and how many are arrays.
+DIFFERENTIABLE = _count(Call, "has a gradient")
+ARRAYS, INFERENCE_ARRAYS = (_count(x, "Tensor", "Tensor?") for x in (Call, Inference))
+BIAS = Call._fields.index("bias")
+
 CACHED_NAMES = "q", "k_cache", "v_cache"
 # The caches of the keys and the values, if a call appends to them.
 Caches = tuple[Any, ...]
 
 
-def invalid(argument: str, reason: str, fix: str) -> str:
-    """Word an error as the Rust library does."""
-    return f"invalid `{argument}`: {reason}; {fix}"
-
-
-def reworded(error: Exception, names: Mapping[str, str], about_axes: str) -> Exception:
-    """Suit an error of `flash_attn_func` to a function with other names and axes."""
-    message = str(error)
-    for theirs, ours in names.items():
-        message = message.replace(f"`{theirs}`", f"`{ours}`")
-    return type(error)(message + (f" ({about_axes})" if "(batch, " in message else ""))
-
-
-def input_names(call: Sequence[Any]) -> tuple[str, ...]:
+def input_names(call: Call) -> tuple[str, ...]:
     """Name those of `q`, `k` and `v` that a call has."""
-    return ("qkv",) if call[1] is None else ("q", "kv") if call[2] is None else ("q", "k", "v")
+    return ("qkv",) if call.k is None else ("q", "kv") if call.v is None else ("q", "k", "v")

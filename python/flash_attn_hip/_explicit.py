@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
-from ._arguments import Alignment, backend_for, count, number, require, settings
-from ._call import Call, invalid
+from ._arguments import Alignment, count, invalid, number, require
+from ._backend import backend_for
+from ._call import Call, make_call
 from ._shapes import check_size
 
 Array = TypeVar("Array")
@@ -72,15 +73,31 @@ def forward(
     default it is drawn from PyTorch's generator for tensors, and otherwise from `numpy.random`.
     """
     require(("q", "k", "v"), (q, k, v))
-    starts = cu_seqlens_q, cu_seqlens_k
     if cu_seqlens_q is not None or cu_seqlens_k is not None:
-        require(("cu_seqlens_q", "cu_seqlens_k"), starts)
-    others = settings(dropout_p, softmax_scale, softcap, causal, window_size, alignment)
-    # Without dropout every seed gives the same.
-    seed = seed if dropout_p != 0 else None
-    arrays = (q, k, v, bias, sinks, mask, alibi_slopes, *starts, seqused_q, seqused_k, seed)
+        require(("cu_seqlens_q", "cu_seqlens_k"), (cu_seqlens_q, cu_seqlens_k))
+    call = make_call(
+        q=q,
+        k=k,
+        v=v,
+        dropout_p=dropout_p,
+        # Without dropout every seed gives the same.
+        seed=seed if number("dropout_p", dropout_p) != 0 else None,
+        softmax_scale=softmax_scale,
+        causal=causal,
+        window_size=window_size,
+        softcap=softcap,
+        alibi_slopes=alibi_slopes,
+        bias=bias,
+        mask=mask,
+        sinks=sinks,
+        cu_seqlens_q=cu_seqlens_q,
+        cu_seqlens_k=cu_seqlens_k,
+        seqused_q=seqused_q,
+        seqused_k=seqused_k,
+        alignment=alignment,
+    )
     backend = backend_for(q)
-    call = backend.prepare(Call(*arrays, *others))
+    call = backend.prepare(call)
     out, lse, state = backend.forward(call)
     return Output(out=out, lse=lse, _state=state, _call=call)
 

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from typing import Any, TypeVar
 
-from ._arguments import backend_for, count, require, settings
-from ._call import Call, Inference, invalid
+from ._arguments import count, invalid, require
+from ._backend import backend_for
+from ._call import Inference, make_call
 from ._lookalike import as_in_flash_attn
 
 Array = TypeVar("Array")
@@ -83,16 +84,33 @@ def flash_attn_with_kvcache(
     if appends and cache_seqlens is None:
         raise ValueError(invalid("cache_seqlens", "it is None", "say where `k` and `v` go"))
 
-    lengths = cache_seqlens if length is None else None
-    arrays = lengths, cache_batch_idx, cache_leftpad, block_table, rotary_cos, rotary_sin
     extras = Inference(
-        *arrays, None, k_descale, v_descale, True, length, bool(rotary_interleaved), splits
+        cache_seqlens=cache_seqlens if length is None else None,
+        cache_batch_idx=cache_batch_idx,
+        cache_leftpad=cache_leftpad,
+        block_table=block_table,
+        rotary_cos=rotary_cos,
+        rotary_sin=rotary_sin,
+        k_descale=k_descale,
+        v_descale=v_descale,
+        is_cached=True,
+        length=length,
+        rotary_interleaved=bool(rotary_interleaved),
+        num_splits=splits,
     )
-    keys, values = (k, v) if appends else (k_cache, v_cache)
-    options = None, sinks, None, alibi_slopes, None, None, None, None, None
-    others = settings(0.0, softmax_scale, softcap, causal, window_size, "bottom_right")
+    call = make_call(
+        q=q,
+        k=k if appends else k_cache,
+        v=v if appends else v_cache,
+        softmax_scale=softmax_scale,
+        causal=causal,
+        window_size=window_size,
+        softcap=softcap,
+        alibi_slopes=alibi_slopes,
+        sinks=sinks,
+    )
     backend = backend_for(q)
-    call = backend.prepare(Call(q, keys, values, *options, *others))
+    call = backend.prepare(call)
     # Before anything is written, since an array may have none.
     library = backend.namespace(q) if return_softmax_lse else None
     out, lse = backend.infer((k_cache, v_cache) if appends else (), extras, call)

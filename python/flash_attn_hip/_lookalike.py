@@ -6,8 +6,9 @@ import math
 import operator
 from typing import Any
 
-from ._arguments import Backend, backend_for, count, require, settings
-from ._call import Call, Inference, invalid, reworded
+from ._arguments import count, invalid, require, reworded
+from ._backend import Backend, backend_for
+from ._call import Inference, make_call
 from ._shapes import MAX_AXIS
 
 _INPUT_NAMES = {1: ("qkv",), 2: ("q", "kv"), 3: ("q", "k", "v")}
@@ -18,24 +19,14 @@ _NAMES_IF_PAGED = {"k_cache": "k", "v_cache": "v", "cache_seqlens": "seqused_k"}
 
 def attend(
     inputs: tuple[Any, ...],
-    packing: tuple[Any, Any, Any, Any] | None,
-    dropout_p: float,
-    softmax_scale: float | None,
-    causal: bool,
-    window_size: Any,
-    softcap: float,
-    alibi_slopes: Any,
+    packing: tuple[Any, Any, Any, Any] | None = None,
+    *,
     return_attn_probs: bool,
-    bias: Any,
-    mask: Any,
-    sinks: Any,
-    seqused_q: Any,
-    seqused_k: Any,
-    alignment: str,
     return_lse: bool,
     inference: Inference | None = None,
+    **options: Any,
 ) -> Any:
-    """Run the forward pass on `(q, k, v)`, `(q, kv)` or `(qkv,)`."""
+    """Run the forward pass on `(q, k, v)`, `(q, kv)` or `(qkv,)`, with `make_call`'s options."""
     require(_INPUT_NAMES[len(inputs)], inputs)
     if return_lse and return_attn_probs:
         reason = "it is set together with `return_attn_probs`"
@@ -45,11 +36,10 @@ def attend(
     if packing is not None:
         starts = packing[:2]
         require(_PACKING_NAMES, starts)
-        for side, used in ((0, seqused_q), (1, seqused_k)):
+        for side, used in ((0, options["seqused_q"]), (1, options["seqused_k"])):
             _check_longest(backend, _PACKING_NAMES[side + 2], packing[side + 2], starts[side], used)
-    arrays = (q, k, v, bias, sinks, mask, alibi_slopes, *starts, seqused_q, seqused_k, None)
-    others = settings(dropout_p, softmax_scale, softcap, causal, window_size, alignment)
-    call = backend.prepare(Call(*arrays, *others))
+    call = make_call(q=q, k=k, v=v, cu_seqlens_q=starts[0], cu_seqlens_k=starts[1], **options)
+    call = backend.prepare(call)
     if inference is None and not (return_lse or return_attn_probs):
         return backend.output(call)
     library = backend.namespace(q) if return_attn_probs else None
@@ -70,10 +60,12 @@ def attend(
     return out, lse, random_bytes
 
 
-def attend_packed(inputs: tuple[Any, ...], *others: Any) -> Any:
+def attend_packed(
+    inputs: tuple[Any, ...], packing: tuple[Any, Any, Any, Any], **options: Any
+) -> Any:
     """Run `attend`, with errors in the words of the functions for packed sequences."""
     try:
-        return attend(inputs, *others)
+        return attend(inputs, packing, **options)
     except (TypeError, ValueError) as error:
         names = _NAMES_IF_STACKED if len(inputs) == 1 else _NAMES_IF_PAGED
         raise reworded(error, names, "without the batch axis") from None
@@ -84,11 +76,19 @@ def as_in_flash_attn(library: Any, lse: Any) -> Any:
     return library.where(lse == -math.inf, math.inf, lse)
 
 
-def inference_for(block_table: Any, descales: tuple[Any, Any, Any]) -> Inference | None:
+def inference_for(
+    block_table: Any, q_descale: Any, k_descale: Any, v_descale: Any
+) -> Inference | None:
     """Describe a call with any of these arguments, none of which has a backward pass."""
-    if block_table is None and descales[0] is None and descales[1] is None and descales[2] is None:
+    if block_table is None and q_descale is None and k_descale is None and v_descale is None:
         return None
-    return Inference(None, None, None, block_table, None, None, *descales, block_table is not None)
+    return Inference(
+        block_table=block_table,
+        q_descale=q_descale,
+        k_descale=k_descale,
+        v_descale=v_descale,
+        is_cached=block_table is not None,
+    )
 
 
 def _check_longest(backend: Backend, name: str, claimed: Any, starts: Any, used: Any) -> None:

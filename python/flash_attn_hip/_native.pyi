@@ -1,13 +1,16 @@
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, final
 
+from ._call import Call, Inference
+
 __version__: str
+MAX_AXIS: int
+MAX_HEAD_DIM: int
+MAX_ROWS: int
 
 # PyTorch's thread count, its current stream, and its allocator of workspaces.
 _Queue: TypeAlias = tuple[int | None, int | None, Callable[[int], object] | None]
-# The two halves of a `Call`.
 _Arrays: TypeAlias = tuple[object, ...]
-_Settings: TypeAlias = tuple[object, ...]
 
 @final
 class DeviceArray:
@@ -32,23 +35,15 @@ class DeviceArray:
     ) -> Any: ...
 
 def describe(name: str, array: object) -> tuple[tuple[int, ...], str, str]: ...
-def forward(arrays: _Arrays, settings: _Settings, results: _Arrays, queue: _Queue) -> None: ...
-def backward(
-    arrays: _Arrays, settings: _Settings, saved: _Arrays, gradients: Sequence[object], queue: _Queue
-) -> None: ...
-def merge(
-    arrays: _Arrays, settings: _Settings, parts: Sequence[_Arrays], results: _Arrays, queue: _Queue
-) -> None: ...
-def query_phase(
-    arrays: _Arrays, settings: _Settings, saved: _Arrays, results: _Arrays, queue: _Queue
-) -> None: ...
-def key_value_phase(
-    arrays: _Arrays, settings: _Settings, saved: _Arrays, results: _Arrays, queue: _Queue
-) -> None: ...
+def forward(call: Call, results: _Arrays, queue: _Queue) -> None: ...
+def backward(call: Call, saved: _Arrays, gradients: Sequence[object], queue: _Queue) -> None: ...
+def merge(call: Call, parts: Sequence[_Arrays], results: _Arrays, queue: _Queue) -> None: ...
+def query_phase(call: Call, saved: _Arrays, results: _Arrays, queue: _Queue) -> None: ...
+def key_value_phase(call: Call, saved: _Arrays, results: _Arrays, queue: _Queue) -> None: ...
 def infer(
-    arrays: _Arrays,
-    settings: _Settings,
-    more: tuple[_Arrays, _Arrays, _Settings],
+    call: Call,
+    extras: Inference,
+    caches: _Arrays,
     results: _Arrays,
     queue: _Queue,
 ) -> None: ...

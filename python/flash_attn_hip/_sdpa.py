@@ -6,8 +6,9 @@ import sys
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from ._arguments import backend_for, number
-from ._call import Call, invalid, reworded
+from ._arguments import invalid, number, reworded
+from ._backend import backend_for
+from ._call import Call
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -57,15 +58,19 @@ def scaled_dot_product_attention(
         attn_mask, top_left = _read_causal_bias(torch, attn_mask, query, key)
         is_causal = attn_mask is None
 
-    numbers = number("dropout_p", dropout_p), None if scale is None else number("scale", scale), 0.0
-    settings = (*numbers, bool(is_causal), -1, -1, top_left)
+    settings = {
+        "dropout_p": number("dropout_p", dropout_p),
+        "scale": None if scale is None else number("scale", scale),
+        "causal": bool(is_causal),
+        "top_left": top_left,
+    }
     q, k, v = query.shape, key.shape, value.shape
     if len(q) == len(k) == len(v) == 4 and q[0] == k[0] == v[0] and k[1] == v[1]:
         is_empty = q[1] == 0 or k[1] == 0 or q[3] == 0 or v[3] == 0
         if not is_empty and (q[1] == k[1] or (enable_gqa and q[1] % k[1] == 0)):
             return _attend(settings, query, key, value, attn_mask)
     # Here, since it imports PyTorch.
-    import flash_attn_hip._sdpa_axes as axes
+    import flash_attn_hip._torch.sdpa_axes as axes
 
     attend = partial(_attend, settings)
     return axes.attend_on_any_axes(attend, query, key, value, attn_mask, enable_gqa)
@@ -95,15 +100,14 @@ def _read_causal_bias(
 
 
 def _attend(
-    settings: tuple[Any, ...], query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None
+    settings: dict[str, Any], query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None
 ) -> Tensor:
     """Attend on `(batch, heads, seq, dim)`."""
     is_boolean = attn_mask is not None and attn_mask.dtype == sys.modules["torch"].bool
     bias, mask = (None, attn_mask) if is_boolean else (attn_mask, None)
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     # Like PyTorch's, the output is contiguous if the query is.
-    others = (*settings, query.is_contiguous())
-    call = Call(q, k, v, bias, None, mask, None, None, None, None, None, None, *others)
+    call = Call(q=q, k=k, v=v, bias=bias, mask=mask, heads_first=query.is_contiguous(), **settings)
     backend = backend_for(q)
     try:
         out: Tensor = backend.output(backend.prepare(call)).transpose(1, 2)

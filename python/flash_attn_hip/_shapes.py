@@ -5,11 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from ._call import Shape, invalid
+from . import _native
+from ._arguments import invalid
+from ._call import Shape
 
 # The limits of the Rust library. It checks them too, but is called with results that already exist,
 # and an expanded input of one element can ask for more than any allocator has.
-MAX_AXIS, MAX_ROWS, MAX_HEAD_DIM = 2**29, 2**36, 256
+MAX_AXIS, MAX_ROWS, MAX_HEAD_DIM = _native.MAX_AXIS, _native.MAX_ROWS, _native.MAX_HEAD_DIM
 # Any allocator has room for so many elements. Calls that are short enough to feel the time of the
 # check have fewer, and leave it to Rust.
 _SMALL = 2**24

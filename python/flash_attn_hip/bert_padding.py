@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from ._call import invalid
+from ._arguments import invalid
 
 __all__ = [
     "index_first_axis",

@@ -90,10 +90,25 @@ def flash_attn_func(
         ValueError: Shapes, dtypes, devices or values do not fit together.
         RuntimeError: The device cannot run the call.
     """
-    tail = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, return_attn_probs
-    extras = bias, mask, sinks, seqused_q, seqused_k, alignment, return_lse
-    inference = inference_for(None, (q_descale, k_descale, v_descale))
-    return attend((q, k, v), None, *tail, *extras, inference)
+    inference = inference_for(None, q_descale, k_descale, v_descale)
+    return attend(
+        (q, k, v),
+        dropout_p=dropout_p,
+        softmax_scale=softmax_scale,
+        causal=causal,
+        window_size=window_size,
+        softcap=softcap,
+        alibi_slopes=alibi_slopes,
+        return_attn_probs=return_attn_probs,
+        bias=bias,
+        mask=mask,
+        sinks=sinks,
+        seqused_q=seqused_q,
+        seqused_k=seqused_k,
+        alignment=alignment,
+        return_lse=return_lse,
+        inference=inference,
+    )
 
 
 def flash_attn_qkvpacked_func(
@@ -116,9 +131,23 @@ def flash_attn_qkvpacked_func(
     return_lse: bool = False,
 ) -> Array | Any:
     """As `flash_attn_func`, with `qkv` of `(batch, seq, 3, heads, dim)`."""
-    tail = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, return_attn_probs
-    extras = bias, mask, sinks, seqused_q, seqused_k, alignment, return_lse
-    return attend((qkv,), None, *tail, *extras)
+    return attend(
+        (qkv,),
+        dropout_p=dropout_p,
+        softmax_scale=softmax_scale,
+        causal=causal,
+        window_size=window_size,
+        softcap=softcap,
+        alibi_slopes=alibi_slopes,
+        return_attn_probs=return_attn_probs,
+        bias=bias,
+        mask=mask,
+        sinks=sinks,
+        seqused_q=seqused_q,
+        seqused_k=seqused_k,
+        alignment=alignment,
+        return_lse=return_lse,
+    )
 
 
 def flash_attn_kvpacked_func(
@@ -142,9 +171,23 @@ def flash_attn_kvpacked_func(
     return_lse: bool = False,
 ) -> Array | Any:
     """As `flash_attn_func`, with `kv` of `(batch, keys, 2, kv_heads, dim)`."""
-    tail = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, return_attn_probs
-    extras = bias, mask, sinks, seqused_q, seqused_k, alignment, return_lse
-    return attend((q, kv), None, *tail, *extras)
+    return attend(
+        (q, kv),
+        dropout_p=dropout_p,
+        softmax_scale=softmax_scale,
+        causal=causal,
+        window_size=window_size,
+        softcap=softcap,
+        alibi_slopes=alibi_slopes,
+        return_attn_probs=return_attn_probs,
+        bias=bias,
+        mask=mask,
+        sinks=sinks,
+        seqused_q=seqused_q,
+        seqused_k=seqused_k,
+        alignment=alignment,
+        return_lse=return_lse,
+    )
 
 
 def flash_attn_varlen_func(
@@ -190,11 +233,27 @@ def flash_attn_varlen_func(
         block_table: Says that `k` and `v` are paged caches, as in `flash_attn_with_kvcache`.
             `cu_seqlens_k` then gives only their lengths. There is no backward pass.
     """
-    tail = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, return_attn_probs
-    extras = bias, mask, sinks, seqused_q, seqused_k, alignment, return_lse
     packing = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
-    inference = inference_for(block_table, (q_descale, k_descale, v_descale))
-    return attend_packed((q, k, v), packing, *tail, *extras, inference)
+    inference = inference_for(block_table, q_descale, k_descale, v_descale)
+    return attend_packed(
+        (q, k, v),
+        packing,
+        dropout_p=dropout_p,
+        softmax_scale=softmax_scale,
+        causal=causal,
+        window_size=window_size,
+        softcap=softcap,
+        alibi_slopes=alibi_slopes,
+        return_attn_probs=return_attn_probs,
+        bias=bias,
+        mask=mask,
+        sinks=sinks,
+        seqused_q=seqused_q,
+        seqused_k=seqused_k,
+        alignment=alignment,
+        return_lse=return_lse,
+        inference=inference,
+    )
 
 
 def flash_attn_varlen_qkvpacked_func(
@@ -219,10 +278,25 @@ def flash_attn_varlen_qkvpacked_func(
     return_lse: bool = False,
 ) -> Array | Any:
     """As `flash_attn_varlen_func`, with `qkv` of `(total, 3, heads, dim)`."""
-    tail = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, return_attn_probs
-    extras = bias, mask, sinks, seqused_q, seqused_k, alignment, return_lse
     packing = cu_seqlens, cu_seqlens, max_seqlen, max_seqlen
-    return attend_packed((qkv,), packing, *tail, *extras)
+    return attend_packed(
+        (qkv,),
+        packing,
+        dropout_p=dropout_p,
+        softmax_scale=softmax_scale,
+        causal=causal,
+        window_size=window_size,
+        softcap=softcap,
+        alibi_slopes=alibi_slopes,
+        return_attn_probs=return_attn_probs,
+        bias=bias,
+        mask=mask,
+        sinks=sinks,
+        seqused_q=seqused_q,
+        seqused_k=seqused_k,
+        alignment=alignment,
+        return_lse=return_lse,
+    )
 
 
 def flash_attn_varlen_kvpacked_func(
@@ -250,7 +324,22 @@ def flash_attn_varlen_kvpacked_func(
     return_lse: bool = False,
 ) -> Array | Any:
     """As `flash_attn_varlen_func`, with `kv` of `(total_k, 2, kv_heads, dim)`."""
-    tail = dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, return_attn_probs
-    extras = bias, mask, sinks, seqused_q, seqused_k, alignment, return_lse
     packing = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
-    return attend_packed((q, kv), packing, *tail, *extras)
+    return attend_packed(
+        (q, kv),
+        packing,
+        dropout_p=dropout_p,
+        softmax_scale=softmax_scale,
+        causal=causal,
+        window_size=window_size,
+        softcap=softcap,
+        alibi_slopes=alibi_slopes,
+        return_attn_probs=return_attn_probs,
+        bias=bias,
+        mask=mask,
+        sinks=sinks,
+        seqused_q=seqused_q,
+        seqused_k=seqused_k,
+        alignment=alignment,
+        return_lse=return_lse,
+    )

@@ -3,4 +3,4 @@
 Any call on a tensor does that too. Their schemas are not a part of the stable interface.
 """
 
-from . import _autograd as _autograd
+from ._torch import autograd as _autograd  # noqa: F401

@@ -1,15 +1,24 @@
-//! The arguments that both passes share. `Call` in `_call.py` has the same order.
+//! The arguments that both passes share. They are the fields of `Call` in `_call.py`.
 
 use flash_attn_hip::{Alignment, Attention, DeviceId, Dropout, TensorView};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-use pyo3::types::{PyInt, PyTuple};
+use pyo3::types::PyInt;
 
 use crate::errors::{invalid, missing};
 use crate::operand::{BYTES, FLOAT32, FLOATS, INDICES, INPUTS, Operand, Part, SEED};
 
-/// The arguments whose dtype and device a result can take.
-pub const NAMES: [&str; 9] = ["q", "k", "v", "qkv", "kv", "k_cache", "v_cache", "bias", "like"];
+/// The field of this name in a `Call` or an `Inference`. With a kind of array, it is read as one of
+/// those that must be on the device of `q`.
+macro_rules! field {
+    ($object:ident.$name:ident) => {
+        $object.getattr(pyo3::intern!($object.py(), stringify!($name)))?
+    };
+    ($object:ident.$name:ident, $kind:expr, $q:expr) => {
+        Operand::beside($q, stringify!($name), $kind, &field!($object.$name))?
+    };
+}
+pub(crate) use field;
 
 /// `q`, `k` and `v`, or their gradients: apart, as `q` and `kv`, or as `qkv`.
 pub struct Inputs<'py>(Operand<'py>, [Option<Operand<'py>>; 2]);
@@ -61,6 +70,7 @@ impl<'py> Seed<'py> {
 }
 
 pub struct Call<'py> {
+    py: Python<'py>,
     inputs: Inputs<'py>,
     bias: Option<Operand<'py>>,
     sinks: Option<Operand<'py>>,
@@ -69,32 +79,42 @@ pub struct Call<'py> {
     cu_seqlens: [Option<Operand<'py>>; 2],
     seqused: [Option<Operand<'py>>; 2],
     seed: Option<Seed<'py>>,
-    settings: Settings,
+    dropout_p: f64,
+    scale: Option<f64>,
+    softcap: f64,
+    causal: bool,
+    window: [i64; 2],
+    top_left: bool,
 }
 
-/// `dropout_p`, `scale`, `softcap`, `causal`, the window's two sides, and `top_left`.
-pub type Settings = (f64, Option<f64>, f64, bool, i64, i64, bool);
-
 impl<'py> Call<'py> {
-    pub fn new(arrays: &Bound<'py, PyTuple>, settings: Settings) -> PyResult<Self> {
-        let inputs = Inputs::new([arrays.get_item(0)?, arrays.get_item(1)?, arrays.get_item(2)?])?;
-        let operand = |index, name, kind| {
-            Operand::beside(&inputs.0, name, kind, &*arrays.get_borrowed_item(index)?)
-        };
+    pub fn new(call: &Bound<'py, PyAny>) -> PyResult<Self> {
+        let inputs = Inputs::new([field!(call.q), field!(call.k), field!(call.v)])?;
+        let q = &inputs.0;
         Ok(Self {
-            bias: operand(3, "bias", FLOATS)?,
-            sinks: operand(4, "sinks", FLOAT32)?,
-            mask: operand(5, "mask", BYTES)?,
-            alibi_slopes: operand(6, "alibi_slopes", FLOAT32)?,
+            py: call.py(),
+            bias: field!(call.bias, FLOATS, q),
+            sinks: field!(call.sinks, FLOAT32, q),
+            mask: field!(call.mask, BYTES, q),
+            alibi_slopes: field!(call.alibi_slopes, FLOAT32, q),
             cu_seqlens: [
-                operand(7, "cu_seqlens_q", INDICES)?,
-                operand(8, "cu_seqlens_k", INDICES)?,
+                field!(call.cu_seqlens_q, INDICES, q),
+                field!(call.cu_seqlens_k, INDICES, q),
             ],
-            seqused: [operand(9, "seqused_q", INDICES)?, operand(10, "seqused_k", INDICES)?],
-            seed: Seed::new(&inputs.0, &arrays.get_item(11)?)?,
+            seqused: [field!(call.seqused_q, INDICES, q), field!(call.seqused_k, INDICES, q)],
+            seed: Seed::new(q, &field!(call.seed))?,
+            dropout_p: field!(call.dropout_p).extract()?,
+            scale: field!(call.scale).extract()?,
+            softcap: field!(call.softcap).extract()?,
+            causal: field!(call.causal).extract()?,
+            window: [field!(call.window_left).extract()?, field!(call.window_right).extract()?],
+            top_left: field!(call.top_left).extract()?,
             inputs,
-            settings,
         })
+    }
+
+    pub fn py(&self) -> Python<'py> {
+        self.py
     }
 
     pub fn q(&self) -> &Operand<'py> {
@@ -111,7 +131,7 @@ impl<'py> Call<'py> {
     }
 
     pub fn attention<'a>(&'a self) -> PyResult<Attention<'a>> {
-        let (dropout_p, scale, softcap, causal, left, right, top_left) = self.settings;
+        let Self { dropout_p, scale, softcap, causal, window: [left, right], top_left, .. } = *self;
         if left.min(right) < -1 {
             let fix = "count the keys on each side, or use -1 for no limit";
             return Err(invalid::<PyValueError>(

@@ -13,7 +13,7 @@ use pyo3::types::PyTuple;
 
 use crate::dlpack::{Element, device_for};
 use crate::errors::{invalid, to_python, without_panic};
-use crate::queue::own_stream;
+use crate::own_stream::own_stream;
 
 /// A result on any device, which every library's `from_dlpack` takes without a copy.
 #[pyclass(frozen, module = "flash_attn_hip")]

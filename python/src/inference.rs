@@ -1,4 +1,4 @@
-//! The forward pass over a cache or on fp8. `Inference` in `_call.py` has the same order.
+//! The forward pass over a cache or on fp8. Its arguments are the fields of `Inference` in `_call.py`.
 
 use flash_attn_hip::{Append, Attention, CacheLayout, Forward, Rotary};
 use numpy::PyUntypedArray;
@@ -6,32 +6,29 @@ use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::{PyCapsule, PyTuple};
 
-use crate::call::{Call, Settings, both};
+use crate::call::{Call, both, field};
 use crate::errors::{invalid, without_panic};
 use crate::foreign;
 use crate::operand::{FLOAT32, FLOATS, INDICES, INPUTS, Operand};
 use crate::passes::{required, result};
 use crate::queue::Queue;
 
-/// `is_cached`, `length`, `rotary_interleaved` and `num_splits`.
-type CacheSettings = (bool, Option<usize>, bool, usize);
-
-/// `more` is the caches to append to, if any, and the two halves of an `Inference`.
+/// `caches` are the two to append to, or none.
 #[pyfunction]
 pub fn infer<'py>(
-    arrays: &Bound<'py, PyTuple>,
-    settings: Settings,
-    more: (Bound<'py, PyTuple>, Bound<'py, PyTuple>, CacheSettings),
+    call: &Bound<'py, PyAny>,
+    extras: &Bound<'py, PyAny>,
+    caches: &Bound<'py, PyTuple>,
     results: (Bound<'py, PyAny>, Bound<'py, PyAny>),
     queue: Queue<'py>,
 ) -> PyResult<()> {
     without_panic(|| {
-        let (mut call, (caches, extras, settings)) = (Call::new(arrays, settings)?, more);
-        let extras = Extras::new(&mut call, &extras, settings)?;
+        let mut call = Call::new(call)?;
+        let extras = Extras::new(&mut call, extras)?;
         let out = required(&call, "out", FLOATS, &results.0)?;
         let lse = required(&call, "lse", FLOAT32, &results.1)?;
         let forward = Forward::new(result(&out, 4)?).lse(result(&lse, 3)?);
-        let (py, attention) = (arrays.py(), extras.add_to(call.attention()?)?);
+        let (py, attention) = (call.py(), extras.add_to(call.attention()?)?);
         if caches.is_empty() {
             return queue.run(py, call.device(), &attention, forward);
         }
@@ -73,32 +70,32 @@ struct Extras<'py> {
     block_table: Option<Operand<'py>>,
     rotary: [Option<Operand<'py>>; 2],
     descales: [Option<Operand<'py>>; 3],
-    settings: CacheSettings,
+    is_cached: bool,
+    length: Option<usize>,
+    is_interleaved: bool,
+    splits: usize,
 }
 
 impl<'py> Extras<'py> {
-    fn new(
-        call: &mut Call<'py>,
-        arrays: &Bound<'py, PyTuple>,
-        settings: CacheSettings,
-    ) -> PyResult<Self> {
-        let (is_cached, ..) = settings;
+    fn new(call: &mut Call<'py>, extras: &Bound<'py, PyAny>) -> PyResult<Self> {
+        let is_cached = field!(extras.is_cached).extract()?;
         let used_keys = if is_cached { call.take_used_keys() } else { None };
-        let operand = |index, name, kind| {
-            Operand::beside(call.q(), name, kind, &*arrays.get_borrowed_item(index)?)
-        };
+        let q = call.q();
         Ok(Self {
-            lengths: operand(0, "cache_seqlens", INDICES)?.or(used_keys),
-            batch_indices: operand(1, "cache_batch_idx", INDICES)?,
-            left_padding: operand(2, "cache_leftpad", INDICES)?,
-            block_table: operand(3, "block_table", INDICES)?,
-            rotary: [operand(4, "rotary_cos", FLOATS)?, operand(5, "rotary_sin", FLOATS)?],
+            lengths: field!(extras.cache_seqlens, INDICES, q).or(used_keys),
+            batch_indices: field!(extras.cache_batch_idx, INDICES, q),
+            left_padding: field!(extras.cache_leftpad, INDICES, q),
+            block_table: field!(extras.block_table, INDICES, q),
+            rotary: [field!(extras.rotary_cos, FLOATS, q), field!(extras.rotary_sin, FLOATS, q)],
             descales: [
-                operand(6, "q_descale", FLOAT32)?,
-                operand(7, "k_descale", FLOAT32)?,
-                operand(8, "v_descale", FLOAT32)?,
+                field!(extras.q_descale, FLOAT32, q),
+                field!(extras.k_descale, FLOAT32, q),
+                field!(extras.v_descale, FLOAT32, q),
             ],
-            settings,
+            is_cached,
+            length: field!(extras.length).extract()?,
+            is_interleaved: field!(extras.rotary_interleaved).extract()?,
+            splits: field!(extras.num_splits).extract()?,
         })
     }
 
@@ -109,12 +106,11 @@ impl<'py> Extras<'py> {
                 attention = add(attention, descale.whole().view()?);
             }
         }
-        let (is_cached, ..) = self.settings;
-        Ok(if is_cached { attention.cached(self.layout()?) } else { attention })
+        Ok(if self.is_cached { attention.cached(self.layout()?) } else { attention })
     }
 
     fn layout(&self) -> PyResult<CacheLayout<'_>> {
-        let (_, length, is_interleaved, splits) = self.settings;
+        let Self { length, is_interleaved, splits, .. } = *self;
         let mut layout =
             length.map_or_else(CacheLayout::new, |length| CacheLayout::new().common_length(length));
         for (indices, add) in [

@@ -10,6 +10,7 @@ mod errors;
 mod foreign;
 mod inference;
 mod operand;
+mod own_stream;
 mod partial;
 mod passes;
 mod queue;
@@ -37,6 +38,9 @@ mod _native {
     #[pymodule_init]
     fn init(module: &Bound<PyModule>) -> PyResult<()> {
         crate::threads::note_import();
+        module.add("MAX_AXIS", flash_attn_hip::MAX_SEQUENCE)?;
+        module.add("MAX_HEAD_DIM", flash_attn_hip::table::MAX_HEAD_DIM)?;
+        module.add("MAX_ROWS", flash_attn_hip::MAX_ROWS)?;
         module.add("__version__", env!("CARGO_PKG_VERSION"))
     }
 

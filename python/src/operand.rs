@@ -15,7 +15,8 @@ use smallvec::SmallVec;
 
 use crate::dlpack::{Consumer, Element, device_of};
 use crate::errors::{invalid, to_python, without_panic};
-use crate::{foreign, queue};
+use crate::foreign;
+use crate::own_stream::own_stream;
 
 /// The dtypes that an argument may have, by name.
 pub type Kind = &'static [&'static str];
@@ -25,6 +26,9 @@ pub const FLOAT32: Kind = &["float32"];
 pub const BYTES: Kind = &["bool", "uint8"];
 pub const INDICES: Kind = &["int32"];
 pub const SEED: Kind = &["int64"];
+
+/// The arguments whose dtype and device a result can take.
+const NAMES: [&str; 9] = ["q", "k", "v", "qkv", "kv", "k_cache", "v_cache", "bias", "like"];
 
 /// An array whose memory stays alive as long as this does.
 pub struct Operand<'py> {
@@ -207,7 +211,7 @@ pub fn describe<'py>(
     name: &str,
     array: &Bound<'py, PyAny>,
 ) -> PyResult<(Bound<'py, PyTuple>, &'static str, String)> {
-    let name = crate::call::NAMES.into_iter().find(|known| *known == name).unwrap_or("array");
+    let name = NAMES.into_iter().find(|known| *known == name).unwrap_or("array");
     without_panic(|| {
         let Operand { element, device, layout, .. } = Operand::new(name, INPUTS, array)?;
         Ok((PyTuple::new(array.py(), layout.shape)?, element.name, device.to_string()))
@@ -219,7 +223,7 @@ fn negotiate(name: &str, object: &Bound<PyAny>) -> PyResult<ImportedDlpack> {
     let request = ImportRequest::new(object.as_borrowed())?;
     match known_device(name, request.device()?)? {
         DeviceId::Cpu => request.import(None, None),
-        gpu => request.import(Some(&Consumer(&*queue::own_stream(object.py(), gpu)?)), None),
+        gpu => request.import(Some(&Consumer(&*own_stream(object.py(), gpu)?)), None),
     }
 }
 

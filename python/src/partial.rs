@@ -2,9 +2,8 @@
 
 use flash_attn_hip::{Forward, KeyValuePhase, Partial, QueryPhase};
 use pyo3::prelude::*;
-use pyo3::types::PyTuple;
 
-use crate::call::{Call, Settings};
+use crate::call::Call;
 use crate::errors::without_panic;
 use crate::operand::{FLOAT32, FLOATS, Operand};
 use crate::passes::{Array, SavedArrays, required, result};
@@ -13,14 +12,13 @@ use crate::queue::Queue;
 /// Merges pairs of an output and a state, from calls with the options of this one.
 #[pyfunction]
 pub fn merge<'py>(
-    arrays: &Bound<'py, PyTuple>,
-    settings: Settings,
+    call: &Bound<'py, PyAny>,
     parts: Vec<[Array<'py>; 2]>,
     results: [Array<'py>; 3],
     queue: Queue<'py>,
 ) -> PyResult<()> {
     without_panic(|| {
-        let call = Call::new(arrays, settings)?;
+        let call = Call::new(call)?;
         let attention = call.attention()?;
         let operands = parts.iter().map(|part| in_fp32(&call, ["out", "state"], part));
         let operands = operands.collect::<PyResult<Vec<_>>>()?;
@@ -31,39 +29,37 @@ pub fn merge<'py>(
 
         let [out, lse, state] = &in_fp32(&call, ["out", "lse", "state"], &results)?;
         let results = Forward::new(result(out, 4)?).lse(result(lse, 3)?).state(result(state, 4)?);
-        let stream = queue.stream(arrays.py(), call.device())?;
-        queue.submit(arrays.py(), &stream, || flash_attn_hip::merge(&stream, &parts, results))
+        let stream = queue.stream(call.py(), call.device())?;
+        queue.submit(call.py(), &stream, || flash_attn_hip::merge(&stream, &parts, results))
     })
 }
 
 #[pyfunction]
 pub fn query_phase<'py>(
-    arrays: &Bound<'py, PyTuple>,
-    settings: Settings,
+    call: &Bound<'py, PyAny>,
     saved: [Array<'py>; 4],
     results: [Array<'py>; 3],
     queue: Queue<'py>,
 ) -> PyResult<()> {
     without_panic(|| {
-        let call = Call::new(arrays, settings)?;
+        let call = Call::new(call)?;
         let saved = SavedArrays::new(&call, &saved)?;
         let results = in_fp32(&call, ["dq", "row_terms", "mean_key"], &results)?;
         let [dq, row_terms, mean_key] = results.each_ref().map(|operand| result(operand, 4));
         let phase = QueryPhase::new(saved.view()?, dq?, row_terms?).partial_keys(mean_key?);
-        queue.run(arrays.py(), call.device(), &call.attention()?, phase)
+        queue.run(call.py(), call.device(), &call.attention()?, phase)
     })
 }
 
 #[pyfunction]
 pub fn key_value_phase<'py>(
-    arrays: &Bound<'py, PyTuple>,
-    settings: Settings,
+    call: &Bound<'py, PyAny>,
     saved: [Array<'py>; 3],
     results: [Array<'py>; 3],
     queue: Queue<'py>,
 ) -> PyResult<()> {
     without_panic(|| {
-        let call = Call::new(arrays, settings)?;
+        let call = Call::new(call)?;
         let ([state, dout, row_terms], [dk, dv, dsinks]) = (saved, results);
         let dout = required(&call, "dout", FLOATS, &dout)?;
         let [state, row_terms, dk, dv] =
@@ -76,7 +72,7 @@ pub fn key_value_phase<'py>(
         if let Some(dsinks) = &dsinks {
             phase = phase.dsinks(result(dsinks, 1)?);
         }
-        queue.run(arrays.py(), call.device(), &call.attention()?, phase)
+        queue.run(call.py(), call.device(), &call.attention()?, phase)
     })
 }
 

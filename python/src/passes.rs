@@ -2,9 +2,8 @@
 
 use flash_attn_hip::{Backward, Forward, Saved, TensorViewMut};
 use pyo3::prelude::*;
-use pyo3::types::PyTuple;
 
-use crate::call::{Call, Inputs, Seed, Settings};
+use crate::call::{Call, Inputs, Seed};
 use crate::errors::{missing, without_panic};
 use crate::operand::{BYTES, FLOAT32, FLOATS, INDICES, Kind, Operand};
 use crate::queue::Queue;
@@ -13,13 +12,12 @@ pub type Array<'py> = Bound<'py, PyAny>;
 
 #[pyfunction]
 pub fn forward<'py>(
-    arrays: &Bound<'py, PyTuple>,
-    settings: Settings,
+    call: &Bound<'py, PyAny>,
     results: (Array<'py>, Array<'py>, Array<'py>),
     queue: Queue<'py>,
 ) -> PyResult<()> {
     without_panic(|| {
-        let (call, (out, lse, state)) = (Call::new(arrays, settings)?, results);
+        let (call, (out, lse, state)) = (Call::new(call)?, results);
         let out = required(&call, "out", FLOATS, &out)?;
         let lse = Operand::beside(call.q(), "lse", FLOAT32, &lse)?;
         let state = Operand::beside(call.q(), "state", FLOAT32, &state)?;
@@ -27,7 +25,7 @@ pub fn forward<'py>(
         if let Some((lse, state)) = lse.as_ref().zip(state.as_ref()) {
             pass = pass.lse(result(lse, 3)?).state(result(state, 4)?);
         }
-        queue.run(arrays.py(), call.device(), &call.attention()?, pass)
+        queue.run(call.py(), call.device(), &call.attention()?, pass)
     })
 }
 
@@ -54,14 +52,13 @@ impl<'py> SavedArrays<'py> {
 
 #[pyfunction]
 pub fn backward<'py>(
-    arrays: &Bound<'py, PyTuple>,
-    settings: Settings,
+    call: &Bound<'py, PyAny>,
     saved: [Array<'py>; 4],
     gradients: [Array<'py>; 5],
     queue: Queue<'py>,
 ) -> PyResult<()> {
     without_panic(|| {
-        let call = Call::new(arrays, settings)?;
+        let call = Call::new(call)?;
         let saved = SavedArrays::new(&call, &saved)?;
         let [dq, dk, dv, dbias, dsinks] = gradients;
         let inputs = Inputs::new([dq, dk, dv])?;
@@ -76,7 +73,7 @@ pub fn backward<'py>(
         if let Some(dsinks) = &dsinks {
             pass = pass.dsinks(result(dsinks, 1)?);
         }
-        queue.run(arrays.py(), call.device(), &call.attention()?, pass)
+        queue.run(call.py(), call.device(), &call.attention()?, pass)
     })
 }
 

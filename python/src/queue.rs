@@ -1,14 +1,14 @@
 //! Where a call runs: its stream or threads, and its workspace.
 
-use std::collections::HashMap;
 use std::ptr::with_exposed_provenance_mut;
-use std::sync::{Arc, LazyLock, Mutex, PoisonError};
+use std::sync::Arc;
 
-use flash_attn_hip::{Attention, Device, DeviceId, Pass, Result, Stream};
+use flash_attn_hip::{Attention, Device, DeviceId, Pass, Plan, Result, Stream};
 use pyo3::prelude::*;
 
 use crate::errors::to_python;
 use crate::operand::{BYTES, Operand};
+use crate::own_stream::own_stream;
 use crate::threads;
 
 /// What PyTorch lends to a call. What it does not lend, the call brings itself.
@@ -34,14 +34,17 @@ impl Queue<'_> {
         let Self(.., Some(allocate)) = self else {
             return self.submit(py, &stream, || attention.run(&stream, pass));
         };
-        let bytes = attention.workspace_size(&stream, &pass).map_err(to_python)?;
-        if bytes == 0 {
-            return self.submit(py, &stream, || attention.run(&stream, pass));
-        }
-        let workspace = Operand::new("workspace", BYTES, &allocate.call1((bytes,))?)?;
-        // SAFETY: the array is new, and only this call has it.
-        let view = unsafe { workspace.whole().view_mut()? };
-        self.submit(py, &stream, || attention.run_with_workspace(&stream, pass, view))
+        let run = |plan: Plan| {
+            let bytes = plan.workspace_size();
+            if bytes == 0 {
+                return self.submit(py, &stream, || plan.run());
+            }
+            let workspace = Operand::new("workspace", BYTES, &allocate.call1((bytes,))?)?;
+            // SAFETY: the array is new, and only this call has it.
+            let view = unsafe { workspace.whole().view_mut()? };
+            self.submit(py, &stream, || plan.run_with_workspace(view))
+        };
+        attention.plan(&stream, pass, run).map_err(to_python)?
     }
 
     pub fn stream(&self, py: Python, device: DeviceId) -> PyResult<Arc<Stream>> {
@@ -70,16 +73,4 @@ impl Queue<'_> {
         py.detach(|| work().and(if is_lent { Ok(()) } else { stream.synchronize() }))
             .map_err(to_python)
     }
-}
-
-/// The stream for arrays that are not PyTorch's: one for each device.
-pub fn own_stream(py: Python, device: DeviceId) -> PyResult<Arc<Stream>> {
-    static STREAMS: LazyLock<Mutex<HashMap<DeviceId, Arc<Stream>>>> = LazyLock::new(Mutex::default);
-    // Locked only under the GIL, which a fork holds too.
-    let streams = || STREAMS.lock().unwrap_or_else(PoisonError::into_inner);
-    if let Some(stream) = streams().get(&device) {
-        return Ok(stream.clone());
-    }
-    let stream = py.detach(|| Stream::new(&Device::open(device)?)).map_err(to_python)?;
-    Ok(streams().entry(device).or_insert(Arc::new(stream)).clone())
 }

@@ -11,10 +11,10 @@ from exact import assert_close, indices
 
 from flash_attn_hip import (
     _lending,
-    _operators,
     flash_attn_func,
     flash_attn_varlen_func,
     flash_attn_with_kvcache,
+    operators,
 )
 from flash_attn_hip._call import Call, Inference
 
@@ -167,12 +167,9 @@ def test_a_compiled_step_appends_in_place(device):
 
 def test_opcheck(device):
     (q, k, v), (_, *cache) = tokens(1), tokens(8)
-    extras, rest = (
-        Inference(indices(3, 5), is_cached=True),
-        (*[None] * 9, 0.0, None, 0.0, True, -1, -1, False, False),
-    )
-    torch.library.opcheck(_operators.append, (*cache, *extras, *Call(q, k, v, *rest)))
-    torch.library.opcheck(_operators.infer, (*extras, *Call(q, *cache, *rest)))
+    extras = Inference(cache_seqlens=indices(3, 5), is_cached=True)
+    torch.library.opcheck(operators.append, (*cache, *extras, *Call(q, k, v, causal=True)))
+    torch.library.opcheck(operators.infer, (*extras, *Call(q, *cache, causal=True)))
 
 
 def test_autograd_is_left_out_but_not_misled(device):

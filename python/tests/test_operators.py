@@ -9,16 +9,15 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
 import flash_attn_hip as ours
-from flash_attn_hip import _operators, flash_attn_func
+from flash_attn_hip import _call, flash_attn_func
 from flash_attn_hip._call import Call
+from flash_attn_hip._torch import operators
 
 pytestmark = pytest.mark.usefixtures("device")
 
 
 def call(q, k=None, v=None, **changes):
-    return Call(q, k, v, *[None] * 9, 0.0, None, 0.0, True, -1, -1, False, False)._replace(
-        **changes
-    )
+    return Call(q=q, k=k, v=v, causal=True, **changes)
 
 
 CALLS = {
@@ -41,25 +40,33 @@ CALLS = {
 @pytest.mark.parametrize("name", CALLS)
 def test_opcheck(name):
     arguments = CALLS[name]()
-    torch.library.opcheck(_operators.forward, tuple(arguments))
+    torch.library.opcheck(operators.forward, tuple(arguments))
     arguments = [x.detach() if isinstance(x, torch.Tensor) else x for x in arguments]
-    out, lse, state = _operators.forward(*arguments)
+    out, lse, state = operators.forward(*arguments)
     saved = out, state, torch.randn_like(out), torch.randn_like(lse)
-    torch.library.opcheck(_operators.backward, (*saved, True, *arguments))
+    torch.library.opcheck(operators.backward, (*saved, True, *arguments))
+
+
+def test_arrays_come_first_in_a_call_and_those_with_gradients_first_of_all():
+    """The package slices calls by these counts."""
+    for declaration, arrays in (Call, _call.ARRAYS), (_call.Inference, _call.INFERENCE_ARRAYS):
+        is_array = [x.startswith("Tensor") for x in _call.schema(declaration).split(", ")]
+        assert is_array == [index < arrays for index in range(len(declaration._fields))]
+    assert Call._fields[: _call.DIFFERENTIABLE] == ("q", "k", "v", "bias", "sinks")
 
 
 def test_an_option_without_its_partner_is_not_ignored():
     x = torch.ones(4, 2, 8)
     with pytest.raises(TypeError, match="`seed`: it is None"):
-        _operators.forward(*call(*[x[None]] * 3, dropout_p=0.5))
+        operators.forward(*call(*[x[None]] * 3, dropout_p=0.5))
     with pytest.raises(TypeError, match="`cu_seqlens_k`: it is None"):
-        _operators.forward(*call(x, x, x, cu_seqlens_q=indices(0, 4)))
+        operators.forward(*call(x, x, x, cu_seqlens_q=indices(0, 4)))
 
 
 def test_opcheck_of_the_mask():
-    torch.library.opcheck(_operators.dropout_mask, (torch.tensor([7]), 0.5, [2, 3, 4, 5]))
+    torch.library.opcheck(operators.dropout_mask, (torch.tensor([7]), 0.5, [2, 3, 4, 5]))
     packed = torch.tensor([7]), 0.5, [3, 9, 5], indices(0, 4, 9), True
-    torch.library.opcheck(_operators.dropout_mask, packed)
+    torch.library.opcheck(operators.dropout_mask, packed)
 
 
 def test_the_compiled_dropout_mask_is_that_of_the_output():
@@ -217,7 +224,7 @@ def test_eager_inference_skips_the_dispatcher(device, monkeypatch):
 
     (q, k, v), dispatched = (x.detach() for x in qkv(torch.bfloat16, queries=3)), []
     for name in ("forward", "infer", "append"):
-        monkeypatch.setattr(_operators, name, counted(getattr(_operators, name)))
+        monkeypatch.setattr(operators, name, counted(getattr(operators, name)))
     with Watcher():
         expected = inference()
     assert len(dispatched) == 4

@@ -144,7 +144,7 @@ impl<'a> Append<'a> {
 
 impl Pass for Append<'_> {}
 impl CheckPass for Append<'_> {
-    fn check<'c>(&'c self, checker: &mut Checker<'c>) -> Result<Task> {
+    fn check<'c>(&'c self, checker: &mut Checker<'c>) -> Result<Task<'c>> {
         self.forward.check(checker)
     }
 
@@ -173,8 +173,7 @@ impl<'a> Attention<'a> {
     ) -> Result<Output> {
         let mut output = self.allocate_output(stream, true)?;
         let pass = Append::new(k_cache.into(), v_cache.into(), output.as_pass());
-        super::run_with_own_workspace(stream, self.check(stream, &pass)?)?;
-        drop(pass);
+        self.plan(stream, pass, |plan| plan.run_in_streams_workspace())??;
         Ok(output)
     }
 }

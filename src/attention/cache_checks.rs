@@ -1,19 +1,21 @@
 //! Turns a [`CacheLayout`] into the checked description of a cache.
 
+use std::ops::Range;
+
 use super::cache::{self, CacheLayout};
 use super::checker::{Checker, Expected};
 use crate::problem::{
-    Append, Band, Cache, Lengths, MAX_SEQUENCE, MAX_SPLITS, Problem, Rotary, GRANULE, Strided,
+    Append, Band, Cache, GRANULE, Lengths, MAX_SEQUENCE, MAX_SPLITS, Problem, Rotary, Strided,
 };
-use crate::{DType, DeviceId, Error, Result, TensorView, TensorViewMut, Workload, cpu};
+use crate::{DType, DeviceId, Error, Result, TensorView, TensorViewMut, Workload};
 
 /// The keys and values that a problem attends over.
-pub(super) struct Keys {
-    pub k: Strided,
-    pub v: Strided,
+pub(super) struct Keys<'a> {
+    pub k: Strided<'a>,
+    pub v: Strided<'a>,
     /// In each batch of the tensors, or in each sequence of a cache.
     pub count: usize,
-    pub cache: Option<Cache>,
+    pub cache: Option<Cache<'a>>,
 }
 
 impl CacheLayout<'_> {
@@ -23,9 +25,9 @@ impl CacheLayout<'_> {
         checker: &mut Checker<'c>,
         inputs: [&'c TensorView; 2],
         caches: Option<&'c [TensorViewMut; 2]>,
-        cu_seqlens_k: Option<Strided>,
+        cu_seqlens_k: Option<Strided<'c>>,
         band: Band,
-    ) -> Result<Keys> {
+    ) -> Result<Keys<'c>> {
         let [k, v] = check_caches(checker, inputs, caches)?;
         let table = self.check_table(checker, &k)?;
         let room = table.map_or(1, |table| table.shape[1]).saturating_mul(k.shape[1]);
@@ -61,7 +63,7 @@ impl CacheLayout<'_> {
         &'c self,
         checker: &mut Checker<'c>,
         k: &Strided,
-    ) -> Result<Option<Strided>> {
+    ) -> Result<Option<Strided<'c>>> {
         let ([pages, page_size, ..], sequences) = (k.shape, checker.score_shape[0]);
         match (&self.block_table, &self.batch_indices) {
             (Some(_), Some(_)) => {
@@ -89,7 +91,7 @@ impl CacheLayout<'_> {
         checker: &mut Checker<'c>,
         tokens: Option<[&'c TensorView; 2]>,
         band: Band,
-    ) -> Result<Option<Append>> {
+    ) -> Result<Option<Append<'c>>> {
         let Some([k, v]) = tokens else {
             let fix = "append new keys and values, or rotate q yourself";
             let refuse = |_| Err(Error::invalid("rotary_cos", "nothing is appended", fix));
@@ -120,8 +122,7 @@ impl CacheLayout<'_> {
             return check_length(problem, cache, "the length is", length as i128).map(drop);
         }
         // SAFETY: the checker has found the indices on the CPU, and `element` checks their bounds.
-        let entry =
-            |x: &Strided, sequence, n| unsafe { cpu::element::<i32>(x, [sequence, n, 0, 0]) };
+        let entry = |x: &Strided, sequence, n| unsafe { x.element::<i32>([sequence, n, 0, 0]) };
         for s in 0..problem.sequences.count {
             let length = match &cache.lengths {
                 Lengths::Same(length) => *length as i128,
@@ -139,8 +140,9 @@ impl CacheLayout<'_> {
                     fix,
                 ));
             }
-            let (slots, [pages, page_size, ..]) =
-                (cpu::slots_touched(problem, cache, s), problem.k.shape);
+            // SAFETY: the checker has found the indices on the CPU.
+            let slots = unsafe { touched_slots(problem, cache, s) };
+            let [pages, page_size, ..] = problem.k.shape;
             let Some(table) = cache.table.filter(|_| !slots.is_empty()) else { continue };
             for index in slots.start / page_size..slots.end.div_ceil(page_size) {
                 let page = entry(&table, s, index);
@@ -158,11 +160,26 @@ impl CacheLayout<'_> {
     }
 }
 
+/// The slots of a sequence that a call may read or write. Those before the first that a query sees
+/// are not among them, so their pages may have been freed.
+///
+/// # Safety
+///
+/// The indices must be in host memory.
+unsafe fn touched_slots(problem: &Problem, cache: &Cache, sequence: usize) -> Range<usize> {
+    // SAFETY: the caller's promise is the same.
+    let (queries, slots) = unsafe {
+        (problem.sequences.queries.used_rows(sequence, problem.queries), cache.used_slots(sequence))
+    };
+    let first_seen = slots.start + problem.band.first_key_seen(queries.len(), slots.len());
+    first_seen.min(slots.end - cache.appended())..slots.end
+}
+
 fn check_caches<'c>(
     checker: &mut Checker<'c>,
     inputs: [&'c TensorView; 2],
     caches: Option<&'c [TensorViewMut; 2]>,
-) -> Result<[Strided; 2]> {
+) -> Result<[Strided<'c>; 2]> {
     let [k, v] = caches.map_or(inputs, |[k, v]| [&k.0, &v.0]);
     let ([.., kv_heads, head_dim], [.., value_dim]) = (checker.key_shape, checker.out_shape);
     let workload = Workload::new(checker.dtype, head_dim).value_dim(value_dim);
@@ -212,7 +229,7 @@ fn check_length(
 }
 
 impl cache::Rotary<'_> {
-    fn check<'c>(&'c self, checker: &mut Checker<'c>, queries_advance: bool) -> Result<Rotary> {
+    fn check<'c>(&'c self, checker: &mut Checker<'c>, queries_advance: bool) -> Result<Rotary<'c>> {
         let (cos, head_dim) = (&self.cos, checker.query_shape[3]);
         let (positions, pairs) = match *cos.shape() {
             [positions, pairs] if (1..=head_dim / 2).contains(&pairs) => (positions, pairs),

@@ -3,7 +3,7 @@
 use smallvec::{SmallVec, smallvec};
 
 use super::operands::Operands;
-use crate::gpu::Access;
+use crate::problem::Access;
 use crate::problem::Strided;
 use crate::{DType, Error, Result, TensorView, TensorViewMut};
 
@@ -72,7 +72,7 @@ impl<'a> Checker<'a> {
         name: &'static str,
         view: &'a TensorView,
         expected: Expected,
-    ) -> Result<Strided> {
+    ) -> Result<Strided<'a>> {
         self.admit(name, view, expected, Access::Read)
     }
 
@@ -81,7 +81,7 @@ impl<'a> Checker<'a> {
         name: &'static str,
         view: &'a Option<TensorView>,
         expected: Expected,
-    ) -> Result<Option<Strided>> {
+    ) -> Result<Option<Strided<'a>>> {
         view.as_ref().map(|view| self.read(name, view, expected)).transpose()
     }
 
@@ -90,7 +90,7 @@ impl<'a> Checker<'a> {
         name: &'static str,
         TensorViewMut(view): &'a TensorViewMut,
         expected: Expected,
-    ) -> Result<Strided> {
+    ) -> Result<Strided<'a>> {
         self.admit(name, view, expected, Access::Write)
     }
 
@@ -99,7 +99,7 @@ impl<'a> Checker<'a> {
         name: &'static str,
         view: &'a Option<TensorViewMut>,
         expected: Expected,
-    ) -> Result<Option<Strided>> {
+    ) -> Result<Option<Strided<'a>>> {
         view.as_ref().map(|view| self.write(name, view, expected)).transpose()
     }
 
@@ -109,7 +109,7 @@ impl<'a> Checker<'a> {
         view: &'a TensorView,
         expected: Expected,
         access: Access,
-    ) -> Result<Strided> {
+    ) -> Result<Strided<'a>> {
         self.operands.admit(name, view, access)?;
         self.check_shape(name, view.shape(), expected)?;
         self.check_dtype(name, view.dtype, expected)?;
@@ -122,7 +122,7 @@ impl<'a> Checker<'a> {
             Expected::Angles(..) => &[1, 3],
             _ => &[0, 1, 2, 3],
         };
-        Ok(strided(view, places))
+        Ok(Strided::of(view, places))
     }
 
     fn check_shape(&self, name: &'static str, shape: &[usize], expected: Expected) -> Result<()> {
@@ -223,14 +223,4 @@ impl<'a> Checker<'a> {
         };
         Err(Error::invalid(name, format!("it is {dtype}, beside a q of {}", self.dtype), fix))
     }
-}
-
-/// `view` with its axis `n` at `places[n]`, and axes of one element elsewhere.
-pub(super) fn strided(view: &TensorView, places: &[usize]) -> Strided {
-    let (mut shape, mut strides) = ([1; 4], [0; 4]);
-    for ((&size, &stride), &place) in view.shape().iter().zip(view.strides()).zip(places) {
-        shape[place] = size;
-        strides[place] = if size > 1 { stride } else { 0 };
-    }
-    Strided { data: view.data, dtype: view.dtype, shape, strides }
 }

@@ -3,7 +3,7 @@
 use super::Attention;
 use super::checker::{Checker, Expected};
 use crate::problem::{self, Strided};
-use crate::{DType, DeviceId, Error, Result, TensorView, cpu};
+use crate::{DType, DeviceId, Error, Result, TensorView};
 
 #[derive(Clone, Debug, Default)]
 pub(super) struct Descales<'a> {
@@ -41,7 +41,7 @@ impl Descales<'_> {
         &'c self,
         checker: &mut Checker<'c>,
         of_keys: DType,
-    ) -> Result<problem::Descales> {
+    ) -> Result<problem::Descales<'c>> {
         Ok(problem::Descales {
             q: check(checker, "q_descale", &self.q, checker.dtype)?,
             k: check(checker, "k_descale", &self.k, of_keys)?,
@@ -55,7 +55,7 @@ fn check<'c>(
     name: &'static str,
     view: &'c Option<TensorView>,
     dtype: DType,
-) -> Result<Option<Strided>> {
+) -> Result<Option<Strided<'c>>> {
     let Some(scales) = checker.read_if(name, view, Expected::Descales)? else { return Ok(None) };
     if !dtype.is_fp8() {
         let reason = format!("its tensor is {dtype}");
@@ -64,7 +64,7 @@ fn check<'c>(
     if checker.operands.stream.device().id() == DeviceId::Cpu {
         for (sequence, head) in ndarray::indices((scales.shape[0], scales.shape[2])) {
             // SAFETY: the checker has just found the tensor on the CPU.
-            let scale: f32 = unsafe { cpu::element(&scales, [sequence, 0, head, 0]) };
+            let scale: f32 = unsafe { scales.element([sequence, 0, head, 0]) };
             if !(scale > 0.0 && scale.is_finite()) {
                 return Err(Error::invalid(
                     name,

@@ -1,10 +1,11 @@
 //! Dropout: its probability and seed, and the mask that they give.
 
-use super::checker::{HEADS_FIRST, strided};
+use super::checker::HEADS_FIRST;
+use super::dispatch;
 use super::operands::{Operands, check_limits};
-use crate::gpu::Access;
+use crate::problem::Access;
 use crate::problem::{self, Seed, Strided};
-use crate::{DType, DeviceId, Error, Result, Stream, Tensor, TensorView, TensorViewMut, cpu, gpu};
+use crate::{DType, DeviceId, Error, Result, Stream, Tensor, TensorView, TensorViewMut};
 
 /// Drops each softmax weight with a probability `p`, and divides the others by `1 - p`.
 ///
@@ -87,21 +88,12 @@ impl<'a> Dropout<'a> {
             return Err(Error::invalid("mask", format!("it is {mask:?}"), fix));
         }
         let starts = cu_seqlens_q.map(|view| check_starts(&mut operands, view, mask.shape()[2]));
-        let (mask, starts) = (strided(mask, &HEADS_FIRST), starts.transpose()?);
-        // SAFETY: the mask, the starts and the seed were checked against `stream`, and outlive the
-        // work as the tensors of an attention call do.
-        unsafe {
-            match stream.gpu() {
-                Some(stream) => {
-                    gpu::write_dropout_mask(stream, dropout, &mask, starts, &operands.uses())?;
-                }
-                None => cpu::write_dropout_mask(stream.device().threads(), dropout, &mask, starts),
-            }
-        }
-        Ok(())
+        let (mask, starts) = (Strided::of(mask, &HEADS_FIRST), starts.transpose()?);
+        // SAFETY: all three have just been admitted and checked.
+        unsafe { dispatch::write_dropout_mask(&operands, dropout, &mask, starts) }
     }
 
-    pub(super) fn check<'c>(&'c self, operands: &mut Operands<'c>) -> Result<problem::Dropout> {
+    pub(super) fn check<'c>(&'c self, operands: &mut Operands<'c>) -> Result<problem::Dropout<'c>> {
         let probability = self.probability;
         if !(0.0..=1.0).contains(&probability) {
             let reason = format!("its probability is {probability}");
@@ -115,7 +107,7 @@ impl<'a> Dropout<'a> {
                     let reason = format!("it is {view:?}");
                     return Err(Error::invalid("seed", reason, "pass a tensor of one u64"));
                 }
-                Seed::Tensor(strided(view, &[]))
+                Seed::Tensor(Strided::of(view, &[]))
             }
         };
         let threshold = (probability * 65_536.0).round() as u32;
@@ -128,18 +120,18 @@ fn check_starts<'c>(
     operands: &mut Operands<'c>,
     view: &'c TensorView,
     rows: usize,
-) -> Result<Strided> {
+) -> Result<Strided<'c>> {
     const NAME: &str = "cu_seqlens_q";
     operands.admit(NAME, view, Access::Read)?;
     let (DType::I32, &[entries @ 1..=usize::MAX]) = (view.dtype, view.shape()) else {
         let fix = "make it i32, with the shape (sequences + 1,)";
         return Err(Error::invalid(NAME, format!("it is {view:?}"), fix));
     };
-    let starts = strided(view, &[0]);
+    let starts = Strided::of(view, &[0]);
     if view.device == DeviceId::Cpu {
         (0..entries).try_fold(0, |least, index| {
             // SAFETY: the view is borrowed host memory, and `element` checks the bounds.
-            let start: i32 = unsafe { cpu::element(&starts, [index, 0, 0, 0]) };
+            let start: i32 = unsafe { starts.element([index, 0, 0, 0]) };
             if (least..=rows as i32).contains(&start) {
                 return Ok(start);
             }

@@ -2,14 +2,14 @@
 
 use smallvec::{SmallVec, smallvec};
 
-use super::checker::{HEADS_FIRST, strided};
+use super::checker::HEADS_FIRST;
 use super::operands::Operands;
-use super::{Attention, Forward};
-use crate::cpu::float_mode;
-use crate::gpu::Access;
+use super::{Attention, Forward, dispatch};
+use crate::device::float_mode;
+use crate::problem::Access;
 use crate::problem::merge::{MAX_PARTS, Merger, Part};
 use crate::problem::{Strided, state};
-use crate::{DType, Error, Result, Stream, TensorView, TensorViewMut, cpu, gpu};
+use crate::{DType, Error, Result, Stream, TensorView, TensorViewMut};
 
 /// The result of attention over a part of the keys, for [`merge`].
 #[derive(Clone, Debug)]
@@ -46,7 +46,7 @@ impl<'a> Partial<'a> {
         Self { out: out.into(), state: state.into(), logit_scale }
     }
 
-    fn unit(&self) -> Result<f32> {
+    fn scale(&self) -> Result<f32> {
         self.logit_scale.clone().unwrap_or(Ok(1.0))
     }
 }
@@ -86,7 +86,7 @@ pub fn merge(stream: &Stream, parts: &[Partial], results: Forward) -> Result<()>
         let fix = format!("pass from 1 to {MAX_PARTS}, and merge more in rounds, through fp32");
         return Err(Error::invalid("parts", format!("there are {}", parts.len()), fix));
     }
-    let common_unit = common_unit(parts, results.state.is_some())?;
+    let common_scale = common_scale(parts, results.state.is_some())?;
 
     let mut checker =
         MergeChecker { operands: Operands::new(stream), shape: out_shape(&results.out.0)? };
@@ -101,41 +101,30 @@ pub fn merge(stream: &Stream, parts: &[Partial], results: Forward) -> Result<()>
                 if is_lse { Role::Lse } else { Role::State },
             )?,
             is_lse,
-            score_factor: if common_unit.is_some() { 1.0 } else { part.unit()? },
+            score_factor: if common_scale.is_some() { 1.0 } else { part.scale()? },
         });
     }
     let merger = Merger {
         parts: &checked,
-        logit_scale: common_unit.unwrap_or(1.0),
+        logit_scale: common_scale.unwrap_or(1.0),
         out: checker.write(&results.out, Role::Out)?,
         lse: results.lse.as_ref().map(|lse| checker.write(lse, Role::Lse)).transpose()?,
         state: results.state.as_ref().map(|state| checker.write(state, Role::State)).transpose()?,
     };
-    // SAFETY: the tensors were checked against `stream`, and outlive the work as those of an
-    // attention call do.
-    unsafe {
-        match stream.gpu() {
-            Some(stream) => {
-                float_mode::by_default(|| gpu::merge(stream, &merger, &checker.operands.uses()))?
-            }
-            None => float_mode::by_default_on(stream.device().threads(), |threads| {
-                cpu::merge(threads, &merger)
-            }),
-        }
-    }
-    Ok(())
+    // SAFETY: the checker has admitted them all.
+    unsafe { dispatch::merge(&checker.operands, &merger) }
 }
 
-/// The score unit of all the parts, if they have one. Otherwise they are compared by their logits.
-fn common_unit(parts: &[Partial], needs_state: bool) -> Result<Option<f32>> {
-    let (first, mut is_common) = (parts[0].unit()?, true);
+/// The logit scale of all the parts, if they have one. Otherwise they are compared by their logits.
+fn common_scale(parts: &[Partial], needs_state: bool) -> Result<Option<f32>> {
+    let (first, mut is_common) = (parts[0].scale()?, true);
     for (index, part) in parts.iter().enumerate() {
-        let unit = part.unit()?;
-        is_common &= unit == first;
+        let scale = part.scale()?;
+        is_common &= scale == first;
         let reason = match part.logit_scale {
             None if needs_state => format!("part {index} has only a log-sum-exp"),
             Some(_) if needs_state && !is_common => {
-                format!("the scores of part {index} are in units of {unit}, not {first}")
+                format!("the scores of part {index} are in units of {scale}, not {first}")
             }
             _ => continue,
         };
@@ -177,7 +166,7 @@ struct MergeChecker<'a> {
 }
 
 impl<'a> MergeChecker<'a> {
-    fn read(&mut self, part: usize, view: &'a TensorView, role: Role) -> Result<Strided> {
+    fn read(&mut self, part: usize, view: &'a TensorView, role: Role) -> Result<Strided<'a>> {
         self.admit(view, role, Access::Read).map_err(|error| match error {
             Error::InvalidArgument { argument, reason, fix } => {
                 Error::invalid("parts", format!("the {argument} of part {part}: {reason}"), fix)
@@ -186,11 +175,11 @@ impl<'a> MergeChecker<'a> {
         })
     }
 
-    fn write(&mut self, TensorViewMut(view): &'a TensorViewMut, role: Role) -> Result<Strided> {
+    fn write(&mut self, TensorViewMut(view): &'a TensorViewMut, role: Role) -> Result<Strided<'a>> {
         self.admit(view, role, Access::Write)
     }
 
-    fn admit(&mut self, view: &'a TensorView, role: Role, access: Access) -> Result<Strided> {
+    fn admit(&mut self, view: &'a TensorView, role: Role, access: Access) -> Result<Strided<'a>> {
         let (name, [batch, queries, heads, _]) = (role.name(), self.shape);
         self.operands.admit(name, view, access)?;
         let (shape, axes): (SmallVec<[usize; 4]>, _) = match role {
@@ -220,6 +209,6 @@ impl<'a> MergeChecker<'a> {
                 ));
             }
         };
-        Ok(strided(view, &places))
+        Ok(Strided::of(view, &places))
     }
 }

@@ -4,6 +4,7 @@ mod cache;
 mod cache_checks;
 mod checker;
 mod descales;
+mod dispatch;
 mod dropout;
 mod merge;
 mod operands;
@@ -13,16 +14,15 @@ mod sequences;
 mod validate;
 
 pub use cache::{Append, CacheLayout, Rotary};
+pub use dispatch::Plan;
 pub use dropout::Dropout;
 pub use merge::{Partial, merge};
 pub use options::Alignment;
 pub use passes::{Backward, Forward, KeyValuePhase, Pass, QueryPhase, Saved};
 
-use crate::cpu::float_mode;
-use crate::problem::{Problem, Workspace, state};
-use crate::{DType, Error, Result, Stream, Tensor, TensorView, TensorViewMut, cpu, gpu};
+use crate::problem::state;
+use crate::{DType, Result, Stream, Tensor, TensorView, TensorViewMut};
 use options::Options;
-use validate::Checked;
 
 /// `softmax(scale · q·kᵀ) · v`: the inputs and options that both passes share.
 ///
@@ -86,7 +86,7 @@ impl<'a> Attention<'a> {
     /// Runs the forward pass into new tensors.
     pub fn forward(&self, stream: &Stream) -> Result<Output> {
         let mut output = self.allocate_output(stream, false)?;
-        run_with_own_workspace(stream, self.check(stream, &output.as_pass())?)?;
+        self.plan(stream, output.as_pass(), |plan| plan.run_in_streams_workspace())??;
         Ok(output)
     }
 
@@ -116,22 +116,13 @@ impl<'a> Attention<'a> {
         if let Some(dsinks) = &mut dsinks {
             pass = pass.dsinks(dsinks);
         }
-        run_with_own_workspace(stream, self.check(stream, &pass)?)?;
+        self.plan(stream, pass, |plan| plan.run_in_streams_workspace())??;
         Ok(Gradients { dq, dk, dv, dbias, dsinks })
     }
 
     /// Runs a pass into the caller's tensors, with the stream's own workspace.
     pub fn run(&self, stream: &Stream, pass: impl Pass) -> Result<()> {
-        let call = self.check(stream, &pass)?;
-        if stream.gpu().is_some_and(gpu::Stream::is_borrowed) {
-            let bytes = workspace_size(stream, &call.problem)?;
-            if bytes > 0 {
-                let reason =
-                    format!("the call needs {bytes} bytes, and a raw stream never allocates");
-                return Err(Error::invalid("workspace", reason, "call `run_with_workspace`"));
-            }
-        }
-        run_with_own_workspace(stream, call)
+        self.plan(stream, pass, |plan| plan.run())?
     }
 
     /// Runs a pass with the caller's workspace: a dense tensor of any dtype and contents, of at
@@ -142,10 +133,7 @@ impl<'a> Attention<'a> {
         pass: impl Pass,
         workspace: impl Into<TensorViewMut<'w>>,
     ) -> Result<()> {
-        let call = self.check(stream, &pass)?;
-        let workspace = workspace.into();
-        validate::check_workspace(&workspace, workspace_size(stream, &call.problem)?)?;
-        launch(stream, call, Some(workspace))
+        self.plan(stream, pass, |plan| plan.run_with_workspace(workspace.into()))?
     }
 
     /// The bytes of workspace that `pass` needs, which are linear in the sequence lengths.
@@ -153,7 +141,19 @@ impl<'a> Attention<'a> {
     /// They depend on the shapes, the strides and the alignment of the tensors, and on the CPU on
     /// the number of threads and the lengths of the sequences.
     pub fn workspace_size(&self, stream: &Stream, pass: &impl Pass) -> Result<usize> {
-        workspace_size(stream, &self.check(stream, pass)?.problem)
+        Ok(Plan::new(&self.check(stream, pass)?)?.workspace_size())
+    }
+
+    /// Checks and plans a pass once, and hands the plan to `then`, which can allocate a workspace
+    /// for it and run it.
+    #[doc(hidden)]
+    pub fn plan<T>(
+        &self,
+        stream: &Stream,
+        pass: impl Pass,
+        then: impl FnOnce(Plan) -> T,
+    ) -> Result<T> {
+        Ok(then(Plan::new(&self.check(stream, &pass)?)?))
     }
 
     fn allocate_output(&self, stream: &Stream, appends: bool) -> Result<Output> {
@@ -169,40 +169,5 @@ impl<'a> Attention<'a> {
 impl Output {
     fn as_pass(&mut self) -> Forward<'_> {
         Forward::new(&mut self.out).lse(&mut self.lse).state(&mut self.state)
-    }
-}
-
-fn run_with_own_workspace(stream: &Stream, call: Checked) -> Result<()> {
-    match workspace_size(stream, &call.problem)? {
-        0 => launch(stream, call, None),
-        bytes => stream.with_workspace(bytes, |workspace| launch(stream, call, Some(workspace))),
-    }
-}
-
-fn workspace_size(stream: &Stream, problem: &Problem) -> Result<usize> {
-    match stream.gpu() {
-        Some(stream) => gpu::workspace_size(stream.context(), problem),
-        None => cpu::workspace_size(stream.device().threads(), problem),
-    }
-}
-
-/// Runs a checked call whose workspace is large enough.
-fn launch(stream: &Stream, call: Checked, workspace: Option<TensorViewMut>) -> Result<()> {
-    let Checked { problem, operands } = call;
-    let (workspace, uses) = match &workspace {
-        Some(TensorViewMut(view)) => {
-            let bytes = view.layout.len() * view.dtype.size();
-            (Workspace { data: view.data, bytes }, operands.uses_with(view)?)
-        }
-        None => (Workspace::EMPTY, operands.uses()),
-    };
-    // SAFETY: `call` was checked against `stream` and borrows its tensors and the workspace. On a
-    // GPU the kernels outlast those borrows: a `Tensor` waits for them before it is freed or read,
-    // and the maker of a raw view has promised as much.
-    unsafe {
-        match stream.gpu() {
-            Some(stream) => float_mode::by_default(|| gpu::run(stream, &problem, workspace, &uses)),
-            None => cpu::run(stream.device().threads(), &problem, workspace),
-        }
     }
 }

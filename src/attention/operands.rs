@@ -3,9 +3,10 @@
 
 use smallvec::SmallVec;
 
-use crate::gpu::{Access, Use};
-use crate::overlap::Footprint;
+use crate::gpu::Use;
+use crate::problem::Access;
 use crate::problem::{MAX_ROWS, MAX_SEQUENCE};
+use crate::tensor::overlap::Footprint;
 use crate::{Error, Result, Stream, TensorView};
 
 type Uses<'a> = SmallVec<[Use<'a>; 12]>;
@@ -44,12 +45,9 @@ impl<'a> Operands<'a> {
         self.admitted.iter().filter_map(|x| Some((x.footprint.view.owner?, x.access))).collect()
     }
 
-    /// The same with a workspace, which may be of any size.
-    pub fn uses_with<'w>(&'w self, workspace: &'w TensorView) -> Result<Uses<'w>> {
-        self.check("workspace", workspace, Access::Write)?;
-        let mut uses = self.uses();
-        uses.extend(workspace.owner.map(|memory| (memory, Access::Write)));
-        Ok(uses)
+    /// A workspace may be of any size, but must overlap nothing either.
+    pub fn check_workspace(&self, workspace: &TensorView) -> Result<()> {
+        self.check("workspace", workspace, Access::Write).map(drop)
     }
 
     fn check<'v>(

@@ -167,7 +167,7 @@ impl Options<'_> {
         Err(Error::invalid("scale", format!("it is {scale:e}"), fix))
     }
 
-    pub fn check_logits<'c>(&'c self, checker: &mut Checker<'c>) -> Result<Logits> {
+    pub fn check_logits<'c>(&'c self, checker: &mut Checker<'c>) -> Result<Logits<'c>> {
         if let Some(cap) = self.softcap.filter(|cap| !SOFTCAPS.contains(cap)) {
             let (least, most) = SOFTCAPS.into_inner();
             let fix = format!("use a cap from {least:e} to {most:e}, or leave it out");
@@ -184,7 +184,7 @@ impl Options<'_> {
     pub fn check_dropout<'c>(
         &'c self,
         checker: &mut Checker<'c>,
-    ) -> Result<Option<problem::Dropout>> {
+    ) -> Result<Option<problem::Dropout<'c>>> {
         let Some(dropout) = &self.dropout else { return Ok(None) };
         let dropout = dropout.check(&mut checker.operands)?;
         Ok((dropout.keep_probability < 1.0).then_some(dropout))

@@ -13,7 +13,7 @@ use crate::{Result, TensorView, TensorViewMut};
 pub trait Pass: CheckPass {}
 
 pub(super) trait CheckPass {
-    fn check<'c>(&'c self, checker: &mut Checker<'c>) -> Result<Task>;
+    fn check<'c>(&'c self, checker: &mut Checker<'c>) -> Result<Task<'c>>;
 
     /// The caches that it appends to.
     fn caches(&self) -> Option<&[TensorViewMut<'_>; 2]> {
@@ -61,7 +61,7 @@ impl<'a> Forward<'a> {
 
 impl Pass for Forward<'_> {}
 impl CheckPass for Forward<'_> {
-    fn check<'c>(&'c self, checker: &mut Checker<'c>) -> Result<Task> {
+    fn check<'c>(&'c self, checker: &mut Checker<'c>) -> Result<Task<'c>> {
         let out = checker.write("out", &self.out, Expected::LikeOut)?;
         let lse = checker.write_if("lse", &self.lse, Expected::OnePerQuery)?;
         let state = checker.write_if("state", &self.state, Expected::PerQuery(state::LEN))?;
@@ -101,7 +101,7 @@ impl<'a> Saved<'a> {
         self
     }
 
-    fn check<'c>(&'c self, checker: &mut Checker<'c>) -> Result<problem::Saved> {
+    fn check<'c>(&'c self, checker: &mut Checker<'c>) -> Result<problem::Saved<'c>> {
         Ok(problem::Saved {
             out: checker.read("out", &self.out, Expected::LikeOut)?,
             state: checker.read("state", &self.state, Expected::PerQuery(state::LEN))?,
@@ -125,7 +125,7 @@ impl<'a> KeyGradients<'a> {
         Self { dk, dv, dbias: None, dsinks: None }
     }
 
-    fn check<'c>(&'c self, checker: &mut Checker<'c>) -> Result<problem::KeyGradients> {
+    fn check<'c>(&'c self, checker: &mut Checker<'c>) -> Result<problem::KeyGradients<'c>> {
         Ok(problem::KeyGradients {
             dk: checker.write("dk", &self.dk, Expected::LikeK)?,
             dv: checker.write("dv", &self.dv, Expected::LikeV)?,
@@ -170,7 +170,7 @@ impl<'a> Backward<'a> {
 
 impl Pass for Backward<'_> {}
 impl CheckPass for Backward<'_> {
-    fn check<'c>(&'c self, checker: &mut Checker<'c>) -> Result<Task> {
+    fn check<'c>(&'c self, checker: &mut Checker<'c>) -> Result<Task<'c>> {
         Ok(Task::Backward {
             saved: self.saved.check(checker)?,
             dq: checker.write("dq", &self.dq, Expected::LikeQ)?,
@@ -251,7 +251,7 @@ impl<'a> QueryPhase<'a> {
 
 impl Pass for QueryPhase<'_> {}
 impl CheckPass for QueryPhase<'_> {
-    fn check<'c>(&'c self, checker: &mut Checker<'c>) -> Result<Task> {
+    fn check<'c>(&'c self, checker: &mut Checker<'c>) -> Result<Task<'c>> {
         let expected = if self.mean_key.is_some() { Expected::LikeQInF32 } else { Expected::LikeQ };
         Ok(Task::QueryPhase {
             saved: self.saved.check(checker)?,
@@ -304,7 +304,7 @@ impl<'a> KeyValuePhase<'a> {
 
 impl Pass for KeyValuePhase<'_> {}
 impl CheckPass for KeyValuePhase<'_> {
-    fn check<'c>(&'c self, checker: &mut Checker<'c>) -> Result<Task> {
+    fn check<'c>(&'c self, checker: &mut Checker<'c>) -> Result<Task<'c>> {
         Ok(Task::KeyValuePhase {
             state: checker.read("state", &self.state, Expected::PerQuery(state::LEN))?,
             dout: checker.read("dout", &self.dout, Expected::ExactlyLikeOut)?,

@@ -3,7 +3,7 @@
 use super::Attention;
 use super::checker::{Checker, Expected};
 use crate::problem::{self, Logits, MAX_SEQUENCE, Side, Strided};
-use crate::{DeviceId, Error, Result, TensorView, cpu};
+use crate::{DeviceId, Error, Result, TensorView};
 
 #[derive(Clone, Debug, Default)]
 pub(super) struct Sequences<'a> {
@@ -86,7 +86,7 @@ impl Sequences<'_> {
         checker: &mut Checker<'c>,
         logits: &Logits,
         is_cached: bool,
-    ) -> Result<problem::Sequences> {
+    ) -> Result<problem::Sequences<'c>> {
         let [count, _, queries, keys] = checker.score_shape;
         let longest = |axis: usize, rows: usize| {
             let sizes = [logits.bias, logits.mask].into_iter().flatten().map(|x| x.shape[axis]);
@@ -104,7 +104,7 @@ impl Sequences<'_> {
     }
 
     /// In a cache, `cu_seqlens_k` gives lengths rather than places.
-    pub fn check_for_cache<'c>(&'c self, checker: &mut Checker<'c>) -> Result<Option<Strided>> {
+    pub fn check_for_cache<'c>(&'c self, checker: &mut Checker<'c>) -> Result<Option<Strided<'c>>> {
         if self.keys.used.is_some() {
             let fix = "pass them to `CacheLayout::lengths`";
             return Err(Error::invalid(KEYS.used, "the keys are in a cache", fix));
@@ -120,7 +120,7 @@ impl SideViews<'_> {
         names: &Names,
         rows: usize,
         longest: usize,
-    ) -> Result<Side> {
+    ) -> Result<Side<'c>> {
         let starts = checker.read_if(names.starts, &self.starts, Expected::Starts)?;
         let used = checker.read_if(names.used, &self.used, Expected::Lengths)?;
         let side = Side { starts, used, longest };
@@ -140,7 +140,7 @@ impl SideViews<'_> {
 unsafe fn check_indices(side: &Side, names: &Names, count: usize, rows: usize) -> Result<()> {
     let within = |name, tensor: &Strided, index: usize, least: usize, most: usize, fix: &str| {
         // SAFETY: the caller's promise, and `element` checks the bounds.
-        let value: i32 = unsafe { cpu::element(tensor, [index, 0, 0, 0]) };
+        let value: i32 = unsafe { tensor.element([index, 0, 0, 0]) };
         usize::try_from(value).ok().filter(|value| (least..=most).contains(value)).ok_or_else(
             || {
                 let fix = format!("keep it from {least} to {most}: {fix}");

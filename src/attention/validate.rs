@@ -4,13 +4,13 @@ use super::cache_checks::Keys;
 use super::checker::{Checker, Expected};
 use super::operands::{Operands, check_limits};
 use super::{Attention, Pass};
-use crate::cpu::float_mode;
+use crate::device::float_mode;
 use crate::problem::Problem;
 use crate::{Error, Result, Stream, TensorView, TensorViewMut, Workload};
 
-/// A problem, for as long as its tensors are borrowed.
+/// A call that has passed every check.
 pub(super) struct Checked<'a> {
-    pub problem: Problem,
+    pub problem: Problem<'a>,
     pub operands: Operands<'a>,
 }
 
@@ -20,7 +20,7 @@ impl Attention<'_> {
         stream: &'c Stream,
         pass: &'c impl Pass,
     ) -> Result<Checked<'c>> {
-        // The checks compute the default scale and the gain of dropout.
+        // The checks compute the default scale and that of dropout.
         float_mode::by_default(|| self.check_all(stream, pass))
     }
 
@@ -65,7 +65,7 @@ impl Attention<'_> {
         &'c self,
         checker: &mut Checker<'c>,
         caches: Option<&'c [TensorViewMut; 2]>,
-    ) -> Result<Keys> {
+    ) -> Result<Keys<'c>> {
         let options = &self.options;
         if let Some(layout) = &options.cache {
             let cu_seqlens_k = options.sequences.check_for_cache(checker)?;

@@ -4,7 +4,6 @@ use std::fmt::Display;
 use std::path::Path;
 
 use crate::Error;
-use crate::cli::console::Console;
 
 pub type Result<T, E = Failure> = std::result::Result<T, E>;
 
@@ -25,16 +24,15 @@ impl Failure {
         Self::System(format!("cannot write {}: {cause}", path.display()))
     }
 
-    pub fn report(self, console: &Console) -> u8 {
-        let (code, message) = match self {
-            Self::Check(message) => (1, message),
-            Self::Input(message) => (2, message),
-            Self::System(message) => (3, message),
+    /// The exit code, and what to print.
+    pub fn outcome(self) -> (u8, Option<String>) {
+        match self {
+            Self::Check(message) => (1, Some(message)),
+            Self::Input(message) => (2, Some(message)),
+            Self::System(message) => (3, Some(message)),
             // What a shell reports for SIGPIPE. Not 0: an unfinished `check` has not passed.
-            Self::ClosedPipe => return 141,
-        };
-        console.note(format_args!("error: {message}"));
-        code
+            Self::ClosedPipe => (141, None),
+        }
     }
 }
 

@@ -18,6 +18,7 @@ use std::ffi::OsString;
 use clap::{Parser, Subcommand};
 
 use console::Console;
+use failure::Failure;
 
 const AFTER_HELP: &str = "\
 Examples:
@@ -71,5 +72,9 @@ pub fn main(words: impl IntoIterator<Item = OsString>) -> u8 {
         Command::Doctor(args) => doctor::main(&args, &console),
         Command::Kernels(args) => kernels::main(&args, &console),
     };
-    outcome.map_or_else(|failure| failure.report(&console), |()| 0)
+    let (code, message) = outcome.map_or_else(Failure::outcome, |()| (0, None));
+    if let Some(message) = message {
+        console.note(format_args!("error: {message}"));
+    }
+    code
 }

@@ -5,7 +5,7 @@ use std::num::NonZero;
 use rayon::ThreadPoolBuilder;
 
 use crate::cli::failure::{Failure, Result};
-use crate::threads::CurrentPool;
+use crate::device::threads::CurrentPool;
 
 /// Starts the global pool: with exactly the threads of `--threads`, or else with those to be had.
 pub fn start(threads: Option<NonZero<usize>>) -> Result<()> {

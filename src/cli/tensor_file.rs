@@ -11,7 +11,8 @@ use serde_json::{Map, Value, json};
 
 use crate::cli::failure::{Failure, Result};
 use crate::cli::files;
-use crate::{DType, Element, Stream, Tensor, bf16, f16, host_memory};
+use crate::device::host_memory;
+use crate::{DType, Element, Stream, Tensor, bf16, f16};
 
 const _: () = assert!(cfg!(target_endian = "little"), "elements are copied as the file has them");
 

@@ -51,6 +51,10 @@ pub struct Results {
     pub dv: Array4<f64>,
     pub dbias: Option<Array4<f64>>,
     pub dsinks: Option<Array1<f64>>,
+    /// Of a call that has both passes. It is not judged itself, only through the gradients.
+    pub state: Array4<f64>,
+    /// Likewise, if the backward pass ran [in phases](Call::in_phases).
+    pub row_terms: Option<Array4<f64>>,
     /// How many elements were written outside these tensors, or are wrong in a cache.
     pub strays: usize,
 }
@@ -58,7 +62,7 @@ pub struct Results {
 impl Results {
     pub(super) fn of(Output { out, lse }: Output, gradients: Gradients) -> Self {
         let Gradients { dq, dk, dv, dbias, dsinks } = gradients;
-        Self { out, lse, dq, dk, dv, dbias, dsinks, strays: 0 }
+        Self { out, lse, dq, dk, dv, dbias, dsinks, ..Self::default() }
     }
 
     /// Whether all bits agree, those of NaNs aside, and as many elements have strayed.
@@ -87,6 +91,8 @@ pub struct Call {
     pub(super) filled: Option<Box<Filled>>,
     /// Of the keys, over which the forward pass runs apart.
     pub(super) parts: usize,
+    pub(super) has_fp32_results: bool,
+    pub(super) runs_in_phases: bool,
 }
 
 impl Call {
@@ -110,6 +116,8 @@ impl Call {
             descales,
             filled: None,
             parts: 1,
+            has_fp32_results: false,
+            runs_in_phases: false,
         }
     }
 
@@ -138,6 +146,21 @@ impl Call {
             self.kept = dropout.mask(&cpu, shape)?.to_array(&cpu)?.into_dimensionality().ok();
         }
         Ok(self)
+    }
+
+    /// Asks for the results in fp32, which leaves out their last rounding. The limits stay the same.
+    pub fn with_fp32_results(self) -> Self {
+        Self { has_fp32_results: true, ..self }
+    }
+
+    /// Runs the backward pass as its two phases.
+    pub fn in_phases(self) -> Self {
+        Self { runs_in_phases: true, ..self }
+    }
+
+    /// The dtype in which to ask for a result that is usually of `dtype`.
+    pub(super) fn result_dtype(&self, dtype: DType) -> DType {
+        if self.has_fp32_results { DType::F32 } else { dtype }
     }
 
     pub(super) fn is_inference(&self) -> bool {

@@ -4,6 +4,7 @@ use ndarray::{Array1, Array4, ArrayRef, ArrayView4, Axis, Dimension, Ix4, s};
 
 use super::cache::Filled;
 use super::placement::Placed;
+use super::staged::run_pass;
 use super::{Call, Inputs, Results, Slots};
 use crate::{
     Append, Attention, CacheLayout, DType, Forward, Partial, Result, Rotary, Stream, Tensor, merge,
@@ -13,8 +14,12 @@ impl Call {
     pub(super) fn infer(&self, stream: &Stream) -> Result<Results> {
         let (dtype, like_out) = (self.inputs.dtype, self.placements[3]);
         let (batch, queries, heads, _) = self.inputs.q.dim();
-        let mut out =
-            Placed::result(stream, dtype.of_output(), like_out, self.inputs.dout.shape())?;
+        let mut out = Placed::result(
+            stream,
+            self.result_dtype(dtype.of_output()),
+            like_out,
+            self.inputs.dout.shape(),
+        )?;
         let mut lse = Placed::result(stream, DType::F32, like_out, &[batch, heads, queries])?;
         let forward = Forward::new(out.view_mut()?).lse(lse.view_mut()?);
         let mut strays = 0;
@@ -96,12 +101,11 @@ impl Call {
         let staged = self.stage(stream)?;
         if cache.appended.is_some() {
             let attention = staged.with_options(Attention::new(q.view()?, k.view()?, v.view()?))?;
-            attention
-                .cached(layout)
-                .run(stream, Append::new(k_cache.view_mut()?, v_cache.view_mut()?, forward))?;
+            let append = Append::new(k_cache.view_mut()?, v_cache.view_mut()?, forward);
+            run_pass(stream, &attention.cached(layout), append)?;
         } else {
             let attention = Attention::new(q.view()?, k_cache.view()?, v_cache.view()?);
-            staged.with_options(attention)?.cached(layout).run(stream, forward)?;
+            run_pass(stream, &staged.with_options(attention)?.cached(layout), forward)?;
         }
 
         let mut wrong = 0;

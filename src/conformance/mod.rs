@@ -18,11 +18,14 @@ mod case;
 mod cases;
 mod descales;
 mod inference;
+mod instruction_set;
 mod judge;
 mod options;
 mod placement;
 mod precision;
 mod random;
+#[cfg(test)]
+mod seeds;
 mod shape;
 mod staged;
 mod terms;
@@ -32,6 +35,7 @@ mod weights;
 pub use cache::{Cache, Slots};
 pub use call::{Call, Inputs, Results};
 pub use case::Case;
+pub use instruction_set::InstructionSet;
 pub use judge::{BIAS_LIMIT, ELEMENTS_FOR_BIAS, ELEMENTS_FOR_FLOORS, Kind, Limits};
 pub use options::Options;
 pub use placement::Placement;
@@ -39,6 +43,8 @@ pub use precision::{
     FLOAT_DTYPES, FP8_DTYPES, download, download_part, round, upload, upload_broadcast,
 };
 pub use random::Random;
+#[cfg(test)]
+pub(crate) use seeds::seeds;
 pub use shape::Shape;
 pub use staged::Staged;
 pub use verdict::{Measurement, Quantity, Unit, Verdict};

@@ -23,11 +23,14 @@ pub enum Placement {
     Reversed,
     /// One head of one sequence, repeated by zero strides. A result is contiguous instead.
     Broadcast,
+    /// With its axes in reverse order, a gap after every element, and negative strides along the
+    /// sequence and the head dim.
+    Scattered,
 }
 
 impl Placement {
     /// Every placement.
-    pub const ALL: [Self; 7] = [
+    pub const ALL: [Self; 8] = [
         Self::Contiguous,
         Self::HeadsFirst,
         Self::Transposed,
@@ -35,6 +38,7 @@ impl Placement {
         Self::Misaligned,
         Self::Reversed,
         Self::Broadcast,
+        Self::Scattered,
     ];
 
     pub(super) fn without_repeats(self) -> Self {
@@ -53,6 +57,7 @@ impl Placement {
         match self {
             Self::HeadsFirst => [3, 1, 2, 0],
             Self::Transposed => [1, 3, 2, 0],
+            Self::Scattered => [0, 1, 2, 3],
             _ => [3, 2, 1, 0],
         }
     }
@@ -68,13 +73,14 @@ impl Placement {
     }
 
     fn lay_out(self, shape: &[usize]) -> Layout {
-        let (mut offset, mut strides, mut buffer_len) = (0, vec![0; shape.len()], 1);
+        let spacing = if self == Self::Scattered { 2 } else { 1 };
+        let (mut offset, mut strides, mut buffer_len) = (0, vec![0; shape.len()], spacing);
         for axis in self.axes_from_inner_to_outer().into_iter().filter(|&axis| axis < shape.len()) {
             let size = shape[axis].max(1);
             let (before, after) = self.margins(axis, size);
             let (first, direction) = match (self, axis) {
                 (Self::Broadcast, 0 | 2) => continue,
-                (Self::Reversed, 0..=2) => (size - 1, -1),
+                (Self::Reversed, 0..=2) | (Self::Scattered, 1 | 3) => (size - 1, -1),
                 _ => (before, 1),
             };
             offset += first * buffer_len;
@@ -134,11 +140,6 @@ impl Placed {
         shape: &[usize],
     ) -> Result<Self> {
         Self::input(stream, dtype, placement.without_repeats(), &Array::from_elem(shape, f64::NAN))
-    }
-
-    /// A result of this tensor's shape and dtype.
-    pub fn result_like(&self, stream: &Stream, placement: Placement) -> Result<Self> {
-        Self::result(stream, self.buffer.dtype(), placement, &self.layout.shape)
     }
 
     pub fn view(&self) -> Result<TensorView<'_>> {

@@ -1,11 +1,14 @@
 //! A call's tensors on a device, and the run of both passes on them.
 
-use ndarray::{Array, Array1, ArrayRef, Dimension, Ix4, SliceArg};
+use ndarray::{Array, Array1, ArrayRef, Dimension, SliceArg, s};
 
 use super::placement::Placed;
 use super::{Call, Inputs, Placement, Results};
 use crate::reference::Head;
-use crate::{Attention, Backward, DType, Dropout, Forward, Result, Saved, Stream, Tensor};
+use crate::{
+    Attention, Backward, DType, DeviceId, Dropout, Forward, KeyValuePhase, Pass, QueryPhase,
+    Result, Saved, Stream, Tensor,
+};
 
 /// The tensors that a call reads, on a device. Whatever no sequence uses is NaN.
 pub struct Staged<'a> {
@@ -144,7 +147,8 @@ impl Staged<'_> {
         let Call { inputs, options, placements, .. } = self.call;
         let [like_q, like_k, like_v, like_dout] = *placements;
         let (batch, queries, heads, _) = inputs.q.dim();
-        let result = |placement, shape| Placed::result(stream, inputs.dtype, placement, shape);
+        let dtype = self.call.result_dtype(inputs.dtype);
+        let result = |placement, shape| Placed::result(stream, dtype, placement, shape);
         let per_query = |shape: &[usize]| Placed::result(stream, DType::F32, like_dout, shape);
         let mut out = result(like_dout, inputs.dout.shape())?;
         let mut lse = per_query(&[batch, heads, queries])?;
@@ -152,27 +156,41 @@ impl Staged<'_> {
         let mut dq = result(like_q, inputs.q.shape())?;
         let mut dk = result(like_k, inputs.k.shape())?;
         let mut dv = result(like_v, inputs.v.shape())?;
-        let gradient = |input: &Placed| input.result_like(stream, options.placement);
-        let mut dbias = self.bias.as_ref().map(gradient).transpose()?;
-        let mut dsinks = self.sinks.as_ref().map(gradient).transpose()?;
+        let gradient = |dtype, shape| Placed::result(stream, dtype, options.placement, shape);
+        let dbias_dtype = self.call.result_dtype(options.bias_dtype(inputs.dtype));
+        let mut dbias =
+            options.bias.as_ref().map(|x| gradient(dbias_dtype, x.shape())).transpose()?;
+        let mut dsinks =
+            options.sinks.as_ref().map(|x| gradient(DType::F32, x.shape())).transpose()?;
+        let row_terms = self.call.runs_in_phases.then(|| per_query(&[batch, heads, queries, 4]));
+        let mut row_terms = row_terms.transpose()?;
 
         let forward = Forward::new(out.view_mut()?).lse(lse.view_mut()?).state(state.view_mut()?);
-        attention.run(stream, forward)?;
+        run_pass(stream, attention, forward)?;
         let mut saved = Saved::new(out.view()?, state.view()?, self.dout.view()?);
         if let Some(dlse) = &self.dlse {
             saved = saved.dlse(dlse.view()?);
         }
-        let mut backward = Backward::new(saved, dq.view_mut()?, dk.view_mut()?, dv.view_mut()?);
-        if let Some(dbias) = &mut dbias {
-            backward = backward.dbias(dbias.view_mut()?);
+        let (dq_view, dk_view, dv_view) = (dq.view_mut()?, dk.view_mut()?, dv.view_mut()?);
+        let dbias_view = dbias.as_mut().map(Placed::view_mut).transpose()?;
+        let dsinks_view = dsinks.as_mut().map(Placed::view_mut).transpose()?;
+        if let Some(terms) = &mut row_terms {
+            run_pass(stream, attention, QueryPhase::new(saved, dq_view, terms.view_mut()?))?;
+            let (state, dout) = (state.view()?, self.dout.view()?);
+            let phase = KeyValuePhase::new(state, dout, terms.view()?, dk_view, dv_view);
+            let phase = dbias_view.into_iter().fold(phase, KeyValuePhase::dbias);
+            run_pass(
+                stream,
+                attention,
+                dsinks_view.into_iter().fold(phase, KeyValuePhase::dsinks),
+            )?;
+        } else {
+            let pass = Backward::new(saved, dq_view, dk_view, dv_view);
+            let pass = dbias_view.into_iter().fold(pass, Backward::dbias);
+            run_pass(stream, attention, dsinks_view.into_iter().fold(pass, Backward::dsinks))?;
         }
-        if let Some(dsinks) = &mut dsinks {
-            backward = backward.dsinks(dsinks.view_mut()?);
-        }
-        attention.run(stream, backward)?;
 
         let mut strays = 0;
-        state.read::<Ix4>(stream, &mut strays)?;
         Ok(Results {
             out: out.read(stream, &mut strays)?,
             lse: lse.read(stream, &mut strays)?,
@@ -181,9 +199,23 @@ impl Staged<'_> {
             dv: dv.read(stream, &mut strays)?,
             dbias: dbias.map(|dbias| dbias.read(stream, &mut strays)).transpose()?,
             dsinks: dsinks.map(|dsinks| dsinks.read(stream, &mut strays)).transpose()?,
+            state: state.read(stream, &mut strays)?,
+            row_terms: row_terms.map(|terms| terms.read(stream, &mut strays)).transpose()?,
             strays,
         })
     }
+}
+
+/// On the CPU, where a new workspace would be aligned zeros, this passes one that is misaligned,
+/// full of NaNs, and no larger than the call asks for.
+pub(super) fn run_pass(stream: &Stream, attention: &Attention, pass: impl Pass) -> Result<()> {
+    if stream.device().id() != DeviceId::Cpu {
+        return attention.run(stream, pass);
+    }
+    attention.plan(stream, pass, |plan| {
+        let mut workspace = Array1::from_elem(1 + plan.workspace_size(), u8::MAX);
+        plan.run_with_workspace(workspace.slice_mut(s![1..]).into())
+    })?
 }
 
 /// `values` with NaN outside the `used` parts, unless those share their memory with the others.

@@ -4,8 +4,9 @@ use std::{mem, slice};
 
 use super::lookahead::LINE_BYTES;
 use super::matrix::{LINE_WORDS, ViewMut, spread_stride};
+use crate::device::host_memory;
 use crate::problem::Workspace;
-use crate::{Error, Result, host_memory};
+use crate::{Error, Result};
 
 /// Hands out matrices that start on cache lines and hold whatever the workspace held.
 pub struct Arena<'a> {
@@ -33,7 +34,7 @@ impl<'a> Arena<'a> {
     ///
     /// The workspace must be valid, and used by nothing else, for `'a`.
     pub unsafe fn carve<T>(
-        Workspace { data, bytes }: Workspace,
+        Workspace { data, bytes, .. }: Workspace<'a>,
         carve: impl FnOnce(&mut Self) -> T,
     ) -> Result<T> {
         let skipped = data.addr().wrapping_neg() % LINE_BYTES;

@@ -6,11 +6,12 @@ use super::arena::Arena;
 use super::head::Reach;
 use super::kernels::Counters;
 use super::matrix::{View, ViewMut};
-use super::rows::{Rows, Selection, element};
+use super::rows::{Rows, Selection};
 use super::sharing::{share, worth_waking};
-use super::tiling::{BLOCK, TILE, Tiling, cut};
+use super::sizes::{BLOCK, TILE, cut};
+use super::tiling::Tiling;
 use crate::Threads;
-use crate::philox;
+use crate::problem::philox;
 use crate::problem::{Dropout, Problem, Seed, Strided};
 
 /// The counters of a block's rows, if the problem has dropout.
@@ -31,8 +32,8 @@ pub unsafe fn counters(problem: &Problem, reach: &Reach) -> Option<Counters> {
 }
 
 /// The factor of a kept weight.
-pub fn gain(problem: &Problem) -> f32 {
-    problem.dropout.map_or(1.0, Dropout::gain)
+pub fn scale(problem: &Problem) -> f32 {
+    problem.dropout.map_or(1.0, Dropout::scale)
 }
 
 /// Room for the decisions on one block and tile.
@@ -64,7 +65,7 @@ impl<'w> Kept<'w> {
 /// `starts` must be valid host memory.
 unsafe fn locate(starts: &Strided, row: usize) -> Option<(usize, usize)> {
     // SAFETY: the caller's promise.
-    let start = |index| unsafe { element::<i32>(starts, [index, 0, 0, 0]) } as usize;
+    let start = |index| unsafe { starts.element::<i32>([index, 0, 0, 0]) } as usize;
     let (mut sequence, mut beyond) = (0, starts.shape[0] - 1);
     if !(start(sequence)..start(beyond)).contains(&row) {
         return None;
@@ -133,6 +134,6 @@ unsafe fn read(seed: Seed) -> u64 {
     match seed {
         Seed::Value(seed) => seed,
         // SAFETY: the caller's promise.
-        Seed::Tensor(seed) => unsafe { element(&seed, [0; 4]) },
+        Seed::Tensor(seed) => unsafe { seed.element([0; 4]) },
     }
 }

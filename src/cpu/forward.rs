@@ -10,14 +10,16 @@ use super::cache::decode;
 use super::dropout::{self, Kept};
 use super::head::{Head, Reach};
 use super::kernels::{Counters, Left, Rescale, RunningSoftmax, Update, carry_one, rescale_between};
-use super::logits::{BiasStaging, RowLogits, sink_score};
+use super::logits::{BiasStaging, RowLogits};
 use super::long_sum::LongSum;
 use super::lookahead::Lookahead;
 use super::matrix::ViewMut;
-use super::rows::{Rows, Selection};
+use super::results::Results;
+use super::rows::Rows;
 use super::sharing::share_in_runs;
-use super::tiling::{BLOCK, PerRow, TILE, Tiling, cut, padded_keys, relative, tiles_of};
-use crate::problem::{Problem, Strided, Workspace, logit_scale_log2, state};
+use super::sizes::{BLOCK, PerRow, TILE, cut, padded_keys, relative, tiles_of};
+use super::tiling::Tiling;
+use crate::problem::{Problem, Workspace, logit_scale_log2};
 use crate::{Result, Threads};
 
 /// The bytes of a span's queries and outputs, which should stay in the second-level cache.
@@ -26,50 +28,9 @@ const SPAN_BYTES: usize = 512 << 10;
 /// The last blocks of a span prefetch the next tile. Any sooner, it would leave the cache again.
 const PREFETCHING_BLOCKS: usize = 2;
 
-#[derive(Clone, Copy)]
-pub struct Results {
-    pub out: Strided,
-    pub lse: Option<Strided>,
-    pub state: Option<Strided>,
-}
-
-impl Results {
-    /// Writes the LSE and the state. `of_row` gives a row's maximum, its sum and its sink.
-    ///
-    /// # Safety
-    ///
-    /// The tensors must be valid host memory, and no other thread may touch these rows.
-    pub unsafe fn write_softmax(
-        &self,
-        problem: &Problem,
-        rows: &Selection,
-        of_row: impl Fn(usize) -> [f32; 3],
-    ) {
-        // SAFETY: the caller's promise is the same.
-        let rows_of = |result| unsafe { Rows::new(result, rows) };
-        if let Some(lse) = &self.lse {
-            let unit = f64::from(problem.logit_scale());
-            for (i, mut row) in rows_of(lse).iter().enumerate() {
-                let [maximum, sum, sink] = of_row(i);
-                // The way to a score and back would round a sink.
-                let is_sink = problem.sinks.is_some() && maximum == sink_score(problem, sink);
-                let logit = if is_sink { sink.into() } else { unit * f64::from(maximum) };
-                row.set(0, (logit + f64::from(sum).ln()) as f32);
-            }
-        }
-        if let Some(saved) = &self.state {
-            for (i, mut row) in rows_of(saved).iter().enumerate() {
-                let [maximum, sum, _] = of_row(i);
-                row.set(state::MAXIMUM, maximum);
-                row.set(state::SUM, sum);
-            }
-        }
-    }
-}
-
 pub struct Forward<'a> {
     tiling: Tiling<'a>,
-    results: Results,
+    results: Results<'a>,
     blocks_per_span: usize,
     threads: usize,
 }
@@ -118,12 +79,17 @@ impl CarriedSoftmax {
 }
 
 impl<'a> Forward<'a> {
-    pub fn new(tiling: Tiling<'a>, results: Results, threads: usize) -> Self {
+    pub fn new(tiling: Tiling<'a>, results: Results<'a>, threads: usize) -> Self {
         let widths = tiling.key_dim.width.max(BLOCK) + tiling.value_dim.width.max(BLOCK);
         let most = SPAN_BYTES / (BLOCK * widths * size_of::<f32>());
         let blocks_per_span = tiling.blocks_per_span(most, tiling.whole_heads(), threads);
         let spans = tiling.heads.saturating_mul(tiling.blocks.div_ceil(blocks_per_span));
         Self { tiling, results, blocks_per_span, threads: threads.min(spans) }
+    }
+
+    /// The same plan for a problem that differs only in where its queries are.
+    pub fn with_queries_of<'b>(&'b self, problem: &'b Problem<'b>) -> Forward<'b> {
+        Forward { tiling: Tiling { problem, ..self.tiling }, ..*self }
     }
 
     pub fn workspace_size(&self) -> usize {
@@ -221,7 +187,7 @@ impl<'a> Forward<'a> {
         let Tiling { problem, kernels, .. } = &self.tiling;
         // A cache's pages before the window may be gone.
         let (mut first, rows) =
-            (head.first_key_seen().saturating_sub(keys.start), padded_keys(keys.len()));
+            (head.first_key_seen(problem).saturating_sub(keys.start), padded_keys(keys.len()));
         [&mut tile.keys, &mut tile.values].into_iter().for_each(|x| x.top_mut(first).clear());
         for run in head.select_runs(problem, &(keys.start + first..keys.end)) {
             let end = first + run.rows.len();
@@ -301,7 +267,7 @@ impl<'a> Forward<'a> {
         let selection = reach.head.select_rows(&reach.rows);
 
         kernels.transpose(out.finish(kernels), staging.top_mut(tiling.columns(&reach.rows)));
-        let gain = dropout::gain(problem) * reach.head.descale(&problem.descales.v);
+        let gain = dropout::scale(problem) * reach.head.descale(&problem.descales.v);
         let factors = packed_sum.map(|sum| if sum == 0.0 { 0.0 } else { gain / sum });
         // SAFETY: see the module `cpu`; each block is in one span only.
         unsafe {

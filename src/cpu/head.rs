@@ -9,8 +9,8 @@ use super::lookahead::Region;
 use super::matrix::ViewMut;
 use super::rows::Selection;
 use super::sequences::Sequence;
-use super::tiling::{BLOCK, TILE, cut, padded_keys};
-use crate::philox;
+use super::sizes::{BLOCK, TILE, cut, padded_keys};
+use crate::problem::philox;
 use crate::problem::{Problem, Strided};
 
 /// A key head of one sequence, and query heads that read it. Rows, positions and keys count from
@@ -29,8 +29,7 @@ pub struct Head {
 impl Head {
     pub fn new(problem: &Problem, sequence: usize, query_heads: Range<usize>) -> Self {
         let (sequence, band) = (Sequence::new(problem, sequence), problem.band);
-        let surplus = sequence.keys.len() as isize - sequence.queries.len() as isize;
-        let diagonal = if band.bottom_right { surplus } else { 0 };
+        let diagonal = band.diagonal(sequence.queries.len(), sequence.keys.len());
         Self {
             sequence,
             key_head: query_heads.start / problem.group(),
@@ -76,8 +75,8 @@ impl Head {
     }
 
     /// No row sees an earlier one.
-    pub fn first_key_seen(&self) -> usize {
-        clip(self.band.clone(), self.keys()).start
+    pub fn first_key_seen(&self, problem: &Problem) -> usize {
+        problem.band.first_key_seen(self.sequence.queries.len(), self.keys())
     }
 
     /// Whether every row sees all of `keys`, which must exist.
@@ -127,7 +126,7 @@ impl Head {
     /// Where the keys and values are of the tile that starts at `first`, as far as it is in `keys`.
     pub fn regions<'p>(
         &self,
-        problem: &'p Problem,
+        problem: &'p Problem<'p>,
         first: usize,
         keys: &Range<usize>,
     ) -> impl Iterator<Item = Region> + use<'p> {

@@ -6,8 +6,9 @@ use super::arena::Arena;
 use super::head::Reach;
 use super::kernels::{Alibi, Softcap};
 use super::matrix::ViewMut;
-use super::rows::{Rows, element, per_score};
-use super::tiling::{BLOCK, PerRow, TILE, Tiling};
+use super::rows::{Rows, per_score};
+use super::sizes::{BLOCK, PerRow, TILE};
+use super::tiling::Tiling;
 use crate::problem::{Logits, Problem, Strided};
 
 /// What one block's rows add to their scores.
@@ -39,7 +40,8 @@ impl RowLogits {
     pub unsafe fn start(&mut self, problem: &Problem, Reach { head, rows, .. }: &Reach) {
         let selection = head.select_scores(rows);
         // SAFETY: the caller's promise.
-        let of_head = |tensor, head| unsafe { element(tensor, [selection.batch, 0, head, 0]) };
+        let of_head =
+            |tensor: &Strided, head| unsafe { tensor.element([selection.batch, 0, head, 0]) };
         if let Some(slopes) = &problem.logits.alibi_slopes {
             (self.alibi, self.position) = (Alibi::FLAT, rows.start / selection.heads.len());
             for (i, (position, head)) in selection.places().enumerate() {

@@ -4,6 +4,7 @@ use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
 use super::sharing::share;
+use super::softmax_state::{Merged, SoftmaxState};
 use crate::problem::merge::{MAX_PARTS, Merger, Part};
 use crate::problem::{Strided, logit_scale_log2, state};
 use crate::{DType, Threads};
@@ -43,25 +44,24 @@ struct Place([usize; 3]);
 
 impl Place {
     unsafe fn merge(self, merger: &Merger) {
-        let mut states = [(f32::NEG_INFINITY, 0.0); MAX_PARTS];
+        let mut states = [SoftmaxState::EMPTY; MAX_PARTS];
         for (state, part) in states.iter_mut().zip(merger.parts) {
             // SAFETY: the caller's promise.
             *state = unsafe { self.state_of(part) };
         }
-        let filled = || merger.parts.iter().zip(&states).filter(|(_, (_, sum))| *sum != 0.0);
-        let maximum = filled().map(|(_, state)| state.0).fold(f32::NEG_INFINITY, f32::max);
-        let factor = logit_scale_log2(merger.logit_scale);
-        let weight = |&(own, sum): &(f32, f32)| sum * ((own - maximum) * factor).exp2();
-        let sum = filled().fold(0.0, |sum, (_, state)| sum + weight(state));
+        let filled = || merger.parts.iter().zip(&states).filter(|(_, state)| state.sum != 0.0);
+        let all =
+            Merged::new(filled().map(|(_, &state)| state), logit_scale_log2(merger.logit_scale));
+        let (maximum, sum) = (all.maximum, all.sum::<f32>());
 
         let columns = merger.out.shape[3];
         for first in (0..columns).step_by(COLUMNS) {
             let (count, mut merged, mut values) =
                 (COLUMNS.min(columns - first), [0.0; COLUMNS], [0.0; COLUMNS]);
-            for (part, state) in filled() {
+            for (part, &state) in filled() {
                 // SAFETY: the caller's promise, and every part has these columns.
                 unsafe { self.load(&part.out, first, &mut values[..count]) };
-                let share = weight(state) / sum;
+                let share = all.weight(state) / sum;
                 merged[..count].iter_mut().zip(&values).for_each(|(sum, x)| *sum += share * x);
             }
             // SAFETY: as above.
@@ -80,13 +80,12 @@ impl Place {
         }
     }
 
-    /// The maximum and the sum.
-    unsafe fn state_of(self, part: &Part) -> (f32, f32) {
+    unsafe fn state_of(self, part: &Part) -> SoftmaxState {
         // SAFETY: the caller's promise, and only a state is asked for its second column.
         let read = |column| unsafe { self.address::<f32>(&part.state, column).read() };
         let maximum = read(state::MAXIMUM);
         let sum = if part.is_lse { f32::from(!maximum.is_infinite()) } else { read(state::SUM) };
-        (maximum * part.score_factor, sum)
+        SoftmaxState { maximum: maximum * part.score_factor, sum }
     }
 
     unsafe fn load(self, tensor: &Strided, first: usize, values: &mut [f32]) {

@@ -1,66 +1,107 @@
 //! The choice of a pass and its kernels for a problem.
 
 use super::backward::{self, Backward, Delta, QueryResults};
+use super::cache::append;
 use super::cache::decode::{self, Decode};
-use super::forward::{self, Forward};
-use super::kernels::{self, Kernels};
+use super::forward::Forward;
+use super::kernels::Kernels;
+use super::overrides::Overrides;
+use super::results::Results;
 use super::tiling::Tiling;
 use super::{sharing, unused};
+use crate::device::float_mode;
 use crate::problem::{Problem, Saved, Task, Workspace};
-use crate::{DeviceId, Error, Result, Threads};
+use crate::{DType, DeviceId, Error, Result, Threads};
 
 /// A problem, with its kernels chosen and its work divided.
-pub struct Plan<'a> {
-    tiling: Tiling<'a>,
+pub(crate) struct Plan<'a> {
+    threads: &'a dyn Threads,
+    problem: &'a Problem<'a>,
     workers: usize,
     pass: Pass<'a>,
+    workspace_size: usize,
 }
 
 #[expect(clippy::large_enum_variant, reason = "a call makes one, on the stack")]
 enum Pass<'a> {
     Forward(Forward<'a>),
     Backward(Backward<'a>),
-    /// A cache's sequences with few queries, and the others.
-    Cached(Option<Decode<'a>>, Option<Forward<'a>>),
+    Cached {
+        appending: &'static dyn Kernels,
+        /// For the sequences with few queries, and for the others.
+        few: Option<Decode<'a>>,
+        many: Option<Forward<'a>>,
+    },
 }
 
 impl<'a> Plan<'a> {
-    pub fn fastest(threads: &dyn Threads, problem: &'a Problem) -> Self {
-        let tiling = Tiling::new(problem, kernels::fastest(problem.dtype));
-        let dim = problem.head_dim.midpoint(problem.value_dim);
-        let work = [problem.heads, tiling.extent.total_work, dim];
-        let workers = sharing::worth_waking(threads, &work);
-        match problem.cache {
-            Some(_) => Self::cached(tiling, workers, Decode::fastest_kernels(problem)),
-            None => Self::new(tiling, workers),
-        }
+    pub fn new(
+        threads: &'a dyn Threads,
+        overrides: Overrides,
+        problem: &'a Problem<'a>,
+    ) -> Result<Self> {
+        let (workers, pass) = float_mode::by_default_on(threads, |threads| {
+            let tiling = Tiling::new(problem, overrides.kernels(problem.dtype));
+            let dim = problem.head_dim.midpoint(problem.value_dim);
+            let work = [problem.heads, tiling.extent.total_work, dim];
+            let workers =
+                overrides.workers.unwrap_or_else(|| sharing::worth_waking(threads, &work));
+            (workers, Pass::new(tiling, overrides, workers))
+        });
+        let bytes = pass.workspace_size();
+        isize::try_from(bytes).map_err(|_| Error::OutOfMemory { device: DeviceId::Cpu, bytes })?;
+        let workspace_size = bytes + append::workspace_size(problem);
+        Ok(Self { threads, problem, workers, pass, workspace_size })
     }
 
-    pub fn cached(tiling: Tiling<'a>, workers: usize, decoding: &'static dyn Kernels) -> Self {
-        let problem @ &Problem {
-            cache: Some(cache), task: Task::Forward { out, lse, state }, ..
-        } = tiling.problem
-        else {
-            unreachable!("the checks give a cache no other task")
-        };
-        let results = forward::Results { out, lse, state };
-        let decode = Decode::new(problem, &cache, results, decoding, workers);
-        let takes_all = decode::takes_queries(problem, tiling.extent.queries);
-        let forward = (!takes_all).then(|| Forward::new(tiling, results, workers));
-        Self { tiling, workers, pass: Pass::Cached(decode, forward) }
+    pub fn workspace_size(&self) -> usize {
+        self.workspace_size
     }
 
-    pub fn new(tiling: Tiling<'a>, workers: usize) -> Self {
+    /// # Safety
+    ///
+    /// The problem's tensors and a workspace of [`workspace_size`](Self::workspace_size) bytes must
+    /// be in host memory, and nothing else may use that workspace.
+    pub unsafe fn run(&self, workspace: Workspace) -> Result<()> {
+        // SAFETY: the caller's promise is the same.
+        float_mode::by_default_on(self.threads, |threads| unsafe {
+            unused::fill(threads, self.workers, self.problem);
+            match &self.pass {
+                Pass::Forward(pass) => pass.run(threads, workspace),
+                Pass::Backward(pass) => pass.run(threads, workspace),
+                Pass::Cached { appending, few, many } => {
+                    let (q, rest) = append::run(threads, *appending, self.problem, workspace);
+                    let rotated = &Problem { q, ..*self.problem };
+                    few.iter().try_for_each(|x| x.with_queries_of(rotated).run(threads, rest))?;
+                    many.iter().try_for_each(|x| x.with_queries_of(rotated).run(threads, rest))
+                }
+            }
+        })
+    }
+}
+
+impl<'a> Pass<'a> {
+    fn new(tiling: Tiling<'a>, overrides: Overrides, workers: usize) -> Self {
+        let problem = tiling.problem;
         let backward = |state, dout, delta, query_results, key_results| {
             let tensors = backward::Tensors { state, dout, delta, query_results, key_results };
-            Pass::Backward(Backward::new(tiling, tensors, workers))
+            Self::Backward(Backward::new(tiling, tensors, workers))
         };
         let from_saved = |Saved { out, state, dout, dlse }, query_results, key_results| {
             backward(state, dout, Delta::Refine { out, dlse }, Some(query_results), key_results)
         };
-        let pass = match tiling.problem.task {
+        match problem.task {
             Task::Forward { out, lse, state } => {
-                Pass::Forward(Forward::new(tiling, forward::Results { out, lse, state }, workers))
+                let results = Results { out, lse, state };
+                let forward = || Forward::new(tiling, results, workers);
+                let Some(cache) = &problem.cache else { return Self::Forward(forward()) };
+                // Decoding multiplies the cache in place, so its dtype chooses the kernels.
+                let decoding = overrides.kernels(problem.k.dtype);
+                Self::Cached {
+                    appending: overrides.kernels(DType::F32),
+                    few: Decode::new(problem, cache, results, decoding, workers),
+                    many: (!decode::takes_queries(problem, tiling.extent.queries)).then(forward),
+                }
             }
             Task::Backward { saved, dq, keys } => {
                 from_saved(saved, QueryResults { dq, row_terms: None, mean_key: None }, Some(keys))
@@ -71,36 +112,15 @@ impl<'a> Plan<'a> {
             Task::KeyValuePhase { state, dout, row_terms, keys } => {
                 backward(state, dout, Delta::Known { row_terms }, None, Some(keys))
             }
-        };
-        Self { tiling, workers, pass }
+        }
     }
 
-    pub fn workspace_size(&self) -> Result<usize> {
-        let bytes = match &self.pass {
-            Pass::Forward(pass) => pass.workspace_size(),
-            Pass::Backward(pass) => pass.workspace_size(),
-            Pass::Cached(few, many) => (few.as_ref().map_or(0, Decode::workspace_size))
+    fn workspace_size(&self) -> usize {
+        match self {
+            Self::Forward(pass) => pass.workspace_size(),
+            Self::Backward(pass) => pass.workspace_size(),
+            Self::Cached { few, many, .. } => (few.as_ref().map_or(0, Decode::workspace_size))
                 .max(many.as_ref().map_or(0, Forward::workspace_size)),
-        };
-        let fits = isize::try_from(bytes).is_ok();
-        fits.then_some(bytes).ok_or(Error::OutOfMemory { device: DeviceId::Cpu, bytes })
-    }
-
-    /// # Safety
-    ///
-    /// As for [`run`](super::run).
-    pub unsafe fn run(&self, threads: &dyn Threads, workspace: Workspace) -> Result<()> {
-        // SAFETY: the caller's promise is the same.
-        unsafe {
-            unused::fill(threads, self.workers, self.tiling.problem);
-            match &self.pass {
-                Pass::Forward(pass) => pass.run(threads, workspace),
-                Pass::Backward(pass) => pass.run(threads, workspace),
-                Pass::Cached(few, many) => {
-                    few.iter().try_for_each(|pass| pass.run(threads, workspace))?;
-                    many.iter().try_for_each(|pass| pass.run(threads, workspace))
-                }
-            }
         }
     }
 }

@@ -6,7 +6,8 @@ use std::slice;
 use half::{bf16, f16};
 
 use super::lookahead::Region;
-use crate::problem::{MAX_HEAD_DIM, Problem, Strided};
+use crate::gpu::table::MAX_HEAD_DIM;
+use crate::problem::{Problem, Strided};
 use crate::{DType, Element};
 
 /// Some of the rows of `heads` in one sequence, counted with the head varying fastest.
@@ -46,31 +47,17 @@ impl Selection {
     }
 }
 
-/// One element. Any index will do along an axis of one element.
-///
-/// # Safety
-///
-/// `tensor` must be valid host memory.
-pub unsafe fn element<T: Element>(tensor: &Strided, index: [usize; 4]) -> T {
-    assert!(T::DTYPE == tensor.dtype);
-    let steps = (0..4).filter(|&axis| tensor.shape[axis] != 1).map(|axis| {
-        assert!(index[axis] < tensor.shape[axis]);
-        index[axis] as isize * tensor.strides[axis]
-    });
-    // SAFETY: the caller's promise, and the index is within the tensor.
-    unsafe { tensor.data.cast::<T>().offset(steps.sum()).read() }
-}
-
 /// `tensor` with only `elements` of each row.
-pub fn narrow(tensor: &Strided, elements: &Range<usize>) -> Strided {
-    let Strided { data, dtype, shape: [batch, seq, heads, dim], strides } = *tensor;
-    assert!(elements.end <= dim);
-    let data = data.wrapping_offset(elements.start as isize * strides[3] * dtype.size() as isize);
-    Strided { data, dtype, shape: [batch, seq, heads, elements.len()], strides }
+pub fn narrow<'a>(tensor: &Strided<'a>, elements: &Range<usize>) -> Strided<'a> {
+    assert!(elements.end <= tensor.shape[3]);
+    let offset = elements.start as isize * tensor.strides[3] * tensor.dtype.size() as isize;
+    let mut part = *tensor;
+    (part.data, part.shape[3]) = (tensor.data.wrapping_offset(offset), elements.len());
+    part
 }
 
 /// `keys` of a bias or a mask, with its axes of one element broadcast.
-pub fn per_score(problem: &Problem, tensor: &Strided, keys: &Range<usize>) -> Strided {
+pub fn per_score<'a>(problem: &Problem, tensor: &Strided<'a>, keys: &Range<usize>) -> Strided<'a> {
     let mut tensor = *tensor;
     let whole = [problem.sequences.count, problem.queries, problem.heads, problem.keys];
     for (axis, size) in whole.into_iter().enumerate() {
@@ -83,7 +70,7 @@ pub fn per_score(problem: &Problem, tensor: &Strided, keys: &Range<usize>) -> St
 
 /// The selected rows of one tensor.
 pub struct Rows<'a> {
-    tensor: &'a Strided,
+    tensor: &'a Strided<'a>,
     selection: &'a Selection,
 }
 
@@ -92,7 +79,7 @@ impl<'a> Rows<'a> {
     ///
     /// `tensor` must be valid host memory. Only a result may be written, and then no other thread
     /// may touch the same rows.
-    pub unsafe fn new(tensor: &'a Strided, selection: &'a Selection) -> Self {
+    pub unsafe fn new(tensor: &'a Strided<'a>, selection: &'a Selection) -> Self {
         let ([batch, seq, heads, _], group) = (tensor.shape, selection.heads.len());
         assert!(selection.batch < batch && selection.heads.end <= heads);
         assert!(selection.rows.end <= seq * group);

@@ -3,8 +3,7 @@
 use std::ops::Range;
 
 use super::cache::slots;
-use super::rows::element;
-use super::tiling::BLOCK;
+use super::sizes::BLOCK;
 use crate::problem::{Problem, Sequences, Side, Strided};
 
 #[derive(Clone, Default)]
@@ -63,7 +62,7 @@ impl Extent {
 /// The queries or the keys of all sequences.
 #[derive(Clone, Copy)]
 pub struct Axis<'a> {
-    side: &'a Side,
+    side: &'a Side<'a>,
     sequences: usize,
     /// Of each batch of the tensors.
     rows: usize,
@@ -71,7 +70,7 @@ pub struct Axis<'a> {
 
 impl<'a> Axis<'a> {
     /// The queries and the keys.
-    pub fn both(problem: &'a Problem) -> [Self; 2] {
+    pub fn both(problem: &'a Problem<'a>) -> [Self; 2] {
         let Sequences { count, queries, keys } = &problem.sequences;
         [(queries, problem.queries), (keys, problem.keys)].map(|(side, rows)| Self {
             side,
@@ -99,22 +98,17 @@ impl<'a> Axis<'a> {
     }
 
     pub fn room(self, sequence: usize) -> Range<usize> {
-        match &self.side.starts {
-            Some(starts) => entry(starts, sequence)..entry(starts, sequence + 1),
-            None => 0..self.rows,
-        }
+        // SAFETY: see the module `cpu`.
+        unsafe { self.side.padded_rows(sequence, self.rows) }
     }
 
     fn used(self, sequence: usize) -> Range<usize> {
-        let room = self.room(sequence);
-        match &self.side.used {
-            Some(used) => room.start..room.start + entry(used, sequence),
-            None => room,
-        }
+        // SAFETY: see the module `cpu`.
+        unsafe { self.side.used_rows(sequence, self.rows) }
     }
 }
 
 fn entry(indices: &Strided, index: usize) -> usize {
     // SAFETY: see the module `cpu`; the indices are only read.
-    unsafe { element::<i32>(indices, [index, 0, 0, 0]) as usize }
+    unsafe { indices.element::<i32>([index, 0, 0, 0]) as usize }
 }

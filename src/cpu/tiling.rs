@@ -10,27 +10,13 @@ use std::ops::Range;
 
 use super::arena::Arena;
 use super::head::Head;
-use super::kernels::{KEYS_ABREAST, Kernels};
+use super::kernels::Kernels;
 use super::long_sum::LongSum;
 use super::matrix::{View, ViewMut, spread_stride};
 use super::sequences::Extent;
-use super::simd::MAX_LANES;
-use crate::philox;
+use super::sizes::{BLOCK, TILE, padded_keys};
 use crate::problem::Problem;
-
-/// The rows in a block: four of the widest vectors.
-pub const BLOCK: usize = 64;
-/// The keys in a tile: whole register tiles, whose scores fit the first-level cache.
-pub const TILE: usize = 96;
-
-// Keys that are rounded to these must stay in their tile. Otherwise a span of the backward
-// pass would take a turn that is not its own, and another would wait for ever.
-const _: () = assert!(TILE.is_multiple_of(philox::KEYS) && TILE.is_multiple_of(KEYS_ABREAST));
-// A tile is transposed in whole vectors.
-const _: () = assert!(TILE.is_multiple_of(MAX_LANES));
-
-/// One value for each row of a block.
-pub type PerRow = [f32; BLOCK];
+use crate::problem::philox;
 
 /// A head dim, padded.
 #[derive(Clone, Copy)]
@@ -43,7 +29,7 @@ pub struct Dim {
 
 #[derive(Clone, Copy)]
 pub struct Tiling<'a> {
-    pub problem: &'a Problem,
+    pub problem: &'a Problem<'a>,
     pub kernels: &'static dyn Kernels,
     pub extent: Extent,
     /// Over all sequences.
@@ -57,7 +43,7 @@ pub struct Tiling<'a> {
 }
 
 impl<'a> Tiling<'a> {
-    pub fn new(problem: &'a Problem, kernels: &'static dyn Kernels) -> Self {
+    pub fn new(problem: &'a Problem<'a>, kernels: &'static dyn Kernels) -> Self {
         let extent = Extent::new(problem);
         // Beside a size of 0, the others may be large enough to overflow.
         let is_empty = problem.sequences.count == 0 || extent.queries + extent.keys == 0;
@@ -156,28 +142,4 @@ impl<'a> Tiling<'a> {
         self.kernels.transpose(rows, transposed.view_mut());
         self.kernels.pack_rows(transposed);
     }
-}
-
-/// `range` in pieces of `size`, the last of which may be shorter.
-pub fn cut(
-    range: Range<usize>,
-    size: usize,
-) -> impl DoubleEndedIterator<Item = Range<usize>> + ExactSizeIterator + Clone {
-    let end = range.end;
-    range.step_by(size).map(move |start| start..end.min(start + size))
-}
-
-/// The part of each tile that lies in `keys`.
-pub fn tiles_of(keys: Range<usize>) -> impl Iterator<Item = Range<usize>> {
-    cut(keys.start / TILE * TILE..keys.end, TILE)
-        .map(move |tile| tile.start.max(keys.start)..tile.end)
-}
-
-/// `range`, counted from `origin`.
-pub fn relative(range: &Range<usize>, origin: usize) -> Range<usize> {
-    range.start - origin..range.end - origin
-}
-
-pub fn padded_keys(count: usize) -> usize {
-    count.next_multiple_of(KEYS_ABREAST)
 }

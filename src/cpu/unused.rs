@@ -3,20 +3,20 @@
 use super::rows::{Rows, Selection};
 use super::sequences::Axis;
 use super::sharing::share;
-use super::tiling::{BLOCK, cut};
+use super::sizes::{BLOCK, cut};
 use crate::Threads;
 use crate::problem::{KeyGradients, Problem, Strided, Task, state};
 
 /// A result, and the one element of each unused row that is -inf instead of 0.
-type Target = (Option<Strided>, Option<usize>);
+type Target<'a> = (Option<Strided<'a>>, Option<usize>);
 
 /// # Safety
 ///
 /// The problem's tensors must be valid host memory.
 pub unsafe fn fill(threads: &dyn Threads, workers: usize, problem: &Problem) {
-    let zeros = |results: &[Option<Strided>]| -> [Target; 3] {
+    fn zeros<'a>(results: &[Option<Strided<'a>>]) -> [Target<'a>; 3] {
         std::array::from_fn(|i| (results.get(i).copied().flatten(), None))
-    };
+    }
     let of_keys = |KeyGradients { dk, dv, .. }| zeros(&[Some(dk), Some(dv)]);
     let targets = match problem.task {
         Task::Forward { out, lse, state } => {

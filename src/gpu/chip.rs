@@ -13,6 +13,7 @@ fn amd_number(arch: &str) -> Option<u32> {
     u32::from_str_radix(arch.strip_prefix("gfx")?, 16).ok()
 }
 
+#[cfg(feature = "cli")]
 pub fn wave_size(arch: &str) -> usize {
     if amd_number(arch).is_some_and(|number| number < 0x1000) { 64 } else { 32 }
 }

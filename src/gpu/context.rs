@@ -4,11 +4,9 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use super::discover;
 use super::modules::{BuiltUnit, Kernel};
-use super::params::Grid;
 use super::runtime::api::Handle;
 use super::runtime::{Kind, Object, Runtime};
 use super::table::{Family, Unit, Utility, Vendor};
-use crate::problem::Strided;
 use crate::{DeviceId, DeviceInfo, Error, Result, Workload};
 
 /// A GPU. There is one context for each, and it lives as long as the process.
@@ -40,7 +38,7 @@ impl Context {
                 && matches!(built.unit, Unit::Attention { general: true, .. } | Unit::Decode { .. })
         };
         let mut now = context.units.iter().flatten().filter(|built| !can_wait(built));
-        context.enter(|_| now.try_for_each(|built| built.kernels(&context).map(drop)))?;
+        context.enter(|_| now.try_for_each(|built| context.load(built).map(drop)))?;
         open.push(context.clone());
         Ok(context)
     }
@@ -52,26 +50,12 @@ impl Context {
 
     /// By [`Role`](super::table::Role).
     pub(super) fn kernels_for(&self, workload: Workload, needs_general: bool) -> Result<&[Kernel]> {
-        self.unit_for(workload, needs_general)?.kernels(self)
+        self.load(self.unit_for(workload, needs_general)?)
     }
 
     pub(super) fn utility(&self, utility: Utility) -> Result<Kernel> {
         let built = self.find(|unit| unit == Unit::Utility(utility))?;
-        Ok(built.expect("the table lists every utility").kernels(self)?[0])
-    }
-
-    /// A grid of as many blocks as the product of `factors`, unless that is 0.
-    pub(super) fn grid(&self, factors: [usize; 4], result: &Strided) -> Result<Option<Grid>> {
-        match factors.into_iter().fold(1, usize::saturating_mul) {
-            0 => Ok(None),
-            blocks @ ..=Grid::MAX_BLOCKS => Ok(Some(Grid::new(blocks))),
-            _ => Err(self.too_large(result.shape)),
-        }
-    }
-
-    pub(super) fn too_large(&self, shape: [usize; 4]) -> Error {
-        let reason = format!("a tensor of {shape:?} is more than one launch can cover");
-        Error::unsupported(self.info.id, reason, "split the batch over several calls")
+        Ok(self.load(built.expect("the table lists every utility"))?[0])
     }
 
     /// Runs `work` with this GPU as the thread's current device.
@@ -118,6 +102,10 @@ impl Context {
             ),
             None => Error::no_fp8_forward(*id, arch),
         })
+    }
+
+    fn load<'a>(&self, built: &'a BuiltUnit) -> Result<&'a [Kernel]> {
+        built.kernels(self.runtime, self.index, &self.info)
     }
 
     fn find(&self, fits: impl Fn(Unit) -> bool) -> Result<Option<&BuiltUnit>> {

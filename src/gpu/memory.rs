@@ -3,10 +3,18 @@
 use std::ptr::null_mut;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use super::runtime::{Kind, Object, api, call};
+use super::runtime::api::{self, Handle};
+use super::runtime::{Kind, Object, Runtime, call};
 use super::stream::Ticket;
 use super::{Context, Stream};
+use crate::problem::Access;
 use crate::{Error, Result};
+
+/// HIP 5.7 and 6.0 fill with a 32-bit grid, which falls short of 32 GiB.
+const LONGEST_FILL: usize = 1 << 30;
+
+type CopyFunction =
+    api::Function<unsafe extern "C" fn(*mut u8, *const u8, usize, Handle) -> api::Status>;
 
 /// One allocation.
 pub(crate) struct Memory {
@@ -22,12 +30,6 @@ pub(crate) struct Memory {
 struct Users {
     writer: Option<Ticket>,
     readers: Vec<Ticket>,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Access {
-    Read,
-    Write,
 }
 
 /// Memory that queued work will touch, and how.
@@ -55,13 +57,13 @@ impl Memory {
         self.allocation.as_ref().map_or(null_mut(), Object::handle).cast()
     }
 
-    pub(super) fn bytes(&self) -> usize {
+    fn bytes(&self) -> usize {
         self.bytes
     }
 
     /// Makes `stream` wait for the other streams that `access` conflicts with, and records it.
     /// A program with one stream never waits.
-    pub(super) fn acquire(&self, stream: &Stream, access: Access) -> Result<()> {
+    fn acquire(&self, stream: &Stream, access: Access) -> Result<()> {
         let mut users = self.users.lock().unwrap_or_else(PoisonError::into_inner);
         let Users { writer, readers } = &mut *users;
         // A reader has already waited for the writer.
@@ -80,6 +82,76 @@ impl Memory {
             }
         }
         Ok(())
+    }
+}
+
+/// The work that touches a [`Memory`].
+impl Stream {
+    pub fn zero(&self, memory: &Memory) -> Result<()> {
+        self.queue(&[(memory, Access::Write)], |runtime| {
+            (0..memory.bytes()).step_by(LONGEST_FILL).try_for_each(|offset| {
+                let start = memory.as_ptr().wrapping_add(offset);
+                let bytes = LONGEST_FILL.min(memory.bytes() - offset);
+                // SAFETY: this is a part of the allocation, which is not freed while work is queued.
+                unsafe { call!(runtime, fill(start, 0, bytes, self.handle())) }
+            })
+        })
+    }
+
+    pub fn upload(&self, source: &[u8], memory: &Memory) -> Result<()> {
+        let (function, bytes) = (self.context().runtime.api.upload, source.len());
+        // SAFETY: the source has these bytes.
+        unsafe {
+            self.copy(function, (memory, Access::Write), memory.as_ptr(), source.as_ptr(), bytes)
+        }
+    }
+
+    pub fn download(&self, memory: &Memory, target: &mut [u8]) -> Result<()> {
+        let (function, bytes) = (self.context().runtime.api.download, target.len());
+        // SAFETY: the target has these bytes.
+        unsafe {
+            self.copy(function, (memory, Access::Read), target.as_mut_ptr(), memory.as_ptr(), bytes)
+        }
+    }
+
+    /// Runs `work`, which queues accesses to `uses`, after ordering this stream behind the
+    /// streams that conflict with them.
+    pub(super) fn queue(
+        &self,
+        uses: &[Use],
+        work: impl FnOnce(&Runtime) -> Result<()>,
+    ) -> Result<()> {
+        self.enqueue(!uses.is_empty(), |runtime| {
+            uses.iter().try_for_each(|&(memory, access)| memory.acquire(self, access))?;
+            work(runtime)
+        })
+    }
+
+    /// Copies as many of `bytes` as the memory holds, and waits.
+    ///
+    /// # Safety
+    ///
+    /// The end that `function` takes for the device's must be the memory's start, and the other
+    /// must be valid for `bytes`.
+    unsafe fn copy(
+        &self,
+        function: CopyFunction,
+        used @ (memory, _): Use,
+        to: *mut u8,
+        from: *const u8,
+        bytes: usize,
+    ) -> Result<()> {
+        let bytes = bytes.min(memory.bytes());
+        if bytes == 0 {
+            return Ok(());
+        }
+        // Apart from the copy, which may block, and would then hold up every other thread.
+        self.queue(&[used], |_| Ok(()))?;
+        // SAFETY: the caller vouches for the pointers, and the copy is over before this returns.
+        self.context().enter(|runtime| unsafe {
+            call!(runtime, function, to, from, bytes, self.handle())?;
+            self.synchronize()
+        })
     }
 }
 

@@ -3,9 +3,8 @@
 use std::ffi::CString;
 use std::sync::OnceLock;
 
-use super::Context;
 use super::catalog::{self, CodeObject, KernelInfo};
-use super::runtime::{Entry, Object, api};
+use super::runtime::{Entry, Object, Runtime, api};
 use super::table::{self, Family, Unit};
 use crate::{DeviceInfo, Error, Result};
 
@@ -38,29 +37,35 @@ impl BuiltUnit {
     }
 
     /// In the order of the unit's symbols. The first call loads them.
-    pub fn kernels(&self, context: &Context) -> Result<&[Kernel]> {
+    pub fn kernels(
+        &self,
+        runtime: &'static Runtime,
+        index: u32,
+        gpu: &DeviceInfo,
+    ) -> Result<&[Kernel]> {
         if let Some((_, kernels)) = self.loaded.get() {
             return Ok(kernels);
         }
         // SAFETY: the code is the build's. Kernels are queued only through a context that has
         // opened, and so lives for ever.
-        let module = unsafe { Object::module(context.runtime, context.index, self.object.bytes) };
-        let module = module.map_err(|error| self.explain(error, context))?;
+        let module = unsafe { Object::module(runtime, index, self.object.bytes) };
+        let module = module.map_err(|error| self.explain(error, runtime, gpu))?;
         let kernel = |info: &'static KernelInfo| {
             let name = CString::new(info.symbol).expect("the table's symbols have no NUL");
             // SAFETY: the module is loaded, and its device is current.
-            let entry = unsafe { context.runtime.entry(module.handle(), &name, info.lds_bytes)? };
+            let entry = unsafe { runtime.entry(module.handle(), &name, info.lds_bytes)? };
             Ok(Kernel { entry, info })
         };
-        let kernels = context.enter(|_| self.object.kernels.iter().map(kernel).collect())?;
+        let kernels =
+            runtime.on_device(index, || self.object.kernels.iter().map(kernel).collect())?;
         // If another thread was faster, its module serves and this one is unloaded.
         Ok(&self.loaded.get_or_init(|| (module, kernels)).1)
     }
 
     /// Adds what the runtime leaves unsaid about a failure to load.
-    fn explain(&self, mut error: Error, context: &Context) -> Error {
-        let (gpu, target) = (&context.info, self.object.arch);
-        let is_too_old = || context.runtime.version().is_some_and(|x| x < FIRST_WITH_GENERIC);
+    fn explain(&self, mut error: Error, runtime: &Runtime, gpu: &DeviceInfo) -> Error {
+        let target = self.object.arch;
+        let is_too_old = || runtime.version().is_some_and(|x| x < FIRST_WITH_GENERIC);
         match (&mut error, Family::of(target)) {
             (Error::Runtime { .. }, Some(family)) if table::is_generic(target) && is_too_old() => {
                 let reason = format!("{error}; {target} code needs ROCm 6.4 or later");

@@ -9,17 +9,11 @@ use std::time::Duration;
 
 use bytemuck::Pod;
 
+use super::Context;
 use super::modules::Kernel;
 use super::runtime::api::{self, Handle};
 use super::runtime::{Kind, Object, Runtime, call};
-use super::{Access, Context, Memory, Use};
 use crate::{Error, Result};
-
-/// HIP 5.7 and 6.0 fill with a 32-bit grid, which falls short of 32 GiB.
-const LONGEST_FILL: usize = 1 << 30;
-
-type CopyFunction =
-    api::Function<unsafe extern "C" fn(*mut u8, *const u8, usize, Handle) -> api::Status>;
 
 /// A shared stream, owned or borrowed from a framework.
 #[derive(Clone)]
@@ -30,7 +24,7 @@ struct Inner {
     handle: Handle,
     /// `None` if it is borrowed.
     owned: Option<Object>,
-    /// How many calls have queued work on a [`Memory`], and how many are known to have run.
+    /// How many calls have queued work on a [`Memory`](super::Memory), and how many are known to have run.
     queued: AtomicU64,
     finished: AtomicU64,
 }
@@ -97,7 +91,7 @@ impl Stream {
         self.0.owned.is_none()
     }
 
-    /// The place of the call that is in [`queue`](Self::queue).
+    /// The place of the call that is in [`enqueue`](Self::enqueue).
     pub(super) fn ticket(&self) -> Ticket {
         Ticket { stream: self.clone(), number: self.0.queued.load(SeqCst) }
     }
@@ -128,47 +122,18 @@ impl Stream {
         Ok(Duration::try_from_secs_f32(milliseconds / 1e3).unwrap_or_default())
     }
 
-    pub fn zero(&self, memory: &Memory) -> Result<()> {
-        self.queue(&[(memory, Access::Write)], |runtime| {
-            (0..memory.bytes()).step_by(LONGEST_FILL).try_for_each(|offset| {
-                let start = memory.as_ptr().wrapping_add(offset);
-                let bytes = LONGEST_FILL.min(memory.bytes() - offset);
-                // SAFETY: this is a part of the allocation, which is not freed while work is queued.
-                unsafe { call!(runtime, fill(start, 0, bytes, self.handle())) }
-            })
-        })
-    }
-
-    pub fn upload(&self, source: &[u8], memory: &Memory) -> Result<()> {
-        let (function, bytes) = (self.context().runtime.api.upload, source.len());
-        // SAFETY: the source has these bytes.
-        unsafe {
-            self.copy(function, (memory, Access::Write), memory.as_ptr(), source.as_ptr(), bytes)
-        }
-    }
-
-    pub fn download(&self, memory: &Memory, target: &mut [u8]) -> Result<()> {
-        let (function, bytes) = (self.context().runtime.api.download, target.len());
-        // SAFETY: the target has these bytes.
-        unsafe {
-            self.copy(function, (memory, Access::Read), target.as_mut_ptr(), memory.as_ptr(), bytes)
-        }
-    }
-
-    /// Runs `work`, which queues accesses to `uses`, after ordering this stream behind the
-    /// streams that conflict with them.
-    pub(super) fn queue(
+    /// Runs `work`, which queues on this stream. If it `takes_tickets`, it gets a new place.
+    pub(super) fn enqueue(
         &self,
-        uses: &[Use],
+        takes_tickets: bool,
         work: impl FnOnce(&Runtime) -> Result<()>,
     ) -> Result<()> {
         self.context().enter(|runtime| {
-            let _queueing = (!uses.is_empty()).then(|| {
+            let _queueing = takes_tickets.then(|| {
                 let queueing = self.lock_queueing();
                 self.0.queued.fetch_add(1, SeqCst);
                 queueing
             });
-            uses.iter().try_for_each(|&(memory, access)| memory.acquire(self, access))?;
             work(runtime)
         })
     }
@@ -213,33 +178,6 @@ impl Stream {
         let (runtime, argument) = (self.context().runtime, bytemuck::bytes_of_mut(&mut params));
         // SAFETY: `queue` has made the device current, and the caller vouches for the rest.
         unsafe { runtime.launch(self.handle(), kernel.entry, grid, kernel.info.threads, argument) }
-    }
-
-    /// Copies as many of `bytes` as the memory holds, and waits.
-    ///
-    /// # Safety
-    ///
-    /// The end that `function` takes for the device's must be the memory's start, and the other
-    /// must be valid for `bytes`.
-    unsafe fn copy(
-        &self,
-        function: CopyFunction,
-        used @ (memory, _): Use,
-        to: *mut u8,
-        from: *const u8,
-        bytes: usize,
-    ) -> Result<()> {
-        let bytes = bytes.min(memory.bytes());
-        if bytes == 0 {
-            return Ok(());
-        }
-        // Apart from the copy, which may block, and would then hold up every other thread.
-        self.queue(&[used], |_| Ok(()))?;
-        // SAFETY: the caller vouches for the pointers, and the copy is over before this returns.
-        self.context().enter(|runtime| unsafe {
-            call!(runtime, function, to, from, bytes, self.handle())?;
-            self.synchronize()
-        })
     }
 }
 

@@ -19,22 +19,22 @@ pub(crate) const MAX_PARTS: usize = 32;
 /// and the results overlap nothing.
 pub(crate) struct Merger<'a> {
     /// From 1 to [`MAX_PARTS`].
-    pub parts: &'a [Part],
+    pub parts: &'a [Part<'a>],
     pub logit_scale: f32,
-    pub out: Strided,
-    pub lse: Option<Strided>,
-    pub state: Option<Strided>,
+    pub out: Strided<'a>,
+    pub lse: Option<Strided<'a>>,
+    pub state: Option<Strided<'a>>,
 }
 
 #[derive(Clone, Copy)]
-pub(crate) struct Part {
+pub(crate) struct Part<'a> {
     /// Shaped like the result, in any of the three float dtypes.
-    pub out: Strided,
-    pub state: Strided,
+    pub out: Strided<'a>,
+    pub state: Strided<'a>,
     /// Whether `state` is one log-sum-exp. It counts as the maximum, with a sum of 1, or of 0 if it
     /// is infinite.
     pub is_lse: bool,
-    /// Brings the maximum to the merger's score unit.
+    /// Brings the maximum to the merger's logit scale.
     pub score_factor: f32,
 }
 

@@ -1,21 +1,24 @@
 //! The checked description of one call, which is all that a backend sees.
 //!
 //! Whoever holds a [`Problem`] may rely on this: every [`Strided`] in it has the shape and dtype
-//! its field implies and lives on the backend's device, and results overlap nothing.
+//! that its field implies and lives on the backend's device, and results overlap nothing. Its
+//! lifetime is that of the borrow of those tensors.
 
 mod cache;
 pub(crate) mod merge;
+pub(crate) mod philox;
+mod sequences;
+mod strided;
 
-pub(crate) use cache::{Append, Cache, Lengths, MAX_SPLITS, Rotary, GRANULE};
+pub(crate) use cache::{Append, Cache, GRANULE, Lengths, MAX_SPLITS, Rotary};
+pub use sequences::MAX_SEQUENCE;
+pub(crate) use sequences::{Band, Sequences, Side};
+pub(crate) use strided::{Access, Strided, Workspace};
 
 use crate::{DType, Workload};
 
-/// The largest head dim.
-pub(crate) const MAX_HEAD_DIM: usize = 256;
-/// The longest sequence, and axis of any kind. Kernels add two positions in 32 bits.
-pub(crate) const MAX_SEQUENCE: usize = 1 << 29;
 /// The largest product of a tensor's first three axes.
-pub(crate) const MAX_ROWS: usize = 1 << 36;
+pub const MAX_ROWS: usize = 1 << 36;
 
 /// The fp32 values that the forward pass saves per query row.
 ///
@@ -30,36 +33,19 @@ pub(crate) mod state {
 }
 
 /// The fp32 values that the dQ phase hands to the dK/dV phase per query row; zeros for an unused
-/// row. The gradient of a logit is `P·(dP - estimate - residual)`, where a sink has a dP of 0.
+/// row. The gradient of a logit is `P·(dP - delta - correction)`, where a sink has a dP of 0.
 pub(crate) mod row_terms {
-    /// `dout · out - dlse`. The first term is delta, but for the rounding of `out`.
+    /// Delta from the saved output: `dout · out - dlse`.
     pub const DELTA: usize = 0;
-    /// The sum of `P·(dP - dout · out)` over the call's keys and its sink.
+    /// What makes that exact: the sum of `P·(dP - dout · out)` over the call's keys and its sink.
     pub const DELTA_CORRECTION: usize = 1;
     /// The multiple of the mean key that `dq` holds too much of, if the keys are only a part: the
-    /// residual, and whatever the backend has left in `dq` of the rounding of dS.
+    /// correction of delta, and whatever the backend has left in `dq` of the rounding of dS.
     pub const DQ_CORRECTION: usize = 2;
     /// The largest magnitude in the row of `dout`.
     pub const DOUT_BOUND: usize = 3;
     pub const LEN: usize = 4;
 }
-
-/// A tensor as a backend addresses it. Per-row tensors have their few values along `dim`, and
-/// per-score tensors have the keys there.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Strided {
-    pub data: *mut u8,
-    pub dtype: DType,
-    /// `(batch, seq, heads, dim)`.
-    pub shape: [usize; 4],
-    /// In elements, in the same order; 0 along an axis of one element.
-    pub strides: [isize; 4],
-}
-
-// SAFETY: this is only an address; every access through it is `unsafe` and argued there.
-unsafe impl Send for Strided {}
-// SAFETY: as above.
-unsafe impl Sync for Strided {}
 
 /// The softmax scale as `sign · magnitude`.
 ///
@@ -92,7 +78,7 @@ pub(crate) fn logit_scale_log2(logit_scale: f32) -> f32 {
 
 /// One call. `batch`, `queries` and `keys` may be 0.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Problem {
+pub(crate) struct Problem<'a> {
     /// Of `q`, `k`, `v` and `dout`. Results, and a saved `out`, have this dtype or fp32. In fp8
     /// the task is the forward pass, with no [`Logits`] and no dropout, and bf16 takes its place.
     pub dtype: DType,
@@ -107,22 +93,22 @@ pub(crate) struct Problem {
     pub head_dim: usize,
     /// Of `v` and `out`.
     pub value_dim: usize,
-    pub sequences: Sequences,
+    pub sequences: Sequences<'a>,
     pub band: Band,
     pub scale: Scale,
-    pub logits: Logits,
+    pub logits: Logits<'a>,
     /// fp32 logits, `(1, 1, heads, 1)`. -inf is no sink.
-    pub sinks: Option<Strided>,
-    pub dropout: Option<Dropout>,
-    pub q: Strided,
-    pub k: Strided,
-    pub v: Strided,
-    pub descales: Descales,
-    pub cache: Option<Cache>,
-    pub task: Task,
+    pub sinks: Option<Strided<'a>>,
+    pub dropout: Option<Dropout<'a>>,
+    pub q: Strided<'a>,
+    pub k: Strided<'a>,
+    pub v: Strided<'a>,
+    pub descales: Descales<'a>,
+    pub cache: Option<Cache<'a>>,
+    pub task: Task<'a>,
 }
 
-impl Problem {
+impl Problem<'_> {
     /// The query heads that read one key head.
     pub fn group(&self) -> usize {
         self.heads / self.kv_heads
@@ -142,152 +128,103 @@ impl Problem {
 /// What a stored 1 stands for in the fp8 tensors: fp32, `(sequences or 1, 1, kv_heads or 1, 1)`.
 /// Those on the CPU are positive and finite.
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Descales {
-    pub q: Option<Strided>,
-    pub k: Option<Strided>,
-    pub v: Option<Strided>,
-}
-
-/// Which rows of the tensors belong to which sequence. Every position, in masks, biases and
-/// dropout, counts from the start of its sequence.
-///
-/// Rows that no sequence uses are never read, and their results are those of an empty row without
-/// a sink. Indices on the CPU have been checked; those on a GPU may hold anything.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Sequences {
-    pub count: usize,
-    pub queries: Side,
-    pub keys: Side,
-}
-
-/// The queries or the keys of [`Sequences`]. Either both sides are packed, or neither.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Side {
-    /// i32, `(count + 1, 1, 1, 1)`: where each packed sequence starts, and where the last ends.
-    pub starts: Option<Strided>,
-    /// i32, `(count, 1, 1, 1)`: how many rows each sequence uses, from its start.
-    pub used: Option<Strided>,
-    /// No sequence may use more rows than this, or it would leave the bias or the mask.
-    pub longest: usize,
-}
-
-/// Query `i` sees key `j` if `-left <= j - (i + diagonal) <= right`.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Band {
-    /// Each is at most [`UNLIMITED`](Self::UNLIMITED).
-    pub left: usize,
-    pub right: usize,
-    /// The diagonal is then the sequence's used keys less its used queries, and otherwise 0.
-    pub bottom_right: bool,
-}
-
-impl Band {
-    /// No key is further from a query's place on the diagonal.
-    pub const UNLIMITED: usize = MAX_SEQUENCE;
+pub(crate) struct Descales<'a> {
+    pub q: Option<Strided<'a>>,
+    pub k: Option<Strided<'a>>,
+    pub v: Option<Strided<'a>>,
 }
 
 /// What happens to `x = scale · q·k` before softmax, in this order.
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Logits {
+pub(crate) struct Logits<'a> {
     /// Positive. `x` becomes `softcap · tanh(x / softcap)`.
     pub softcap: Option<f32>,
     /// fp32, `(sequences or 1, 1, heads, 1)`. Adds `-slope · |i + diagonal - j|`.
-    pub alibi_slopes: Option<Strided>,
+    pub alibi_slopes: Option<Strided<'a>>,
     /// In the dtype or fp32, `(sequences, queries, heads, keys)` with any of them 1 instead.
-    pub bias: Option<Strided>,
+    pub bias: Option<Strided<'a>>,
     /// Bytes, shaped like a bias. A zero makes the logit -inf.
-    pub mask: Option<Strided>,
+    pub mask: Option<Strided<'a>>,
 }
 
-impl Logits {
+impl Logits<'_> {
     /// Whether the scores are the logits themselves, and not `sign(scale) · q·k`.
     pub fn are_scores(&self) -> bool {
         self.softcap.is_some() || self.alibi_slopes.is_some() || self.bias.is_some()
     }
 }
 
-/// A probability above 0. [`philox`](crate::philox) says which weights are dropped.
+/// A probability above 0. [`philox`] says which weights are dropped.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Dropout {
+pub(crate) struct Dropout<'a> {
     /// A weight is kept if its 16 random bits are at least this. Up to 65,536.
     pub threshold: u32,
     /// `1 - p`. Kept weights are divided by it.
     pub keep_probability: f32,
-    pub seed: Seed,
+    pub seed: Seed<'a>,
 }
 
-impl Dropout {
+impl Dropout<'_> {
     /// The factor of a kept weight; 0 if none is kept.
-    pub fn gain(self) -> f32 {
+    pub fn scale(self) -> f32 {
         if self.keep_probability == 0.0 { 0.0 } else { self.keep_probability.recip() }
     }
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(crate) enum Seed {
+pub(crate) enum Seed<'a> {
     Value(u64),
     /// One u64, read when the call runs.
-    Tensor(Strided),
+    Tensor(Strided<'a>),
 }
 
 /// What to compute, and where to put it.
 #[derive(Clone, Copy, Debug)]
-pub(crate) enum Task {
+pub(crate) enum Task<'a> {
     Forward {
-        out: Strided,
-        lse: Option<Strided>,
-        state: Option<Strided>,
+        out: Strided<'a>,
+        lse: Option<Strided<'a>>,
+        state: Option<Strided<'a>>,
     },
     Backward {
-        saved: Saved,
-        dq: Strided,
-        keys: KeyGradients,
+        saved: Saved<'a>,
+        dq: Strided<'a>,
+        keys: KeyGradients<'a>,
     },
     /// With `mean_key` the keys are a part of each row's: it gets `scale · (P·J)·K`, where J
     /// is the slope of the softcap. `dq` is left without the correction
-    /// `- rounded_residual · mean_key`, which needs all the parts.
+    /// `- row_terms[DQ_CORRECTION] · mean_key`, which needs all the parts.
     QueryPhase {
-        saved: Saved,
-        dq: Strided,
-        row_terms: Strided,
-        mean_key: Option<Strided>,
+        saved: Saved<'a>,
+        dq: Strided<'a>,
+        row_terms: Strided<'a>,
+        mean_key: Option<Strided<'a>>,
     },
     KeyValuePhase {
-        state: Strided,
-        dout: Strided,
-        row_terms: Strided,
-        keys: KeyGradients,
+        state: Strided<'a>,
+        dout: Strided<'a>,
+        row_terms: Strided<'a>,
+        keys: KeyGradients<'a>,
     },
 }
 
 /// What the backward pass reads besides `q`, `k` and `v`.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Saved {
-    pub out: Strided,
-    pub state: Strided,
-    pub dout: Strided,
+pub(crate) struct Saved<'a> {
+    pub out: Strided<'a>,
+    pub state: Strided<'a>,
+    pub dout: Strided<'a>,
     /// fp32, one per row: the gradient of the log-sum-exp.
-    pub dlse: Option<Strided>,
+    pub dlse: Option<Strided<'a>>,
 }
 
 /// The results that need each row's whole delta.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct KeyGradients {
-    pub dk: Strided,
-    pub dv: Strided,
+pub(crate) struct KeyGradients<'a> {
+    pub dk: Strided<'a>,
+    pub dv: Strided<'a>,
     /// Shaped like the bias: summed along its axes of 1, and zero where no query sees a key.
-    pub dbias: Option<Strided>,
+    pub dbias: Option<Strided<'a>>,
     /// Shaped like the sinks.
-    pub dsinks: Option<Strided>,
-}
-
-/// Scratch memory for one call, with any alignment and any contents.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Workspace {
-    pub data: *mut u8,
-    pub bytes: usize,
-}
-
-impl Workspace {
-    pub const EMPTY: Self = Self { data: std::ptr::dangling_mut(), bytes: 0 };
+    pub dsinks: Option<Strided<'a>>,
 }

@@ -49,6 +49,7 @@ impl Head {
     }
 
     /// Its matrix in a tensor that is shaped like a bias, with the axes of 1 left as they are.
+    #[cfg(any(feature = "cli", test))]
     pub fn scores_in(&self, shape: &[usize]) -> Matrix {
         let [sequence, head, ..] = self.place_in(shape, (0, 0));
         s![sequence, head, ..self.queries.len().min(shape[2]), ..self.keys.len().min(shape[3])]

@@ -7,7 +7,9 @@ mod sequences;
 use ndarray::{Array1, Array3, Array4, ArrayView4, Axis};
 
 use crate::{Error, Result};
-pub(crate) use head::{Head, Matrix, Softmax};
+#[cfg(any(feature = "cli", test))]
+pub(crate) use head::Matrix;
+pub(crate) use head::{Head, Softmax};
 use options::Options;
 use sequences::Sequences;
 

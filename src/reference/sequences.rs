@@ -3,7 +3,8 @@
 use std::ops::Range;
 
 use super::{Reference, expect_shape};
-use crate::{Error, Result, host_memory};
+use crate::device::host_memory;
+use crate::{Error, Result};
 
 /// The rows that each sequence uses.
 #[derive(Clone, Debug)]

@@ -46,7 +46,16 @@ fn results(file: &SafeTensors, dtype: Dtype) -> Results {
     let [out, dq, dk, dv] = ["out", "dq", "dk", "dv"].map(|name| decode(file, name, dtype));
     let dbias = file.tensor("dbias").is_ok().then(|| decode(file, "dbias", dtype));
     let dsinks = file.tensor("dsinks").is_ok().then(|| decode(file, "dsinks", Dtype::F32));
-    Results { out, lse: decode(file, "lse", Dtype::F32), dq, dk, dv, dbias, dsinks, strays: 0 }
+    Results {
+        out,
+        lse: decode(file, "lse", Dtype::F32),
+        dq,
+        dk,
+        dv,
+        dbias,
+        dsinks,
+        ..Results::default()
+    }
 }
 
 fn decode<D: Dimension>(file: &SafeTensors, name: &str, dtype: Dtype) -> Array<f64, D> {

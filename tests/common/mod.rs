@@ -9,7 +9,7 @@ pub mod simulator;
 pub mod ulimit;
 
 use std::io::{self, Write};
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 use std::{env, thread};
 
 use flash_attn_hip::{Device, DeviceId, Error, Stream};
@@ -41,6 +41,11 @@ pub fn is_sampled(device: &Device) -> bool {
     is_simulated(device)
         && !is_full_run()
         && archs.split(',').any(|arch| arch == device.info().arch)
+}
+
+/// The head dims that each of the kernel table's `buckets` runs.
+pub fn head_dims_of(buckets: &[usize]) -> impl Iterator<Item = RangeInclusive<usize>> {
+    [0].iter().chain(buckets).zip(buckets).map(|(below, &bucket)| below + 1..=bucket)
 }
 
 /// Whether tests run this bucket of head dims. The simulator builds each kernel at its first launch,

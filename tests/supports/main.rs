@@ -4,16 +4,13 @@
 #[path = "../common/mod.rs"]
 mod common;
 mod matrix;
-#[path = "../../src/gpu/table/mod.rs"]
-#[allow(dead_code, reason = "the tests need only a part of the table")]
-mod table;
 mod walk;
 
 use std::collections::BTreeSet;
 use std::fs;
 
+use flash_attn_hip::table::{FAMILIES, Family, HEAD_DIM_BUCKETS};
 use flash_attn_hip::{DType, Device, DeviceId, Error, Workload, code_objects};
-use table::{FAMILIES, Family, HEAD_DIM_BUCKETS};
 
 #[test]
 fn on_the_cpu_and_real_gpus() {
@@ -38,7 +35,9 @@ fn on_simulated_gpus_through_every_embedded_kernel() {
             let (arch, log) = (gpu.info().arch, fs::read_to_string(launch_log).unwrap());
             let launched = log.lines().filter_map(|line| line.strip_suffix(&format!(" on {arch}")));
             let mut embedded = embedded_symbols(&arch);
-            for bucket in HEAD_DIM_BUCKETS.into_iter().filter(|&x| !common::runs_bucket(&gpu, x)) {
+            for bucket in
+                HEAD_DIM_BUCKETS.iter().copied().filter(|&x| !common::runs_bucket(&gpu, x))
+            {
                 embedded.retain(|symbol| !symbol.contains(&format!("_d{bucket}")));
             }
             let missed = &embedded - &launched.collect();

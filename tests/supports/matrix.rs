@@ -7,7 +7,7 @@ use flash_attn_hip::conformance::{FLOAT_DTYPES, FP8_DTYPES};
 use flash_attn_hip::{DType, Device, DeviceId, Workload, code_objects};
 
 use crate::common::{self, rerun};
-use crate::table::{FAMILIES, Family, PTX_TARGET, Unit};
+use flash_attn_hip::table::{FAMILIES, Family, PTX_TARGET, Unit};
 
 const PAGE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/docs/support.md");
 const UPDATE: &str = "FLASH_ATTN_HIP_UPDATE_DOCS";

@@ -1,27 +1,41 @@
 //! Asks a device about both edges of every entry of the kernel table, and then makes the call.
 
+use std::ops::RangeInclusive;
+
 use flash_attn_hip::conformance::{
     Cache, Call, FLOAT_DTYPES, FP8_DTYPES, Inputs, Kind, Limits, Options, Random, Shape,
 };
 use flash_attn_hip::ndarray::{Array4, ArrayD};
+use flash_attn_hip::table::{HEAD_DIM_BUCKETS, INFERENCE_BUCKETS, MAX_HEAD_DIM};
 use flash_attn_hip::{
     Attention, Backward, CacheLayout, DType, Device, Dropout, Error, Forward, Partial, Saved,
     Stream, Tensor, Workload, merge,
 };
 
 use crate::common;
-use crate::table::HEAD_DIM_BUCKETS;
 
 const OTHER_DTYPES: [DType; 3] = [DType::U8, DType::I32, DType::U64];
-const OTHER_DIMS: [[usize; 2]; 6] = [[0, 0], [0, 64], [64, 0], [257, 257], [257, 64], [64, 257]];
+const TOO_WIDE: usize = MAX_HEAD_DIM + 1;
+const OTHER_DIMS: [[usize; 2]; 6] =
+    [[0, 0], [0, 64], [64, 0], [TOO_WIDE, TOO_WIDE], [TOO_WIDE, 64], [64, TOO_WIDE]];
 
 /// The head dims of `k` and `v` that fill each bucket, or that only just need it, with the bucket.
 fn valid_dims() -> Vec<([usize; 2], usize)> {
-    let below = [0].into_iter().chain(HEAD_DIM_BUCKETS);
-    let edges = |(below, bucket): (usize, usize)| {
-        [[bucket, bucket], [below + 1, 2], [3, below + 1]].map(|dims| (dims, bucket))
+    let edges = |dims: RangeInclusive<usize>| {
+        let (first, bucket) = dims.into_inner();
+        [[bucket, bucket], [first, 2], [3, first]].map(|dims| (dims, bucket))
     };
-    below.zip(HEAD_DIM_BUCKETS).flat_map(edges).collect()
+    common::head_dims_of(HEAD_DIM_BUCKETS).flat_map(edges).collect()
+}
+
+/// The same for the decode and fp8 kernels, and head dims that are in no bucket, with a 0.
+fn inference_dims() -> impl Iterator<Item = ([usize; 2], usize)> {
+    let edges = |dims: RangeInclusive<usize>| {
+        let (first, bucket) = dims.into_inner();
+        [[bucket, 1], [3, first], [first, bucket]].map(|dims| (dims, bucket))
+    };
+    let others = [([MAX_HEAD_DIM; 2], MAX_HEAD_DIM), ([TOO_WIDE, 8], 0)];
+    common::head_dims_of(INFERENCE_BUCKETS).flat_map(edges).chain(others)
 }
 
 /// How many of the walk's workloads a device with all the kernels accepts.
@@ -68,9 +82,7 @@ fn walk_inference(stream: &Stream) {
         let is_valid = cache.map_or(own_fp8 == Some(dtype), |x| {
             FLOAT_DTYPES.contains(&dtype) && (x == dtype || x.is_fp8())
         });
-        for ([head_dim, value_dim], bucket) in
-            [([64, 1], 64), ([65, 128], 128), ([3, 129], 256), ([256, 256], 256), ([257, 8], 0)]
-        {
+        for ([head_dim, value_dim], bucket) in inference_dims() {
             let workload = Workload::new(dtype, head_dim).value_dim(value_dim);
             let answer = device.supports(cache.map_or(workload, |cache| workload.cached(cache)));
             let label = format!("{dtype}, {cache:?}, {head_dim} on {}", common::label(device));

@@ -10,6 +10,7 @@ mod trial;
 use std::ops::{Range, RangeInclusive};
 
 use flash_attn_hip::conformance::{FLOAT_DTYPES, Random, Shape};
+use flash_attn_hip::table::{HEAD_DIM_BUCKETS, MAX_HEAD_DIM};
 use flash_attn_hip::{DType, Device, Stream};
 use options::Kernels;
 use trial::Trial;
@@ -91,34 +92,15 @@ fn sweep_drawn(
     });
 }
 
-macro_rules! buckets {
-    ($($module:ident: $sweep:ident($dtype:expr)),* $(,)?) => {$(
-        mod $module {
-            use super::*;
-
-            #[test]
-            fn head_dims_to_32() {
-                $sweep($dtype, 1..=32);
-            }
-
-            #[test]
-            fn head_dims_to_64() {
-                $sweep($dtype, 33..=64);
-            }
-
-            #[test]
-            fn head_dims_to_128() {
-                $sweep($dtype, 65..=128);
-            }
-
-            #[test]
-            fn head_dims_to_256() {
-                $sweep($dtype, 129..=256);
-            }
+macro_rules! in_every_bucket {
+    ($($test:ident: $sweep:ident($dtype:expr)),* $(,)?) => {$(
+        #[test]
+        fn $test() {
+            common::head_dims_of(HEAD_DIM_BUCKETS).for_each(|dims| $sweep($dtype, dims));
         }
     )*};
 }
-buckets!(
+in_every_bucket!(
     fp16: sweep_shapes(DType::F16),
     bf16: sweep_shapes(DType::BF16),
     fp32: sweep_shapes(DType::F32),
@@ -132,11 +114,12 @@ buckets!(
 
 #[test]
 fn every_head_dim() {
-    const AT_EDGES: [usize; 10] = [1, 7, 8, 9, 33, 40, 65, 111, 129, 255];
+    let firsts = common::head_dims_of(HEAD_DIM_BUCKETS).map(|dims| *dims.start());
+    let at_edges: Vec<_> = firsts.chain([7, 8, 9, 40, 111, MAX_HEAD_DIM - 1]).collect();
     for dtype in FLOAT_DTYPES {
         sweep_once(dtype, |device, _| {
             let all = !common::is_simulated(device) || common::is_full_run();
-            let head_dims = (1..=256).filter(|dim| all || AT_EDGES.contains(dim));
+            let head_dims = (1..=MAX_HEAD_DIM).filter(|dim| all || at_edges.contains(dim));
             head_dims.map(|dim| Trial::plain(Shape::new(19, 21, dim))).collect()
         });
     }

@@ -57,8 +57,16 @@ def ring_attention(
             `(batch, heads, queries / ranks)`.
     """
     ranks = Group(group, q)
-    options = dropout_p, softmax_scale, softcap, causal, window_size
-    call = agree_on_call(ranks, "ring_attention", (q, k, v, sinks, None), options)
+    call = agree_on_call(
+        ranks,
+        "ring_attention",
+        {"q": q, "k": k, "v": v, "sinks": sinks, "alibi_slopes": None},
+        causal=causal,
+        softmax_scale=softmax_scale,
+        window_size=window_size,
+        softcap=softcap,
+        dropout_p=dropout_p,
+    )
     out, lse = Ring.apply(ranks, *call)
     return (out, lse) if return_lse else out
 
@@ -85,8 +93,16 @@ def ulysses_attention(
     `alibi_slopes` are those of all heads, and the same on every rank.
     """
     ranks = Group(group, q)
-    options = dropout_p, softmax_scale, softcap, causal, window_size
-    call = agree_on_call(ranks, "ulysses_attention", (q, k, v, sinks, alibi_slopes), options)
+    call = agree_on_call(
+        ranks,
+        "ulysses_attention",
+        {"q": q, "k": k, "v": v, "sinks": sinks, "alibi_slopes": alibi_slopes},
+        causal=causal,
+        softmax_scale=softmax_scale,
+        window_size=window_size,
+        softcap=softcap,
+        dropout_p=dropout_p,
+    )
     check_heads(ranks, call)
     out, lse = Ulysses.apply(ranks, *call)
     return (out, lse) if return_lse else out

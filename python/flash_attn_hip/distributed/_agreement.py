@@ -9,17 +9,22 @@ from typing import Any
 
 from torch import Tensor
 
-from .. import _tensors
-from .._arguments import require, settings
-from .._call import ARRAYS, NATIVE, Call, invalid
+from .._arguments import invalid, require
+from .._call import ARRAYS, Call, make_call
 from .._shapes import result_shapes
+from .._torch import backend
 from ._group import Group
 
 _TEXT_BYTES = 4096
 # A character takes up to 12 bytes in JSON.
 _LONGEST_ERROR = 330
 _ERRORS = TypeError, ValueError, RuntimeError
-_OPTIONS = "dropout_p", "softmax_scale", "softcap", "causal", "window_size[0]", "window_size[1]"
+# The settings of a `Call` that users know by another name.
+_PUBLIC_NAMES = {
+    "scale": "softmax_scale",
+    "window_left": "window_size[0]",
+    "window_right": "window_size[1]",
+}
 
 
 @contextmanager
@@ -76,17 +81,11 @@ def describe(tensor: Tensor | None) -> str:
     )
 
 
-def agree_on_call(
-    group: Group,
-    function: str,
-    arrays: tuple[Any, Any, Any, Any, Any],
-    options: tuple[float, float | None, float, bool, tuple[int, int]],
-) -> Call:
-    """Check `q`, `k`, `v`, the sinks and the slopes on all ranks, and apply autocast."""
+def agree_on_call(group: Group, function: str, arrays: dict[str, Any], **settings: Any) -> Call:
+    """Check the arguments of `make_call` on all ranks, and apply autocast."""
     with agreement(group, function) as described:
-        names = "q", "k", "v", "sinks", "alibi_slopes"
-        require(names, arrays[:3])
-        given = [(name, x) for name, x in zip(names, arrays, strict=True) if x is not None]
+        require("qkv", [arrays[name] for name in "qkv"])
+        given = [(name, x) for name, x in arrays.items() if x is not None]
         present: dict[str, Any] = {name: with_own_memory(name, x) for name, x in given}
         for name, tensor in present.items():
             group.check_carries(name, tensor)
@@ -95,14 +94,14 @@ def agree_on_call(
                 raise TypeError(invalid(name, f"it is {tensor.dtype}", fix))
         q, k, v = (present[name] for name in "qkv")
         result_shapes("qkv", (q.shape, k.shape, v.shape), is_packed=False)
-        blank = Call._make([None] * ARRAYS + [*settings(*options, "bottom_right")])
-        call = _tensors.prepare(blank._replace(**present))
+        call = backend.prepare(make_call(**present, **settings))
         # Without queries a call does no work, but makes every check and follows autocast.
-        trial = _tensors.output(call._replace(q=q[:, :0]))
+        trial = backend.output(call._replace(q=q[:, :0]))
         call = call._replace(q=q.to(trial.dtype), k=k.to(trial.dtype), v=v.to(trial.dtype))
 
-        described |= {name: describe(getattr(call, name)) for name in names}
-        described |= zip(_OPTIONS, map(str, call[ARRAYS:NATIVE]), strict=False)
+        described |= {name: describe(getattr(call, name)) for name in arrays}
+        for name in Call._fields[ARRAYS:]:
+            described[_PUBLIC_NAMES.get(name, name)] = str(getattr(call, name))
         # A rank that left out the backward pass would leave the others waiting in theirs.
         described["requires_grad"] = str(trial.requires_grad)
     return call

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .._call import invalid
+from .._arguments import invalid
 
 
 class Group:

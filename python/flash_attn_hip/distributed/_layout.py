@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from .._call import invalid
+from .._arguments import invalid
 from ._agreement import agreement, check_tensor, describe, with_own_memory
 from ._group import Group
 

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from .. import _native
-from .._call import ARRAYS, NATIVE, Call
-from .._lending import lend, queue
+from .._call import Call
+from .._torch.lending import lend, lend_call, queue
 
 # The output, the state, `dout`, and perhaps `dlse`.
 Saved = Sequence[Tensor | None]
@@ -52,8 +52,7 @@ def backward(call: Call, saved: Saved, key_dtype: torch.dtype) -> list[Any]:
 def _run(
     native: Callable[..., None], call: Call, more: Sequence[Any], results: list[Any]
 ) -> list[Any]:
-    arrays: Any = call[:ARRAYS]
-    native(lend(arrays), call[ARRAYS:NATIVE], *more, lend(results), queue(call.q))
+    native(lend_call(call), *more, lend(results), queue(call.q))
     return results
 
 

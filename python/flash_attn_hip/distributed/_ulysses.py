@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _operators
-from .._call import Call, invalid
+from .._arguments import invalid
+from .._call import Call
+from .._torch import operators
 from . import _passes
 from ._function import restore, save, spread
 from ._group import Group
@@ -49,7 +50,7 @@ class Ulysses(torch.autograd.Function):
             # Each rank counts its heads from 0, so one seed would repeat one mask.
             seed=None if call.seed is None else call.seed + group.rank,
         )
-        out, lse, state = _operators.forward(*call)
+        out, lse, state = operators.forward(*call)
         save(context, group, call, out, state)
         return _by_tokens(group, out), _by_tokens(group, lse.mT).mT.contiguous()
 

@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._call import invalid
+from .._arguments import invalid
+from .._shapes import MAX_HEAD_DIM
 from ..flash_attn_interface import flash_attn_func, flash_attn_varlen_func
 from ._layers import extends_transformers, only_passes_through
 from ._masks import LazyMask
 from ._models import NAME
 from ._visibility import Visibility, visibility
 
-_LARGEST_HEAD_DIM = 256
 _UNDERSTOOD = frozenset(
     {
         # `visibility` reads these.
@@ -45,9 +45,9 @@ def attention(
     """Take `(batch, heads, seq, dim)`, and return `(batch, seq, heads, dim)`."""
     _check_arguments(module, attention_mask, others)
     head_dim = max(query.shape[-1], value.shape[-1])
-    if head_dim > _LARGEST_HEAD_DIM:
+    if head_dim > MAX_HEAD_DIM:
         reason = f"{type(module).__name__} has a head dim of {head_dim}"
-        fix = f'{NAME} takes up to {_LARGEST_HEAD_DIM}, so load this model with "eager"'
+        fix = f'{NAME} takes up to {MAX_HEAD_DIM}, so load this model with "eager"'
         raise ValueError(invalid("attn_implementation", reason, fix))
 
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)

@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 from torch.nn import Module
 from transformers import PreTrainedModel
 
-from .._call import invalid
+from .._arguments import invalid
 from ._layers import calls_the_interface, class_tables, is_attention
 
 # It must not contain "flash", or `transformers` looks for its own kernels.

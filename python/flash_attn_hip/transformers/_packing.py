@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 from torch.utils.weak import WeakIdKeyDictionary
 from transformers import masking_utils
 
-from .._call import invalid
+from .._arguments import invalid
 from . import _masks
 from ._patterns import Pattern, is_chunked, real_keys_of, starts_of
 

@@ -103,5 +103,6 @@ pub fn main(args: &Args, console: &Console) -> Result<()> {
 /// first, for each of them and a copy.
 fn check_room_to_draw(shape: &[usize]) -> crate::Result<()> {
     let elements = shape.iter().copied().fold(2, usize::saturating_mul);
-    crate::host_memory::room_for::<f64>(elements).map(|room| drop(std::hint::black_box(room)))
+    crate::device::host_memory::room_for::<f64>(elements)
+        .map(|room| drop(std::hint::black_box(room)))
 }

@@ -53,7 +53,7 @@ pub(super) fn cases() -> Vec<Case> {
         Case::new("dropout-key-offset", "a mean key taken from the dropped weights", long)
             .inputs(Realistic, offset_keys)
             .options(|o| o.dropout = Some((0.5, 1))),
-        Case::new("bias-value-offset", "the gradient of a bias from an estimate of delta", long)
+        Case::new("bias-value-offset", "the gradient of a bias from an uncorrected delta", long)
             .inputs(Realistic, |x| x.v += 32.0)
             .options(|o| o.bias = Some(normals((1, 1, 64, 192)))),
         Case::new("tiny-dropout", "subnormal dO or dS taken for zero under dropout", square)

@@ -2,6 +2,8 @@
 
 mod parts;
 
+use std::slice;
+
 use ndarray::{ArrayView2, ArrayView4};
 
 pub use self::parts::ELEMENTS_FOR_FLOORS;
@@ -55,27 +57,48 @@ pub struct Limits {
     pub kind: Kind,
     /// Results that cancel, and are judged per element whatever their size.
     pub per_element: Vec<Quantity>,
+    /// More than the contract asks: every head's average counts, however small the head is, and
+    /// the LSE is held to its own size, not to its terms. For inputs that are known to allow that.
+    pub is_strict: bool,
 }
 
 impl Limits {
     /// For inputs of this `kind`, with no result made to cancel.
     pub fn new(kind: Kind) -> Self {
-        Self { kind, per_element: Vec::new() }
+        Self { kind, per_element: Vec::new(), is_strict: false }
     }
 
     /// Compares the results of `call` with float64 attention.
     pub fn judge(&self, call: &Call, got: &Results) -> Result<Verdict> {
-        let dtype = call.inputs.dtype;
+        Ok(self.judge_each(call, slice::from_ref(got))?.remove(0))
+    }
+
+    /// The same for several runs of one call, whose answer is then computed only once.
+    pub fn judge_each(&self, call: &Call, runs: &[Results]) -> Result<Vec<Verdict>> {
         let exact = call.exact()?;
-        let tolerance = element_tolerance(dtype);
-        let terms = absolute_terms(call, tolerance, FP32_LIMIT / tolerance)?;
+        let tolerance = element_tolerance(call.inputs.dtype);
+        let mut terms = absolute_terms(call, tolerance, FP32_LIMIT / tolerance)?;
+        if self.is_strict {
+            terms.sums.lse.zip_mut_with(&exact.lse, |sum, lse| *sum = sum.min(lse.abs().max(1.0)));
+        }
+        runs.iter().map(|got| self.verdict(call, got, &exact, &terms)).collect()
+    }
+
+    fn verdict(
+        &self,
+        call: &Call,
+        got: &Results,
+        exact: &Results,
+        terms: &Terms,
+    ) -> Result<Verdict> {
+        let dtype = call.inputs.dtype;
         let weights: usize = terms.heads.iter().map(|head| head.p.count).sum();
 
         let (mut measurements, mut faults) = (Vec::new(), Vec::new());
         for quantity in
             Quantity::ALL.into_iter().filter(|&x| x == Quantity::Out || !call.is_inference())
         {
-            let Some((exact, sums)) = quantity.of(&exact).zip(quantity.of(&terms.sums)) else {
+            let Some((exact, sums)) = quantity.of(exact).zip(quantity.of(&terms.sums)) else {
                 continue;
             };
             let got =
@@ -83,7 +106,7 @@ impl Limits {
                     let fix = format!("give it the shape {:?}", exact.shape());
                     Error::invalid(quantity.name(), "it is missing, or has another shape", fix)
                 })?;
-            let measurement = self.measure(quantity, call, [got, exact, sums], &terms);
+            let measurement = self.measure(quantity, call, [got, exact, sums], terms);
             let bias_is_limited = self.kind == Kind::Random
                 && !dtype.is_fp8()
                 && parts::nonzero(sums).min(weights) >= ELEMENTS_FOR_BIAS;
@@ -92,8 +115,7 @@ impl Limits {
             faults.extend(bias_fault(&measurement).filter(|_| bias_is_limited));
             measurements.push(measurement);
         }
-        faults
-            .extend([lse_fault(got, &exact, &terms.sums), stray_fault(got)].into_iter().flatten());
+        faults.extend([lse_fault(got, exact, &terms.sums), stray_fault(got)].into_iter().flatten());
         Ok(Verdict { dtype, measurements, faults })
     }
 
@@ -106,7 +128,14 @@ impl Limits {
         terms: &Terms,
     ) -> Measurement {
         let dtype = call.inputs.dtype;
-        let parts = Parts::of(quantity, call, exact, terms, self.per_element.contains(&quantity));
+        let parts = Parts::of(
+            quantity,
+            call,
+            exact,
+            terms,
+            self.per_element.contains(&quantity),
+            self.is_strict,
+        );
         let head = |&matrix: &Matrix| tensors.map(|tensor| tensor.slice_move(matrix));
 
         let limit = element_tolerance(dtype) / epsilon(dtype);

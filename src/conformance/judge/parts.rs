@@ -24,16 +24,25 @@ pub(super) struct Parts {
 }
 
 impl Parts {
-    /// `cancels` says that the inputs were made so that this result cancels.
+    /// `cancels` says that the inputs were made so that this result cancels. For `is_strict`, see
+    /// [`Limits::is_strict`](super::Limits::is_strict).
     pub fn of(
         quantity: Quantity,
         call: &Call,
         exact: ArrayView4<f64>,
         terms: &Terms,
         cancels: bool,
+        is_strict: bool,
     ) -> Self {
         let heads = heads_of(quantity, call, exact, terms);
         let matrices = |heads: &[Part]| heads.iter().map(|head| head.matrix).collect::<Vec<_>>();
+        if is_strict && !cancels {
+            let mut parts = Self::of(quantity, call, exact, terms, false, false);
+            // A head of dbias may be a single element, so its heads count together.
+            let together = if quantity == Quantity::Dbias { heads.len().max(1) } else { 1 };
+            parts.averaged.extend(heads.chunks(together).map(matrices));
+            return parts;
+        }
         if cancels || always_cancels(quantity, call, exact) {
             return Self { per_element: matrices(&heads), averaged: Vec::new() };
         }

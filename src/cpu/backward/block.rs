@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
+use super::job::{Delta, Job};
 use super::key_tile::{KeySums, KeyTile};
-use super::{Delta, Job};
 use crate::cpu::arena::Arena;
 use crate::cpu::dropout::{self, Kept};
 use crate::cpu::head::{Head, Reach};
@@ -13,7 +13,8 @@ use crate::cpu::long_sum::LongSum;
 use crate::cpu::lookahead::{Lookahead, Region};
 use crate::cpu::matrix::ViewMut;
 use crate::cpu::rows::{Rows, Selection};
-use crate::cpu::tiling::{BLOCK, Dim, PerRow, Tiling, relative};
+use crate::cpu::sizes::{BLOCK, PerRow, relative};
+use crate::cpu::tiling::{Dim, Tiling};
 use crate::problem::{Strided, logit_scale_log2, row_terms, state};
 
 /// About how many of a block's units its largest element of dO is. The smaller elements then stay
@@ -37,10 +38,10 @@ pub struct Block<'w> {
     dout_bounds: PerRow,
     softmax: SavedSoftmax,
     delta: DeltaTerms,
-    /// `dout · out`, which the residual is measured from.
+    /// `dout · out`, which the correction is measured from.
     dots: PerRow,
-    /// The residual over the keys and the sink of this call.
-    found_residual: [f64; BLOCK],
+    /// The correction over the keys and the sink of this call.
+    found_correction: [f64; BLOCK],
     /// P times the slope of the softcap. Strips have a row for each key of the reach.
     probabilities: ViewMut<'w>,
     /// P where dropout keeps it, unless `probabilities` is that too.
@@ -120,7 +121,7 @@ impl<'w> Block<'w> {
             softmax: SavedSoftmax::EMPTY,
             delta: DeltaTerms::ZERO,
             dots: [0.0; BLOCK],
-            found_residual: [0.0; BLOCK],
+            found_correction: [0.0; BLOCK],
             probabilities: strip(arena),
             weights: has_weights.then(|| strip(arena)),
             score_gradients: strip(arena),
@@ -152,10 +153,10 @@ impl<'w> Block<'w> {
             self.softmax.set(i, saved.get(state::MAXIMUM), saved.get(state::SUM));
         }
         self.start_delta(job, &selection, &mut scratch.staging);
-        self.found_residual = [0.0; BLOCK];
+        self.found_correction = [0.0; BLOCK];
         if problem.sinks.is_some() {
             for i in 0..q.len() {
-                self.found_residual[i] -=
+                self.found_correction[i] -=
                     f64::from(self.sink_probability(tiling, i) * self.dots[i]);
             }
         }
@@ -176,27 +177,27 @@ impl<'w> Block<'w> {
         let columns = tiling.columns(&selection.rows);
 
         self.delta = DeltaTerms::ZERO;
-        let DeltaTerms { estimate, residual } = &mut self.delta;
+        let DeltaTerms { from_output, correction } = &mut self.delta;
         match &tensors.delta {
             Delta::Refine { dlse: None, .. } => {}
             Delta::Refine { dlse: Some(dlse), .. } => {
                 for (i, dlse) in rows_of(dlse).iter::<f32>().enumerate() {
                     if !self.softmax.is_empty(i) {
-                        estimate[i] = -dlse.get(0);
+                        from_output[i] = -dlse.get(0);
                     }
                 }
             }
             Delta::Known { row_terms } => {
                 for (i, terms) in rows_of(row_terms).iter::<f32>().enumerate() {
-                    estimate[i] = terms.get(row_terms::DELTA);
-                    residual[i] = terms.get(row_terms::DELTA_CORRECTION);
+                    from_output[i] = terms.get(row_terms::DELTA);
+                    correction[i] = terms.get(row_terms::DELTA_CORRECTION);
                 }
             }
         }
 
         let mut dout = self.dout.plain.top_mut(columns);
         kernels.row_bounds(dout.view(), &mut self.dout_bounds);
-        let given = largest_finite(&estimate[..columns]) / DELTA_IN_UNITS;
+        let given = largest_finite(&from_output[..columns]) / DELTA_IN_UNITS;
         let wanted = largest_finite(&self.dout_bounds[..columns]) / DOUT_IN_UNITS;
         self.gradient_unit = power_of_two_below(wanted.max(given));
         let per_unit = self.gradient_unit.recip();
@@ -208,12 +209,12 @@ impl<'w> Block<'w> {
             kernels.row_dots(dout.view(), staged.view(), &mut self.dots);
         }
         for i in 0..columns {
-            estimate[i] = estimate[i] * per_unit + self.dots[i];
-            residual[i] *= per_unit;
+            from_output[i] = from_output[i] * per_unit + self.dots[i];
+            correction[i] *= per_unit;
         }
     }
 
-    /// The first sweep: P and dP for `tile`, and their share of the residual.
+    /// The first sweep: P and dP for `tile`, and their share of the correction.
     pub fn fill_strips(
         &mut self,
         job: &Job,
@@ -242,10 +243,18 @@ impl<'w> Block<'w> {
         };
         let kept = self.counters.as_ref().map(|x| kept.draw(tiling, x, &overlap.keys, p.columns()));
         if let Some(kept) = kept {
-            kernels.drop_values(dp.view_mut(), kept, dropout::gain(problem));
+            kernels.drop_values(dp.view_mut(), kept, dropout::scale(problem));
         }
-        let (factor, residual) = (logit_scale_log2(problem.logit_scale()), &mut self.found_residual);
-        kernels.probabilities(p.view_mut(), factor, &self.softmax, dp.view(), &self.dots, residual);
+        let (factor, correction) =
+            (logit_scale_log2(problem.logit_scale()), &mut self.found_correction);
+        kernels.probabilities(
+            p.view_mut(),
+            factor,
+            &self.softmax,
+            dp.view(),
+            &self.dots,
+            correction,
+        );
 
         let Some(mut weights) = weights else { return };
         kernels.copy_weights(p, weights.view_mut(), problem.logits.softcap.is_some());
@@ -258,7 +267,7 @@ impl<'w> Block<'w> {
     /// the caller corrects dQ, with the mean key.
     pub fn settle_delta(&mut self, job: &Job) {
         if matches!(job.tensors.delta, Delta::Refine { .. }) && self.mean_key.is_none() {
-            self.delta.residual = self.found_residual.map(|residual| residual as f32);
+            self.delta.correction = self.found_correction.map(|correction| correction as f32);
         }
     }
 
@@ -351,7 +360,7 @@ impl<'w> Block<'w> {
         }
         if let Some(shares) = sink_shares {
             for (i, mut share) in rows_of(shares).iter().enumerate() {
-                let delta = self.delta.estimate[i] + self.delta.residual[i];
+                let delta = self.delta.from_output[i] + self.delta.correction[i];
                 share.set(0, -self.sink_probability(tiling, i) * delta * self.gradient_unit);
             }
         }
@@ -366,10 +375,10 @@ impl<'w> Block<'w> {
         }
         if let Some(result) = &results.row_terms {
             for (i, mut terms) in rows_of(result).iter().enumerate() {
-                let residual = self.found_residual[i] as f32 * self.gradient_unit;
-                terms.set(row_terms::DELTA, self.delta.estimate[i] * self.gradient_unit);
-                terms.set(row_terms::DELTA_CORRECTION, residual);
-                terms.set(row_terms::DQ_CORRECTION, residual);
+                let correction = self.found_correction[i] as f32 * self.gradient_unit;
+                terms.set(row_terms::DELTA, self.delta.from_output[i] * self.gradient_unit);
+                terms.set(row_terms::DELTA_CORRECTION, correction);
+                terms.set(row_terms::DQ_CORRECTION, correction);
                 terms.set(row_terms::DOUT_BOUND, self.dout_bounds[i]);
             }
         }

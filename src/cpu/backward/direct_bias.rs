@@ -6,15 +6,19 @@ use crate::cpu::head::{Head, Reach};
 use crate::cpu::logits::BiasStaging;
 use crate::cpu::matrix::View;
 use crate::cpu::rows::{Rows, narrow};
-use crate::cpu::tiling::{BLOCK, Tiling};
+use crate::cpu::sizes::BLOCK;
+use crate::cpu::tiling::Tiling;
 use crate::problem::Strided;
 
 #[derive(Clone, Copy)]
-pub struct DirectBias(Strided);
+pub struct DirectBias<'a>(Strided<'a>);
 
-impl DirectBias {
+impl<'a> DirectBias<'a> {
     /// `None` if the gradient is a sum, or if a softcap leaves its slope in the second sweep's dS.
-    pub fn new(Tiling { problem, extent, blocks, .. }: &Tiling, dbias: Strided) -> Option<Self> {
+    pub fn new(
+        Tiling { problem, extent, blocks, .. }: &Tiling,
+        dbias: Strided<'a>,
+    ) -> Option<Self> {
         let needed = [problem.sequences.count, extent.queries, problem.heads, extent.keys];
         let is_shared = dbias.shape.into_iter().zip(needed).any(|(size, needed)| size < needed);
         (!is_shared && *blocks > 0 && problem.logits.softcap.is_none()).then_some(Self(dbias))

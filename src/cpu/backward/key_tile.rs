@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::Job;
+use super::job::Job;
 use crate::cpu::arena::Arena;
 use crate::cpu::dropout;
 use crate::cpu::head::Head;
@@ -11,7 +11,8 @@ use crate::cpu::lookahead::Region;
 use crate::cpu::matrix::{View, ViewMut};
 use crate::cpu::rows::Rows;
 use crate::cpu::sharing::InTurns;
-use crate::cpu::tiling::{Dim, TILE, Tiling, padded_keys};
+use crate::cpu::sizes::{TILE, padded_keys};
+use crate::cpu::tiling::{Dim, Tiling};
 
 pub struct KeyTile<'w> {
     pub range: Range<usize>,
@@ -27,7 +28,7 @@ pub struct KeyTile<'w> {
 pub struct KeySums<'w> {
     /// Not yet times the scale's magnitude.
     pub dk: LongSum<'w>,
-    /// Not yet times the gain of dropout.
+    /// Not yet times the scale of dropout.
     pub dv: LongSum<'w>,
 }
 
@@ -99,6 +100,6 @@ impl<'w> KeyTile<'w> {
         let [dk, dv] = [&results.dk, &results.dv].map(|x| unsafe { Rows::new(x, &selection) });
         // The scale's sign came in with the queries.
         kernels.store(sums.dk.finish(*kernels), &[problem.scale.magnitude; TILE], &dk);
-        kernels.store(sums.dv.finish(*kernels), &[dropout::gain(problem); TILE], &dv);
+        kernels.store(sums.dv.finish(*kernels), &[dropout::scale(problem); TILE], &dv);
     }
 }

@@ -9,9 +9,11 @@
 
 mod block;
 mod direct_bias;
+mod job;
 mod key_tile;
 mod sinks;
 mod summed_bias;
+mod teams;
 
 use std::ops::Range;
 
@@ -21,52 +23,22 @@ use super::arena::Arena;
 use super::head::Head;
 use super::lookahead::Lookahead;
 use super::sharing::{share, share_in_runs};
-use super::tiling::{BLOCK, TILE, Tiling, cut};
-use crate::problem::{KeyGradients, Strided, Workspace};
+use super::sizes::{BLOCK, TILE, cut};
+use super::tiling::Tiling;
+use crate::problem::{Strided, Workspace};
 use crate::{Result, Threads};
 use block::{Block, Scratch};
 use direct_bias::DirectBias;
+use job::Job;
+pub use job::{Delta, QueryResults, Tensors};
 use key_tile::KeyTile;
 use sinks::SinkGradient;
 use summed_bias::SummedBias;
+use teams::divide_threads;
 
 /// More blocks stream the keys and their gradients through the cache less often, but each needs
 /// its own strips.
 const MOST_BLOCKS_PER_SPAN: usize = 2;
-
-/// What the whole pass, or one of its phases, reads and writes besides `q`, `k` and `v`.
-#[derive(Clone, Copy)]
-pub struct Tensors {
-    pub state: Strided,
-    pub dout: Strided,
-    pub delta: Delta,
-    pub query_results: Option<QueryResults>,
-    pub key_results: Option<KeyGradients>,
-}
-
-/// Where delta, each row's sum of `P·dP`, comes from.
-#[derive(Clone, Copy)]
-pub enum Delta {
-    /// `dout · out` estimates it, and the first sweep finds the residual.
-    Refine { out: Strided, dlse: Option<Strided> },
-    /// A query phase has found both.
-    Known { row_terms: Strided },
-}
-
-#[derive(Clone, Copy)]
-pub struct QueryResults {
-    pub dq: Strided,
-    pub row_terms: Option<Strided>,
-    pub mean_key: Option<Strided>,
-}
-
-/// What blocks and tiles work from.
-#[derive(Clone, Copy)]
-struct Job<'a> {
-    tiling: Tiling<'a>,
-    tensors: Tensors,
-    direct_bias: Option<DirectBias>,
-}
 
 pub struct Backward<'a> {
     job: Job<'a>,
@@ -90,7 +62,7 @@ struct Worker<'w> {
 }
 
 impl<'a> Backward<'a> {
-    pub fn new(tiling: Tiling<'a>, tensors: Tensors, threads: usize) -> Self {
+    pub fn new(tiling: Tiling<'a>, tensors: Tensors<'a>, threads: usize) -> Self {
         let (heads, per_head) = divide_threads(tiling.whole_heads(), tiling.blocks, threads);
         let (teams, team_size, heads_abreast) =
             if per_head == 1 { (heads, 1, 1) } else { (1, heads * per_head, heads) };
@@ -125,7 +97,7 @@ impl<'a> Backward<'a> {
         }
     }
 
-    fn carve<'w>(&self, arena: &mut Arena<'w>) -> (Vec<Team<'w>>, Option<SinkGradient<'w>>) {
+    fn carve<'w>(&self, arena: &mut Arena<'w>) -> (Vec<Team<'w>>, Option<SinkGradient<'a, 'w>>) {
         let job @ Job { tiling, tensors, .. } = &self.job;
         let worker = |arena: &mut Arena<'w>, _| Worker {
             blocks: arena.each(0..self.blocks_per_span, |arena, _| Block::new(job, arena)),
@@ -257,34 +229,4 @@ fn in_rotation<List: ExactSizeIterator>(
     let mut lists: SmallVec<[List; 1]> = lists.collect();
     let (count, longest) = (lists.len(), lists.iter().map(List::len).max().unwrap_or(0));
     (0..count * longest).filter_map(move |n| Some((n % count, lists[n % count].next()?)))
-}
-
-/// How many heads to have in progress, and with how many threads each, to finish soonest. Threads
-/// that share a head wait for each other, so that has to promise a clear gain.
-fn divide_threads(heads: usize, blocks_per_head: usize, threads: usize) -> (usize, usize) {
-    const COST_OF_SHARING: f64 = 1.1;
-    let time = |&(teams, size): &(usize, usize)| {
-        let rounds = heads.div_ceil(teams) as f64 * blocks_per_head.div_ceil(size) as f64;
-        if size > 1 { rounds * COST_OF_SHARING } else { rounds }
-    };
-    (1..=threads.min(heads))
-        .rev()
-        .map(|teams| (teams, (threads / teams).min(blocks_per_head.max(1))))
-        .min_by(|a, b| time(a).total_cmp(&time(b)))
-        .unwrap_or((0, 1))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::divide_threads;
-
-    #[test]
-    fn threads_share_a_head_only_when_heads_would_leave_them_idle() {
-        assert_eq!(divide_threads(8, 32, 2), (2, 1));
-        assert_eq!(divide_threads(101, 32, 2), (2, 1));
-        assert_eq!(divide_threads(1, 32, 2), (1, 2));
-        assert_eq!(divide_threads(3, 32, 2), (1, 2));
-        assert_eq!(divide_threads(8, 32, 64), (8, 8));
-        assert_eq!(divide_threads(3, 1, 8), (3, 1));
-    }
 }

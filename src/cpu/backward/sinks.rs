@@ -4,31 +4,29 @@ use crate::DType;
 use crate::cpu::arena::Arena;
 use crate::cpu::matrix::ViewMut;
 use crate::cpu::rows::{Rows, Selection};
-use crate::cpu::tiling::{BLOCK, cut};
-use crate::problem::{Problem, Strided};
+use crate::cpu::sizes::{BLOCK, cut};
+use crate::problem::{Problem, Strided, Workspace};
 
-pub struct SinkGradient<'w> {
-    dsinks: Strided,
+pub struct SinkGradient<'a, 'w> {
+    dsinks: Strided<'a>,
     /// A row for each query of the tensors, and a column for each head.
     shares: ViewMut<'w>,
 }
 
-impl<'w> SinkGradient<'w> {
-    pub fn new(problem: &Problem, dsinks: Strided, arena: &mut Arena<'w>) -> Self {
+impl<'a, 'w> SinkGradient<'a, 'w> {
+    pub fn new(problem: &Problem, dsinks: Strided<'a>, arena: &mut Arena<'w>) -> Self {
         let Problem { batch, queries, heads, .. } = *problem;
         Self { dsinks, shares: arena.matrix(batch * queries, heads, heads) }
     }
 
-    /// The shares, all zero, as a result with one value per row. It is valid until `self` is used.
-    pub fn start(&mut self, problem: &Problem) -> Strided {
+    /// The shares, all zero, as a result with one value per row.
+    pub fn start(&mut self, problem: &Problem) -> Strided<'_> {
         let Problem { batch, queries, heads, .. } = *problem;
         self.shares.clear();
-        Strided {
-            data: self.shares.as_mut_ptr().cast(),
-            dtype: DType::F32,
-            shape: [batch, queries, heads, 1],
-            strides: [queries.wrapping_mul(heads), heads, 1, 0].map(|stride| stride as isize),
-        }
+        let words = self.shares.dense_words();
+        let memory = Workspace::new(words.as_mut_ptr().cast(), size_of_val(words));
+        let strides = [queries.wrapping_mul(heads), heads, 1, 0].map(|stride| stride as isize);
+        Strided::within(memory, DType::F32, [batch, queries, heads, 1], strides)
     }
 
     /// # Safety

@@ -8,8 +8,9 @@ use std::cmp::Reverse;
 use std::ops::Range;
 
 use super::block::{Block, Scratch};
+use super::job::{Job, Tensors};
 use super::key_tile::KeyTile;
-use super::{Job, Tensors, divide_threads};
+use super::teams::divide_threads;
 use crate::cpu::arena::Arena;
 use crate::cpu::head::Head;
 use crate::cpu::long_sum::LongSum;
@@ -18,13 +19,15 @@ use crate::cpu::matrix::ViewMut;
 use crate::cpu::rows::{Rows, Selection, narrow};
 use crate::cpu::sequences::Sequence;
 use crate::cpu::sharing::{InTurns, share};
-use crate::cpu::tiling::{BLOCK, TILE, Tiling, cut, relative, tiles_of};
+use crate::cpu::sizes::{BLOCK, TILE, cut, relative, tiles_of};
+use crate::cpu::tiling::Tiling;
+use crate::device::host_memory;
 use crate::problem::{Strided, Workspace};
-use crate::{Result, Threads, host_memory};
+use crate::{Result, Threads};
 
 pub struct SummedBias<'a> {
     job: Job<'a>,
-    dbias: Strided,
+    dbias: Strided<'a>,
     teams: usize,
     team_size: usize,
 }
@@ -44,7 +47,7 @@ struct Worker<'w> {
 
 impl<'a> SummedBias<'a> {
     /// `dbias` must not be empty.
-    pub fn new(job @ Job { tiling, .. }: &Job<'a>, dbias: Strided, threads: usize) -> Self {
+    pub fn new(job @ Job { tiling, .. }: &Job<'a>, dbias: Strided<'a>, threads: usize) -> Self {
         let [sequences, queries, heads, _] = dbias.shape;
         let patches = sequences * heads * queries.div_ceil(BLOCK);
         let blocks = tiling.heads.saturating_mul(tiling.blocks);

@@ -1,12 +1,13 @@
 //! Writes new keys and values into a cache, and rotates the keys and the queries.
 
 use super::slots;
-use crate::cpu::kernels::{self, Kernels};
+use crate::Threads;
+use crate::cpu::kernels::Kernels;
 use crate::cpu::matrix::{View, ViewMut};
 use crate::cpu::rows::{Rows, Selection};
 use crate::cpu::sharing::{share, worth_waking};
-use crate::problem::{Append, Cache, MAX_HEAD_DIM, Problem, Rotary, Strided, Workspace};
-use crate::{DType, Threads};
+use crate::gpu::table::MAX_HEAD_DIM;
+use crate::problem::{Append, Cache, Problem, Rotary, Strided, Workspace};
 
 /// An element moves in about the time of this many multiply-adds.
 const WORK_PER_ELEMENT: usize = 16;
@@ -25,21 +26,23 @@ pub fn workspace_size(problem: &Problem) -> usize {
 /// # Safety
 ///
 /// The problem's tensors and a workspace of [`workspace_size`] bytes must be valid host memory.
-pub unsafe fn run(
+pub unsafe fn run<'a>(
     threads: &dyn Threads,
-    problem: &Problem,
-    workspace: Workspace,
-) -> (Strided, Workspace) {
+    kernels: &'static dyn Kernels,
+    problem: &Problem<'a>,
+    workspace: Workspace<'a>,
+) -> (Strided<'a>, Workspace<'a>) {
     let Some(cache @ Cache { append: Some(append), .. }) = &problem.cache else {
         return (problem.q, workspace);
     };
     let mut q = problem.q;
     if append.rotary.is_some() {
         let [_, queries, heads, dim] = q.shape;
-        q.data = workspace.data.wrapping_add(workspace.data.align_offset(q.dtype.size()));
-        q.strides = [queries * heads * dim, heads * dim, dim, 1].map(|stride| stride as isize);
+        let aligned = workspace.after(workspace.data.align_offset(q.dtype.size()));
+        let strides = [queries * heads * dim, heads * dim, dim, 1].map(|stride| stride as isize);
+        q = Strided::within(aligned, q.dtype, q.shape, strides);
     }
-    let appender = Appender { problem, cache, append, q, kernels: kernels::fastest(DType::F32) };
+    let appender = Appender { problem, cache, append, q, kernels };
     let elements =
         append.k.shape.iter().product::<usize>() + append.v.shape.iter().product::<usize>();
     // By heads, since two sequences may name one slot.
@@ -50,17 +53,16 @@ pub unsafe fn run(
         // SAFETY: the caller's promise, and each head is one thread's.
         (0..problem.batch).for_each(|sequence| unsafe { appender.run(sequence, head) })
     });
-    let taken = workspace_size(problem);
-    (q, Workspace { data: workspace.data.wrapping_add(taken), bytes: workspace.bytes - taken })
+    (q, workspace.after(workspace_size(problem)))
 }
 
 /// Its unsafe methods need valid tensors, and no other thread on the rows that they write.
 struct Appender<'a> {
-    problem: &'a Problem,
-    cache: &'a Cache,
-    append: &'a Append,
+    problem: &'a Problem<'a>,
+    cache: &'a Cache<'a>,
+    append: &'a Append<'a>,
     /// Where the rotated queries go.
-    q: Strided,
+    q: Strided<'a>,
     kernels: &'static dyn Kernels,
 }
 

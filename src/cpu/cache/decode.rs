@@ -5,26 +5,29 @@
 //! thread takes a *split* of a sequence's keys, for as many heads as it can. The splits follow the
 //! lengths and the number of rows in the call, so the thread count changes no bit.
 
-use std::mem;
 use std::ops::Range;
+use std::{iter, mem};
 
 use bytemuck::{cast_slice, cast_slice_mut};
 
-use super::split::{SplitResults, Worker};
+use super::split::{Job, SplitResults, Worker};
 use super::tile::has_heads_in_step;
 use crate::cpu::arena::Arena;
-use crate::cpu::forward::Results;
 use crate::cpu::head::Head;
-use crate::cpu::kernels::{self, DECODE_TILE, Kernels, RowSoftmax, padded_rows};
+use crate::cpu::kernels::{DECODE_TILE, Kernels, RowSoftmax, padded_rows};
 use crate::cpu::logits::sink_score;
 use crate::cpu::long_sum::LongSum;
 use crate::cpu::matrix::{View, ViewMut};
-use crate::cpu::rows::{Rows, element};
+use crate::cpu::results::Results;
+use crate::cpu::rows::Rows;
 use crate::cpu::sequences::Axis;
 use crate::cpu::sharing::{share, worth_waking};
-use crate::cpu::tiling::cut;
-use crate::problem::{Cache, MAX_HEAD_DIM, Problem, Sequences, Workspace, logit_scale_log2};
-use crate::{DType, Result, Threads, host_memory};
+use crate::cpu::sizes::cut;
+use crate::cpu::softmax_state::{Merged, SoftmaxState};
+use crate::device::host_memory;
+use crate::gpu::table::MAX_HEAD_DIM;
+use crate::problem::{Cache, Problem, Sequences, Workspace, logit_scale_log2};
+use crate::{Result, Threads};
 
 /// Above this many rows on a key head, lanes along the queries are faster.
 const FEW_ROWS: usize = 32;
@@ -59,14 +62,8 @@ fn pitch(problem: &Problem, sequence: usize) -> usize {
 }
 
 pub struct Decode<'a> {
-    pub(super) problem: &'a Problem,
-    results: Results,
-    pub(super) kernels: &'static dyn Kernels,
-    /// The head dims, padded to whole vectors.
-    pub(super) key_width: usize,
-    pub(super) value_width: usize,
-    /// The most rows of the heads that a thread takes together.
-    pub(super) rows_per_item: usize,
+    job: Job<'a>,
+    results: Results<'a>,
     heads_are_in_step: bool,
     /// Of all heads of all sequences.
     rows: usize,
@@ -76,9 +73,9 @@ pub struct Decode<'a> {
 }
 
 /// A sequence, and how its work is divided.
-pub(super) struct Decoded {
-    pub sequence: usize,
-    pub pitch: usize,
+struct Decoded {
+    sequence: usize,
+    pitch: usize,
     /// That its queries see.
     keys: Range<usize>,
     keys_per_split: usize,
@@ -95,9 +92,9 @@ impl Decoded {
 impl<'a> Decode<'a> {
     /// `None` if no sequence is decoded here.
     pub fn new(
-        problem: &'a Problem,
+        problem: &'a Problem<'a>,
         cache: &Cache,
-        results: Results,
+        results: Results<'a>,
         kernels: &'static dyn Kernels,
         threads: usize,
     ) -> Option<Self> {
@@ -114,13 +111,10 @@ impl<'a> Decode<'a> {
         let splits = most.min(problem.keys.div_ceil(keys_per_split)).max(1);
         let [key_width, value_width] = [problem.head_dim, problem.value_dim]
             .map(|dim| dim.next_multiple_of(kernels.lanes() * kernels.values_per_word()));
+        let rows_per_item = ROWS_PER_ITEM.clamp(largest_pitch, largest_pitch * kv_heads);
         Some(Self {
-            problem,
+            job: Job { problem, kernels, key_width, value_width, rows_per_item },
             results,
-            kernels,
-            key_width,
-            value_width,
-            rows_per_item: ROWS_PER_ITEM.clamp(largest_pitch, largest_pitch * kv_heads),
             heads_are_in_step: has_heads_in_step(&problem.k, key_width)
                 && has_heads_in_step(&problem.v, value_width),
             rows,
@@ -130,9 +124,9 @@ impl<'a> Decode<'a> {
         })
     }
 
-    /// Only a cache of bf16 is multiplied in pairs.
-    pub fn fastest_kernels(problem: &Problem) -> &'static dyn Kernels {
-        kernels::fastest(if problem.k.dtype == DType::BF16 { DType::BF16 } else { DType::F32 })
+    /// The same plan for a problem that differs only in where its queries are.
+    pub fn with_queries_of<'b>(&'b self, problem: &'b Problem<'b>) -> Decode<'b> {
+        Decode { job: Job { problem, ..self.job }, ..*self }
     }
 
     pub fn workspace_size(&self) -> usize {
@@ -143,7 +137,7 @@ impl<'a> Decode<'a> {
     ///
     /// The problem's tensors and the workspace must be valid host memory.
     pub unsafe fn run(&self, threads: &dyn Threads, workspace: Workspace) -> Result<()> {
-        let problem @ &Problem { kv_heads, .. } = self.problem;
+        let problem @ &Problem { kv_heads, .. } = self.job.problem;
         // SAFETY: the caller's promise.
         let (mut workers, mut parts) =
             unsafe { Arena::carve(workspace, |arena| self.carve(arena))? };
@@ -180,7 +174,7 @@ impl<'a> Decode<'a> {
         sequences: &[Decoded],
         mut parts: &mut [f32],
     ) {
-        let Self { problem: &Problem { kv_heads, .. }, value_width, .. } = *self;
+        let Job { problem: &Problem { kv_heads, .. }, value_width, .. } = self.job;
         let splits = sequences.iter().flat_map(|x| x.splits().map(move |keys| (x, keys)));
         let runs = splits.flat_map(|(decoded, keys)| {
             cut(0..kv_heads, decoded.heads_per_run).map(move |heads| (decoded, keys.clone(), heads))
@@ -197,7 +191,9 @@ impl<'a> Decode<'a> {
             let out = ViewMut::new(out, rows, value_width, value_width);
             let results = SplitResults { out, softmax: cast_slice_mut(softmax) };
             // SAFETY: the caller's promise.
-            unsafe { worker.attend(self, decoded, &keys, heads, results) };
+            unsafe {
+                worker.attend(&self.job, decoded.sequence, decoded.pitch, &keys, heads, results)
+            };
         });
     }
 
@@ -207,7 +203,7 @@ impl<'a> Decode<'a> {
     ///
     /// The problem's tensors must be valid host memory.
     unsafe fn merge_splits(&self, threads: &dyn Threads, sequences: &[Decoded], mut parts: &[f32]) {
-        let Self { problem: problem @ &Problem { kv_heads, .. }, value_width, .. } = *self;
+        let Job { problem: problem @ &Problem { kv_heads, .. }, value_width, .. } = self.job;
         let words_of = |x: &Decoded| x.splits().len() * kv_heads * self.words_per_head(x);
         let work = [sequences.iter().map(words_of).sum(), WORK_PER_MERGED];
         let workers = &mut vec![(); worth_waking(threads, &work)];
@@ -236,7 +232,7 @@ impl<'a> Decode<'a> {
 
     /// In the part of one split.
     fn words_per_head(&self, decoded: &Decoded) -> usize {
-        decoded.pitch * (self.value_width + RowSoftmax::WORDS)
+        decoded.pitch * (self.job.value_width + RowSoftmax::WORDS)
     }
 
     /// The workers, and room for the *parts*: the results of every head over every split.
@@ -244,9 +240,9 @@ impl<'a> Decode<'a> {
     /// The parts are ordered by sequence, split and run of heads. A run has the output rows of all
     /// its heads, and then their [`RowSoftmax`]es.
     fn carve<'w>(&self, arena: &mut Arena<'w>) -> (Vec<Worker<'w>>, ViewMut<'w>) {
-        let words = self.value_width + RowSoftmax::WORDS;
+        let words = self.job.value_width + RowSoftmax::WORDS;
         (
-            arena.each(0..self.threads, |arena, _| Worker::new(self, arena)),
+            arena.each(0..self.threads, |arena, _| Worker::new(&self.job, arena)),
             arena.matrix(self.rows.saturating_mul(self.splits), words, words),
         )
     }
@@ -254,13 +250,13 @@ impl<'a> Decode<'a> {
     /// Cuts a sequence's keys into splits of whole tiles. `None` if it has no work here.
     fn divide(&self, sequence: usize) -> Option<Decoded> {
         let (pitch, head) =
-            (pitch(self.problem, sequence), Head::of_group(self.problem, sequence, 0));
+            (pitch(self.job.problem, sequence), Head::of_group(self.job.problem, sequence, 0));
         if pitch == 0 || head.rows() == 0 {
             return None;
         }
         let keys = head.keys_seen_exactly(&(0..head.rows()));
         let size = keys.len().div_ceil(self.splits).max(self.keys_per_split);
-        let heads_per_run = if self.heads_are_in_step { self.rows_per_item / pitch } else { 1 };
+        let heads_per_run = if self.heads_are_in_step { self.job.rows_per_item / pitch } else { 1 };
         let keys_per_split = size.next_multiple_of(DECODE_TILE);
         Some(Decoded { sequence, pitch, keys, keys_per_split, heads_per_run })
     }
@@ -275,7 +271,7 @@ impl<'a> Decode<'a> {
         head: &Head,
         parts: impl Iterator<Item = (&'p [f32], &'p [RowSoftmax])> + Clone,
     ) {
-        let Self { problem, kernels, value_width, .. } = *self;
+        let Job { problem, kernels, value_width, .. } = self.job;
         let (factor, descale) =
             (logit_scale_log2(problem.logit_scale()), head.descale(&problem.descales.v));
         let [mut recent, mut total] = [[0.0; MAX_HEAD_DIM]; 2];
@@ -286,26 +282,26 @@ impl<'a> Decode<'a> {
             // SAFETY: the caller's promise.
             let sink = problem
                 .sinks
-                .map_or(f32::NEG_INFINITY, |x| unsafe { element(&x, [0, 0, query_head, 0]) });
-            let sink_score = sink_score(problem, sink);
-            let maximum =
-                parts.clone().map(|(_, softmax)| softmax[row].maximum).fold(sink_score, f32::max);
-            let weight = |own: f32| {
-                if own == f32::NEG_INFINITY { 0.0 } else { ((own - maximum) * factor).exp2() }
+                .map_or(f32::NEG_INFINITY, |x| unsafe { x.element([0, 0, query_head, 0]) });
+            let state_of = |softmax: &[RowSoftmax]| {
+                let RowSoftmax { maximum, sum, .. } = softmax[row];
+                SoftmaxState { maximum, sum }
             };
+            let sink_state = SoftmaxState { maximum: sink_score(problem, sink), sum: 1.0 };
+            let states = parts.clone().map(|(_, softmax)| state_of(softmax));
+            let all = Merged::new(iter::once(sink_state).chain(states), factor);
 
-            let mut sum = f64::from(weight(sink_score));
             merged.start(kernels, 1, value_width);
             for (out, softmax) in parts.clone() {
-                let weight = weight(softmax[row].maximum);
-                sum += f64::from(weight * softmax[row].sum);
                 kernels.add_rows(
                     merged.for_addition(kernels),
                     View::new(&out[row * value_width..], 1, value_width, value_width),
-                    weight,
+                    all.rescale(state_of(softmax)),
                 );
             }
-            let (sum, selection) = (sum as f32, head.select_rows(&(row..row + 1)));
+            // In float64, since there may be hundreds of splits.
+            let (maximum, sum) = (all.maximum, all.sum::<f64>() as f32);
+            let selection = head.select_rows(&(row..row + 1));
             let gain = if sum == 0.0 { 0.0 } else { descale / sum };
             // SAFETY: the caller's promise.
             unsafe {

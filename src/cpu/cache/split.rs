@@ -5,20 +5,32 @@ use std::ops::Range;
 use bytemuck::cast_slice_mut;
 use smallvec::SmallVec;
 
-use super::decode::{Decode, Decoded};
 use super::tile::{Side, Tile};
 use crate::cpu::arena::Arena;
 use crate::cpu::head::Head;
 use crate::cpu::kernels::{
-    DECODE_TILE, Groups, KEYS_ABREAST, Rescale, RowSoftmax, Softcap, carry_one, rescale_between,
+    DECODE_TILE, Groups, Kernels, Rescale, RowSoftmax, Softcap, carry_one, rescale_between,
 };
 use crate::cpu::matrix::ViewMut;
-use crate::cpu::rows::{Rows, element};
-use crate::problem::logit_scale_log2;
+use crate::cpu::rows::Rows;
+use crate::cpu::sizes::KEYS_ABREAST;
+use crate::problem::{Problem, logit_scale_log2};
 
 /// A tile makes eight additions to each output. These are [long sums](crate::cpu::long_sum), whose
 /// recent parts are in the [`SplitResults`].
 const TILES_PER_CARRY: usize = 8;
+
+/// What all splits of a call have in common.
+#[derive(Clone, Copy)]
+pub struct Job<'a> {
+    pub problem: &'a Problem<'a>,
+    pub kernels: &'static dyn Kernels,
+    /// The head dims, padded to whole vectors.
+    pub key_width: usize,
+    pub value_width: usize,
+    /// The most rows of the heads that a thread takes together.
+    pub rows_per_item: usize,
+}
 
 /// The results of those heads.
 pub struct SplitResults<'w> {
@@ -39,29 +51,32 @@ pub struct Worker<'w> {
 }
 
 impl<'w> Worker<'w> {
-    pub fn new(decode: &Decode, arena: &mut Arena<'w>) -> Self {
-        let rows = decode.rows_per_item.next_multiple_of(KEYS_ABREAST);
+    pub fn new(job: &Job, arena: &mut Arena<'w>) -> Self {
+        let rows = job.rows_per_item.next_multiple_of(KEYS_ABREAST);
         Self {
-            queries: arena.spread(rows, decode.key_width),
+            queries: arena.spread(rows, job.key_width),
             scores: arena.matrix(rows, DECODE_TILE, DECODE_TILE),
-            spare: arena.spread(DECODE_TILE, decode.key_width.max(decode.value_width)),
-            carried_out: arena.matrix(rows, decode.value_width, decode.value_width),
+            spare: arena.spread(DECODE_TILE, job.key_width.max(job.value_width)),
+            carried_out: arena.matrix(rows, job.value_width, job.value_width),
             carried_softmax: arena.matrix(rows, RowSoftmax::WORDS, RowSoftmax::WORDS),
         }
     }
 
+    /// Each head has `pitch` rows in every matrix.
+    ///
     /// # Safety
     ///
     /// The problem's tensors must be valid host memory.
     pub unsafe fn attend(
         &mut self,
-        decode: &Decode,
-        &Decoded { sequence, pitch, .. }: &Decoded,
+        job: &Job,
+        sequence: usize,
+        pitch: usize,
         keys: &Range<usize>,
         key_heads: Range<usize>,
         mut results: SplitResults,
     ) {
-        let Decode { problem, kernels, key_width, value_width, .. } = *decode;
+        let Job { problem, kernels, key_width, value_width, .. } = *job;
         let heads: SmallVec<[Head; 8]> =
             key_heads.clone().map(|index| Head::of_group(problem, sequence, index)).collect();
         let groups = Groups { rows: heads[0].rows(), pitch };
@@ -95,7 +110,7 @@ impl<'w> Worker<'w> {
                 let k =
                     tile.rows(&next, problem, Side::Keys, &key_heads, key_width, &mut self.spare);
                 kernels.score_cached(self.scores.view_mut(), self.queries.view(), groups, &k);
-                self.make_logits(decode, &heads, pitch, &tile, keys);
+                self.make_logits(job, &heads, pitch, &tile, keys);
                 kernels.absorb_rows(
                     self.scores.view_mut(),
                     groups,
@@ -114,7 +129,7 @@ impl<'w> Worker<'w> {
                 kernels.add_cached(results.out.view_mut(), self.scores.view(), groups, &v);
             }
             if is_long && (index % TILES_PER_CARRY == 0 || index == tiles) {
-                self.carry(decode, factor, &mut results);
+                self.carry(job, factor, &mut results);
             }
         }
         if is_long {
@@ -127,16 +142,16 @@ impl<'w> Worker<'w> {
     }
 
     /// Brings the totals to each row's present maximum, and carries `recent` into them.
-    fn carry(&mut self, decode: &Decode, factor: f32, recent: &mut SplitResults) {
+    fn carry(&mut self, job: &Job, factor: f32, recent: &mut SplitResults) {
         let totals: &mut [RowSoftmax] = cast_slice_mut(self.carried_softmax.dense_words());
         for (row, (total, softmax)) in totals.iter_mut().zip(&mut *recent.softmax).enumerate() {
             let rescale = rescale_between(total.maximum, softmax.maximum, factor);
             total.maximum = softmax.maximum;
             carry_one(&mut total.sum, rescale, &mut softmax.sum);
-            decode.kernels.carry(
-                self.carried_out.block_mut(row..row + 1, 0..decode.value_width),
+            job.kernels.carry(
+                self.carried_out.block_mut(row..row + 1, 0..job.value_width),
                 Rescale::All(rescale),
-                recent.out.block_mut(row..row + 1, 0..decode.value_width),
+                recent.out.block_mut(row..row + 1, 0..job.value_width),
             );
         }
     }
@@ -146,13 +161,13 @@ impl<'w> Worker<'w> {
     /// As for [`attend`](Self::attend).
     unsafe fn make_logits(
         &mut self,
-        decode: &Decode,
+        job: &Job,
         heads: &[Head],
         pitch: usize,
         tile: &Tile,
         split: &Range<usize>,
     ) {
-        let Decode { problem, kernels, .. } = *decode;
+        let Job { problem, kernels, .. } = *job;
         let (logits, rows) = (&problem.logits, heads[0].rows());
         let unit = if logits.are_scores() && logits.softcap.is_none() {
             problem.scale.magnitude
@@ -184,7 +199,7 @@ impl<'w> Worker<'w> {
                 if let Some(slopes) = &logits.alibi_slopes {
                     // SAFETY: the caller's promise.
                     let slope: f32 =
-                        unsafe { element(slopes, [head.sequence.index, 0, query_head, 0]) };
+                        unsafe { slopes.element([head.sequence.index, 0, query_head, 0]) };
                     let on_diagonal = (head.diagonal + position as isize) as i32;
                     scores
                         .iter_mut()

@@ -13,7 +13,7 @@ use crate::cpu::lookahead::Lookahead;
 use crate::cpu::matrix::{View, ViewMut};
 use crate::cpu::rows::Rows;
 use crate::cpu::simd::{self, Simd};
-use crate::cpu::tiling::{BLOCK, PerRow};
+use crate::cpu::sizes::{BLOCK, PerRow};
 
 pub fn fastest(dtype: DType) -> &'static dyn Kernels {
     let pays = |kernels: &&dyn Kernels| kernels.values_per_word() == 1 || has_fast_dot_product();
@@ -31,8 +31,6 @@ fn has_fast_dot_product() -> bool {
 
 /// The kernels that this processor can run on inputs of `dtype`, widest first.
 pub fn available(dtype: DType) -> impl Iterator<Item = &'static dyn Kernels> {
-    let usable =
-        move |kernels: &&dyn Kernels| kernels.values_per_word() == 1 || dtype == DType::BF16;
     let candidates = [
         #[cfg(target_arch = "x86_64")]
         Compiled::<simd::avx512::Avx512<true>, super::format::Pairs>::detect(),
@@ -46,7 +44,7 @@ pub fn available(dtype: DType) -> impl Iterator<Item = &'static dyn Kernels> {
         #[cfg(test)]
         Compiled::<simd::model::Avx512Model, super::format::Pairs>::detect(),
     ];
-    candidates.into_iter().flatten().filter(usable)
+    candidates.into_iter().flatten().filter(move |kernels| kernels.takes(dtype))
 }
 
 /// The generic kernels, compiled for the instruction set `S` and operands in the format `F`.
@@ -163,9 +161,9 @@ impl<S: Simd, F: Format<S>> Kernels for Compiled<S, F> {
         softmax: &SavedSoftmax,
         dp: View,
         dots: &PerRow,
-        residual: &mut [f64; BLOCK],
+        correction: &mut [f64; BLOCK],
     ) {
-        compiled!(self, softmax::probabilities, scores, factor, softmax, dp, dots, residual);
+        compiled!(self, softmax::probabilities, scores, factor, softmax, dp, dots, correction);
     }
 
     fn score_gradients(&self, dp: ViewMut, p: View, delta: &DeltaTerms) {

@@ -6,8 +6,8 @@ use half::{bf16, f16};
 use crate::cpu::matrix::{View, ViewMut};
 use crate::cpu::rows::{Row, Rows, Spare};
 use crate::cpu::simd::{MAX_LANES, Simd};
-use crate::fp8::Fp8;
-use crate::problem::MAX_HEAD_DIM;
+use crate::gpu::table::MAX_HEAD_DIM;
+use crate::tensor::fp8::Fp8;
 use crate::{DType, Element, F8E4M3, F8E4M3Fnuz};
 
 /// How far ahead rows are prefetched, in case no product has had the time to.

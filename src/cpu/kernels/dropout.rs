@@ -6,8 +6,8 @@ use bytemuck::{cast_slice, cast_slice_mut};
 
 use crate::cpu::matrix::{View, ViewMut};
 use crate::cpu::simd::Simd;
-use crate::cpu::tiling::BLOCK;
-use crate::philox;
+use crate::cpu::sizes::BLOCK;
+use crate::problem::philox;
 
 /// All that decides which of a block's weights are kept, but for the key.
 pub struct Counters {

@@ -4,10 +4,10 @@ use std::f64::consts::LOG2_E;
 
 use super::arrange::transposed_square;
 use super::exp::exp2_and_less_one;
-use super::softmax::{KEYS_ABREAST, abreast};
+use super::softmax::abreast;
 use crate::cpu::matrix::{View, ViewMut};
 use crate::cpu::simd::Simd;
-use crate::cpu::tiling::{BLOCK, PerRow};
+use crate::cpu::sizes::{BLOCK, KEYS_ABREAST, PerRow};
 
 #[derive(Clone, Copy)]
 pub struct Softcap {

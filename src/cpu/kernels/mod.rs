@@ -14,19 +14,18 @@ mod row_wise;
 mod softmax;
 
 pub use carry::{Rescale, carry_one, rescale_between};
-#[cfg(test)]
-pub use compiled::available;
-pub use compiled::fastest;
+pub use compiled::{available, fastest};
 pub use decode::{CachedRows, DECODE_TILE, Groups, RowSoftmax, STREAMS, padded_rows};
 pub use dropout::Counters;
 pub use logits::{Alibi, Softcap};
 pub use product::{Left, Update};
-pub use softmax::{DeltaTerms, KEYS_ABREAST, RunningSoftmax, SavedSoftmax};
+pub use softmax::{DeltaTerms, RunningSoftmax, SavedSoftmax};
 
 use super::lookahead::Lookahead;
 use super::matrix::{View, ViewMut};
 use super::rows::Rows;
-use super::tiling::{BLOCK, PerRow};
+use super::sizes::{BLOCK, PerRow};
+use crate::DType;
 
 /// One instruction set's kernels. A call does a tile's worth of work, which hides its dispatch.
 ///
@@ -40,6 +39,10 @@ pub trait Kernels: Sync {
     /// The columns of a product's register tile.
     fn panel_width(&self) -> usize;
     fn values_per_word(&self) -> usize;
+    /// Kernels that multiply pairs take only bf16.
+    fn takes(&self, dtype: DType) -> bool {
+        self.values_per_word() == 1 || dtype == DType::BF16
+    }
 
     /// Widens `from` into `to`, and fills what is left of `to` with zeros. A mask becomes 0 and -inf.
     fn load(&self, from: &Rows, to: ViewMut);
@@ -90,7 +93,7 @@ pub trait Kernels: Sync {
     /// Takes `scores` into `softmax`, and makes their top an operand of weights for sums over the
     /// keys. Here and below a row is a key, and `factor` takes scores to powers of two.
     fn softmax_step(&self, scores: ViewMut, factor: f32, softmax: &mut RunningSoftmax);
-    /// Turns `scores` into P, and adds the sum of `P·(dP - dots)` to `residual`.
+    /// Turns `scores` into P, and adds the sum of `P·(dP - dots)` to `correction`.
     fn probabilities(
         &self,
         scores: ViewMut,
@@ -98,7 +101,7 @@ pub trait Kernels: Sync {
         softmax: &SavedSoftmax,
         dp: View,
         dots: &PerRow,
-        residual: &mut [f64; BLOCK],
+        correction: &mut [f64; BLOCK],
     );
     /// Turns dP into dS.
     fn score_gradients(&self, dp: ViewMut, p: View, delta: &DeltaTerms);

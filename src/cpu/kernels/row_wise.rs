@@ -2,7 +2,7 @@
 
 use crate::cpu::matrix::{View, ViewMut};
 use crate::cpu::simd::{MAX_LANES, Simd};
-use crate::cpu::tiling::PerRow;
+use crate::cpu::sizes::PerRow;
 
 /// Down the columns, or the compiler would call `memset` for each short row.
 #[inline(always)]

@@ -6,10 +6,7 @@ use super::exp::exp2;
 use super::format::Format;
 use crate::cpu::matrix::{View, ViewMut};
 use crate::cpu::simd::{MAX_LANES, Simd};
-use crate::cpu::tiling::{BLOCK, PerRow};
-
-/// Tiles have a multiple of this many keys, whose exponentials are computed side by side.
-pub const KEYS_ABREAST: usize = 4;
+use crate::cpu::sizes::{BLOCK, KEYS_ABREAST, PerRow};
 
 /// A block's softmax over the keys so far.
 #[repr(align(64))]
@@ -70,12 +67,12 @@ impl SavedSoftmax {
 /// Delta as the sum of two terms, which holds more bits than one fp32 value.
 #[repr(align(64))]
 pub struct DeltaTerms {
-    pub estimate: PerRow,
-    pub residual: PerRow,
+    pub from_output: PerRow,
+    pub correction: PerRow,
 }
 
 impl DeltaTerms {
-    pub const ZERO: Self = Self { estimate: [0.0; BLOCK], residual: [0.0; BLOCK] };
+    pub const ZERO: Self = Self { from_output: [0.0; BLOCK], correction: [0.0; BLOCK] };
 }
 
 /// Subtracts before it scales, so that the largest score weighs exactly 1 however large it is.
@@ -160,7 +157,7 @@ pub fn probabilities<S: Simd>(
     softmax: &SavedSoftmax,
     dp: View,
     dots: &PerRow,
-    residual: &mut [f64; BLOCK],
+    correction: &mut [f64; BLOCK],
 ) {
     for column in (0..scores.columns()).step_by(S::LANES) {
         let maximum = simd.load(&softmax.maximum[column..]);
@@ -178,8 +175,8 @@ pub fn probabilities<S: Simd>(
         }
         let mut lanes = [0.0; MAX_LANES];
         simd.store(&mut lanes, sum);
-        for (residual, sum) in residual[column..][..S::LANES].iter_mut().zip(lanes) {
-            *residual += f64::from(sum);
+        for (correction, sum) in correction[column..][..S::LANES].iter_mut().zip(lanes) {
+            *correction += f64::from(sum);
         }
     }
 }
@@ -189,8 +186,8 @@ pub fn score_gradients<S: Simd>(simd: S, mut dp: ViewMut, p: View, delta: &Delta
     for key in 0..dp.rows() {
         for column in (0..dp.columns()).step_by(S::LANES) {
             let centred =
-                simd.sub(dp.load(simd, key, column), simd.load(&delta.estimate[column..]));
-            let centred = simd.sub(centred, simd.load(&delta.residual[column..]));
+                simd.sub(dp.load(simd, key, column), simd.load(&delta.from_output[column..]));
+            let centred = simd.sub(centred, simd.load(&delta.correction[column..]));
             dp.store(simd, key, column, simd.mul(p.load(simd, key, column), centred));
         }
     }

@@ -1,14 +1,14 @@
 //! Seeded mixtures of lengths and options, with more threads than such small calls would wake.
 
 use fastrand::Rng;
+use ndarray::{Array4, Axis};
 
-use super::buffer::{Layout, Values};
-use super::harness::{Call, Results, calls};
-use super::options::Options;
-use crate::conformance::{Random, Shape};
-use crate::cpu::tiling::{BLOCK, TILE};
-use crate::test_seeds::seeds;
-use crate::{Alignment, DType};
+use super::{placed, run, sets_for};
+use crate::Alignment;
+use crate::conformance::{
+    Call, FLOAT_DTYPES, Inputs, Kind, Limits, Options, Placement, Random, Results, Shape, seeds,
+};
+use crate::cpu::sizes::{BLOCK, TILE};
 
 const LENGTHS: [usize; 9] = [0, 1, 7, 16, BLOCK - 1, BLOCK + 1, TILE, TILE + 9, 2 * TILE + 21];
 
@@ -36,53 +36,60 @@ fn mixture(seed: u64) -> Call {
     });
     let batch = if is_packed { 1 } else { count };
     let mut maybe =
-        |rng: &mut Rng, shape: [usize; 4], may_broadcast: [bool; 4]| -> Option<Values> {
+        |rng: &mut Rng, shape: [usize; 4], may_broadcast: [bool; 4]| -> Option<Array4<f64>> {
             let shape: [usize; 4] = std::array::from_fn(|i| {
                 if may_broadcast[i] && rng.u8(..3) == 0 { 1 } else { shape[i] }
             });
             rng.bool().then(|| random.normals(shape))
         };
-    let per_score = [count, queries.1, heads, keys.1];
+    let per_score = [count, heads, queries.1, keys.1];
     let options = Options {
         window: [(); 2].map(|()| rng.bool().then(|| length(rng))),
         alignment: if rng.bool() { Alignment::TopLeft } else { Alignment::BottomRight },
-        starts: is_packed.then_some([queries.2, keys.2]),
-        used: [queries.3, keys.3],
+        packed: is_packed.then_some([queries.2, keys.2]),
+        used_queries: queries.3,
+        used_keys: keys.3,
         softcap: rng.choice([None, None, Some(2.0)]).unwrap(),
-        alibi_slopes: maybe(rng, [count, 1, heads, 1], [false; 4]).map(|x| x * 0.02),
+        alibi: maybe(rng, [1, 1, count, heads], [false; 4])
+            .map(|x| (x * 0.02).remove_axis(Axis(0)).remove_axis(Axis(0)).into_dyn()),
         bias: maybe(rng, per_score, [true; 4]),
-        mask: maybe(rng, per_score, [true; 4]).map(|x| x.mapv(|x| f64::from(x > -1.0))),
-        sinks: maybe(rng, [1, 1, heads, 1], [false; 4]),
-        dropout: rng.bool().then_some(0.3),
-        dlse: maybe(rng, [batch, queries.0, heads, 1], [false; 4]),
+        mask: maybe(rng, per_score, [true; 4]).map(|x| x.mapv(|x| u8::from(x > -1.0))),
+        sinks: maybe(rng, [1, 1, 1, heads], [false; 4]).map(Array4::into_flat),
+        dropout: rng.bool().then_some((0.3, seed)),
+        dlse: maybe(rng, [1, batch, heads, queries.0], [false; 4]).map(|x| x.remove_axis(Axis(0))),
+        ..Options::default()
     };
     let shape = Shape::new(queries.0, keys.0, rng.usize(1..20)).batch(batch).heads(heads, kv_heads);
-    let call = rng.choice(calls(shape).collect::<Vec<_>>()).unwrap();
-    let value_dim = rng.usize(1..20);
-    let v = random.normals([batch, keys.0, kv_heads, value_dim]);
-    let dout = random.normals([batch, queries.0, heads, value_dim]);
-    Call { options, v, dout, result_dtype: DType::F32, ..call }
+    let dtype = rng.choice(FLOAT_DTYPES).unwrap();
+    let inputs = Inputs::with_value_dim(dtype, shape, rng.usize(1..20), &mut random);
+    Call::new(shape, inputs).with(options).unwrap().with_fp32_results()
 }
 
-fn tensors(Results { out, lse, dq, keys }: &Results) -> impl Iterator<Item = &Values> {
-    [out, lse, dq, &keys.dk, &keys.dv].into_iter().chain(&keys.dbias).chain(&keys.dsinks)
+fn tensors(x: &Results) -> impl Iterator<Item = Vec<f64>> {
+    let large = [&x.out, &x.dq, &x.dk, &x.dv].into_iter().chain(&x.dbias).map(|x| x.flatten());
+    large.chain([x.lse.flatten()]).chain(x.dsinks.iter().map(|x| x.flatten())).map(|x| x.to_vec())
 }
 
 #[test]
 fn mixtures_are_right_in_every_element_at_any_thread_count() {
     for seed in seeds(50) {
         let call = mixture(seed);
-        let (got, exact) = (call.both_passes(), call.exact());
-        // The results are fp32, so only kernels that round P and dS to pairs lose more.
-        let epsilon = if call.kernels.values_per_word() > 1 { 2f64.powi(-6) } else { 5e-5 };
-        for (got, exact) in tensors(&got).zip(tensors(&exact)) {
+        let set = Rng::with_seed(!seed).choice(sets_for(&call).collect::<Vec<_>>()).unwrap();
+        let got = run(&call, set, 1);
+        let verdict = Limits::new(Kind::Extreme).judge(&call, &got).unwrap();
+        assert!(verdict.passed(), "seed {seed}, {set}: {call}\n{verdict}");
+
+        // The results are fp32, so they are closer than the dtype's limits, unless P and dS were
+        // rounded to pairs.
+        let epsilon = if set.multiplies_pairs { 2f64.powi(-6) } else { 5e-5 };
+        for (got, exact) in tensors(&got).zip(tensors(&call.exact().unwrap())) {
             let size = exact.iter().filter(|x| x.is_finite()).fold(1.0, |a, x| x.abs().max(a));
-            for (got, exact) in got.iter().zip(exact) {
+            for (got, exact) in got.iter().zip(&exact) {
                 let is_close = got == exact || (got - exact).abs() <= epsilon * size;
-                assert!(is_close, "seed {seed}: {got} for {exact}: {}", call.label());
+                assert!(is_close, "seed {seed}, {set}: {got} for {exact}: {call}");
             }
         }
-        let other = Call { threads: 2 + seed as usize % 7, layout: Layout::Scattered, ..call };
-        assert!(other.both_passes() == got, "seed {seed}: {}", other.label());
+        let other = run(&placed(&call, Placement::Scattered), set, 2 + seed as usize % 7);
+        assert!(other.is_identical_to(&got), "seed {seed}, {set}: {call}");
     }
 }

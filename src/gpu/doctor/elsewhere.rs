@@ -4,8 +4,9 @@ use std::io::ErrorKind;
 
 use super::{Finding, Gpu, Report};
 use crate::DeviceId;
+use crate::gpu::machine::driver;
 use crate::gpu::table::{self, Family};
-use crate::gpu::{catalog, chip, discover};
+use crate::gpu::{catalog, chip};
 
 /// A GPU as `rocminfo` lists it.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -96,13 +97,13 @@ fn doubt_generic(gpu: &Gpu, report: &Report) -> Option<Finding> {
 
 fn explain(fault: &Fault, is_problem: bool) -> Finding {
     const USE_LINUX: &str = "use Linux, or WSL 2 with ROCm installed by AMD's instructions for WSL";
-    let in_wsl = |what| Finding::of(discover::wsl_error(what), is_problem);
-    let of_driver = |kind| Finding::of(discover::driver_error(kind), is_problem);
+    let in_wsl = |what| Finding::of(driver::wsl_error(what), is_problem);
+    let of_driver = |kind| Finding::of(driver::driver_error(kind), is_problem);
     let finding = match fault {
         Fault::DriverMissing => of_driver(ErrorKind::NotFound),
         Fault::DriverForbidden => of_driver(ErrorKind::PermissionDenied),
         Fault::DriverFails(reason) => Finding {
-            what: format!("{} does not open ({reason})", discover::AMD_DRIVER),
+            what: format!("{} does not open ({reason})", driver::AMD_DRIVER),
             ..of_driver(ErrorKind::Other)
         },
         Fault::ModuleNotLoaded => Finding::note(

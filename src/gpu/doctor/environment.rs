@@ -3,10 +3,10 @@
 use std::env;
 
 use super::Finding;
-use crate::gpu::installed::{self, OVERRIDE};
-use crate::gpu::runtime::library_variable;
+use crate::gpu::machine::installed::{self, OVERRIDE};
+use crate::gpu::machine::library::library_variable;
+use crate::gpu::machine::visibility::filters;
 use crate::gpu::table::{Family, Vendor};
-use crate::gpu::visibility::filters;
 
 /// Those that are set, by name.
 pub fn read() -> Vec<(String, String)> {

@@ -3,9 +3,10 @@
 use std::fs;
 
 use super::{Finding, Gpu, Report, Runtime, environment};
-use crate::gpu::runtime::{self, named_library};
+use crate::gpu::machine::library::named_library;
+use crate::gpu::machine::{driver, installed, visibility};
 use crate::gpu::table::Vendor;
-use crate::gpu::{chip, discover, installed, visibility};
+use crate::gpu::{chip, runtime};
 use crate::{Device, DeviceInfo, Error, Result};
 
 const OLDEST_HIP: [i32; 2] = [5, 7];
@@ -74,7 +75,7 @@ impl Stack {
             version: version.map(|[major, minor]| format!("{major}.{minor}")),
         });
         let (driver, listed) = match vendor {
-            Vendor::Amd => (discover::check_amd_driver(), installed::amd_archs()),
+            Vendor::Amd => (driver::check_amd_driver(), installed::amd_archs()),
             Vendor::Nvidia if installed::has_nvidia_gpu() => (Ok(()), Vec::new()),
             Vendor::Nvidia => {
                 let fix = "install NVIDIA's driver, or start the container with --gpus all";
@@ -195,7 +196,7 @@ mod tests {
 
     #[test]
     fn each_reason_for_an_unseen_card_has_its_own_fix() {
-        let without_driver = |kind| unseen_card(Err(discover::driver_error(kind))).findings(&[]);
+        let without_driver = |kind| unseen_card(Err(driver::driver_error(kind))).findings(&[]);
         assert_one_problem(&without_driver(ErrorKind::NotFound), "is missing", "--device /dev/kfd");
         assert_one_problem(&without_driver(ErrorKind::PermissionDenied), "may not open", "usermod");
 
@@ -207,7 +208,7 @@ mod tests {
     #[test]
     fn a_missing_driver_and_a_missing_runtime_are_both_reported() {
         let gpus = Err(Error::unavailable("no runtime", "install it"));
-        let stack = Stack { gpus, ..unseen_card(Err(discover::driver_error(ErrorKind::NotFound))) };
+        let stack = Stack { gpus, ..unseen_card(Err(driver::driver_error(ErrorKind::NotFound))) };
         let findings = stack.findings(&[]);
         assert_one_problem(&findings[..1], "/dev/kfd is missing", "modprobe");
         assert_one_problem(&findings[1..], "no runtime", "install it");

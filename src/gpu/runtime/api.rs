@@ -4,8 +4,9 @@
 
 use std::ffi::{c_char, c_int, c_uint, c_void};
 
-use super::library::Library;
 use crate::Result;
+pub use crate::gpu::machine::library::Function;
+use crate::gpu::machine::library::Library;
 
 /// An allocation, stream, event, module, function or context.
 pub type Handle = *mut c_void;
@@ -31,13 +32,6 @@ pub const LAUNCH_BUFFER_POINTER: usize = 1;
 pub const LAUNCH_BUFFER_SIZE: usize = 2;
 pub const HIP_LAUNCH_END: usize = 3;
 pub const CUDA_LAUNCH_END: usize = 0;
-
-/// A C function, with its name for error messages.
-#[derive(Clone, Copy)]
-pub struct Function<F> {
-    pub name: &'static str,
-    pub call: F,
-}
 
 /// Swaps the thread's rule on which calls may run while a graph is being captured.
 pub type ExchangeCaptureMode = Function<unsafe extern "C" fn(*mut c_int) -> Status>;

@@ -6,8 +6,8 @@ use std::ptr::{null, null_mut, with_exposed_provenance_mut};
 use std::sync::{Mutex, PoisonError};
 
 use super::api::{Api, ExchangeCaptureMode, Function, Handle, Status};
-use super::library::Library;
 use super::{Runtime, call};
+use crate::gpu::machine::library::{self, Library};
 use crate::gpu::table::Vendor;
 use crate::{DeviceId, DeviceInfo, Error, Result};
 
@@ -34,9 +34,9 @@ pub struct Cuda {
 
 impl Cuda {
     pub fn load() -> Result<(Api, Self)> {
-        let path = super::named_library(Vendor::Nvidia).unwrap_or(LIBRARY.into());
+        let path = library::named_library(Vendor::Nvidia).unwrap_or(LIBRARY.into());
         let library = Library::open(path, "NVIDIA's driver 450").map_err(|reason| {
-            let variable = super::library_variable(Vendor::Nvidia);
+            let variable = library::library_variable(Vendor::Nvidia);
             let fix = format!("install NVIDIA's driver, or set {variable} to its {LIBRARY}");
             Error::unavailable(reason, fix)
         })?;

@@ -3,13 +3,9 @@
 pub mod api;
 mod cuda;
 mod hip;
-mod library;
-#[cfg(not(feature = "link-hip"))]
-mod locate_hip;
 mod object;
 
 use std::ffi::{CStr, c_int, c_void};
-use std::path::PathBuf;
 use std::ptr::{null_mut, without_provenance_mut};
 use std::sync::{Mutex, OnceLock};
 
@@ -32,18 +28,6 @@ macro_rules! call {
 }
 pub(super) use call;
 
-/// The environment variable that names a vendor's library.
-pub fn library_variable(vendor: Vendor) -> &'static str {
-    match vendor {
-        Vendor::Amd => "FLASH_ATTN_HIP_RUNTIME",
-        Vendor::Nvidia => "FLASH_ATTN_HIP_CUDA_DRIVER",
-    }
-}
-
-pub fn named_library(vendor: Vendor) -> Option<PathBuf> {
-    std::env::var_os(library_variable(vendor)).filter(|path| !path.is_empty()).map(PathBuf::from)
-}
-
 /// An initialised runtime.
 pub struct Runtime {
     pub api: Api,
@@ -56,9 +40,9 @@ pub struct Runtime {
 }
 
 /// What a runtime's library tells of itself.
+#[cfg(feature = "cli")]
 pub struct Identity {
-    pub path: Option<PathBuf>,
-    /// Major and minor. HIP's are those of its ROCm release.
+    pub path: Option<std::path::PathBuf>,
     pub version: Option<[c_int; 2]>,
 }
 
@@ -103,13 +87,14 @@ impl Runtime {
     }
 
     /// Which library [`get`](Self::get) uses, even if it then fails to start.
+    #[cfg(feature = "cli")]
     pub fn identify(vendor: Vendor) -> Result<Identity> {
         let runtime = Self::load(vendor)?;
-        let path = library::holding(runtime.api.init.call as *const c_void);
+        let path = super::machine::library::holding(runtime.api.init.call as *const c_void);
         Ok(Identity { path, version: runtime.version() })
     }
 
-    /// See [`Identity::version`].
+    /// Major and minor. HIP's are those of its ROCm release.
     pub fn version(&self) -> Option<[c_int; 2]> {
         let mut number = 0;
         // SAFETY: `number` outlives the call that writes it, which needs no `init`.

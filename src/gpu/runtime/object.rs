@@ -54,7 +54,7 @@ impl Object {
     pub unsafe fn module(runtime: &'static Runtime, device: u32, code: &[u8]) -> Result<Self> {
         // A copy, which ends in a NUL for PTX. Given an address in a mapped file, HIP 6 opens that
         // file again, and fails if its path has a space or it has been replaced.
-        let mut image = crate::host_memory::zeros::<u64>(code.len() / 8 + 1)?;
+        let mut image = crate::device::host_memory::zeros::<u64>(code.len() / 8 + 1)?;
         bytemuck::cast_slice_mut(&mut image)[..code.len()].copy_from_slice(code);
         Self::owning(runtime, device, Kind::Module, image, |image, handle| {
             // SAFETY: the caller vouches for the code, and the image lives as long as the module.

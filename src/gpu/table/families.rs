@@ -43,6 +43,10 @@ pub struct Family {
     pub oldest_clang: u32,
     /// Whether a machine without a GPU builds it unasked.
     pub is_default: bool,
+    /// The chip that `scripts/test` simulates for it.
+    pub test_chip: &'static str,
+    /// Whether that gets only a sample of the tests, except in the full run.
+    pub is_sampled: bool,
 }
 
 pub const FAMILIES: &[Family] = &[
@@ -56,6 +60,8 @@ pub const FAMILIES: &[Family] = &[
         generic: None,
         oldest_clang: 16,
         is_default: false,
+        test_chip: "gfx803",
+        is_sampled: true,
     },
     Family {
         name: "gfx900",
@@ -67,6 +73,8 @@ pub const FAMILIES: &[Family] = &[
         generic: Some("gfx9-generic"),
         oldest_clang: 16,
         is_default: false,
+        test_chip: "gfx900",
+        is_sampled: true,
     },
     Family {
         name: "gfx906",
@@ -78,6 +86,8 @@ pub const FAMILIES: &[Family] = &[
         generic: None,
         oldest_clang: 16,
         is_default: false,
+        test_chip: "gfx906",
+        is_sampled: true,
     },
     Family {
         name: "gfx90a",
@@ -89,6 +99,8 @@ pub const FAMILIES: &[Family] = &[
         generic: None,
         oldest_clang: 16,
         is_default: true,
+        test_chip: "gfx90a",
+        is_sampled: false,
     },
     Family {
         name: "gfx942",
@@ -100,6 +112,8 @@ pub const FAMILIES: &[Family] = &[
         generic: None,
         oldest_clang: 17,
         is_default: true,
+        test_chip: "gfx942",
+        is_sampled: true,
     },
     Family {
         name: "gfx950",
@@ -111,6 +125,8 @@ pub const FAMILIES: &[Family] = &[
         generic: None,
         oldest_clang: 20,
         is_default: true,
+        test_chip: "gfx950",
+        is_sampled: false,
     },
     Family {
         name: "gfx103x",
@@ -122,6 +138,8 @@ pub const FAMILIES: &[Family] = &[
         generic: Some("gfx10-3-generic"),
         oldest_clang: 16,
         is_default: false,
+        test_chip: "gfx1036",
+        is_sampled: true,
     },
     Family {
         name: "gfx11",
@@ -136,6 +154,8 @@ pub const FAMILIES: &[Family] = &[
         generic: Some("gfx11-generic"),
         oldest_clang: 17,
         is_default: true,
+        test_chip: "gfx1101",
+        is_sampled: false,
     },
     Family {
         name: "gfx12",
@@ -147,6 +167,8 @@ pub const FAMILIES: &[Family] = &[
         generic: Some("gfx12-generic"),
         oldest_clang: 20,
         is_default: false,
+        test_chip: "gfx1201",
+        is_sampled: true,
     },
     Family {
         name: "sm80",
@@ -158,6 +180,8 @@ pub const FAMILIES: &[Family] = &[
         generic: Some(PTX_TARGET),
         oldest_clang: 16,
         is_default: true,
+        test_chip: "sm_80",
+        is_sampled: false,
     },
 ];
 

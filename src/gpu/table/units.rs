@@ -85,9 +85,14 @@ impl Unit {
         let plain = PLAIN_DTYPES.into_iter().map(|dtype| (dtype, false));
         let kinds = plain.chain(GENERAL_DTYPES.map(|dtype| (dtype, true)));
         let buckets = |(dtype, general)| {
-            HEAD_DIM_BUCKETS.iter().map(move |&head_dim| Self::Attention { dtype, head_dim, general })
+            HEAD_DIM_BUCKETS.iter().map(move |&head_dim| Self::Attention {
+                dtype,
+                head_dim,
+                general,
+            })
         };
-        let decode = |dtype| INFERENCE_BUCKETS.iter().map(move |&head_dim| Self::Decode { dtype, head_dim });
+        let decode =
+            |dtype| INFERENCE_BUCKETS.iter().map(move |&head_dim| Self::Decode { dtype, head_dim });
         let fp8 = |_| INFERENCE_BUCKETS.iter().map(move |&head_dim| Self::Fp8 { head_dim });
         (kinds.flat_map(buckets))
             .chain(GENERAL_DTYPES.into_iter().flat_map(decode))

@@ -1,6 +1,6 @@
 //! A stand-in HIP runtime and CUDA driver that runs the kernels' source on the host, one fiber per lane.
 //!
-//! `scripts/sim` has the library load it in place of the real ones. `docs/simulator.md` says what
+//! `scripts/sim` has the library load it in place of the real ones. `docs/testing.md` says what
 //! it checks and what it cannot see.
 
 mod arithmetic;

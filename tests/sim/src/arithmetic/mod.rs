@@ -3,7 +3,7 @@
 //! No matrix unit adds as a CPU does. It takes a few products at a time, lines them up with the
 //! running sum in a fixed-point adder, and drops the bits that do not fit. How many products make
 //! such a *step*, how wide the adder is and which way the dropped bits go differ between chips.
-//! `docs/simulator.md` names the measurements.
+//! `docs/testing.md` names the measurements.
 //!
 //! Each chip's step is written for one element of the result. It is inlined and free of branches,
 //! so that the compiler runs it on a vector of elements at once.

@@ -1,0 +1,115 @@
+"""Autograd and autocast for the operators, which importing this registers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from .._arguments import invalid
+from .._call import ARRAYS, BIAS, DIFFERENTIABLE, Call
+from .expanded import cast
+from .operators import backward, forward, library, spread_gradients
+
+NO_GRADIENTS = "caches and fp8 have no backward pass, so use `torch.no_grad()`"
+_ALIBI_SLOPES = Call._fields.index("alibi_slopes")
+
+
+def needs_autograd(arguments: Sequence[Any]) -> bool:
+    """Whether autograd has to see a call: to record it, or to refuse forward mode."""
+    if torch.is_grad_enabled():
+        for argument in arguments:
+            if argument is not None and argument.requires_grad:
+                return True
+    return forward_ad._current_level >= 0
+
+
+def _below_autograd(operator: Any, arguments: Sequence[Any]) -> Any:
+    """Call an operator past autograd, but not past tracers and other modes."""
+    with torch._C._AutoDispatchBelowAutograd():
+        return operator(*arguments)
+
+
+class _Forward(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, *call: Any) -> Any:
+        if context.needs_input_grad[_ALIBI_SLOPES]:
+            fix = "pass `alibi_slopes.detach()`, or learn a `bias`"
+            raise ValueError(invalid("alibi_slopes", "they get no gradient, but require one", fix))
+        out, lse, state = _below_autograd(forward, call)
+        context.save_for_backward(out, state, *call[:ARRAYS])
+        context.settings = call[ARRAYS:]
+        context.mark_non_differentiable(state)
+        context.set_materialize_grads(False)
+        return out, lse, state
+
+    @staticmethod
+    def backward(context: Any, *output_gradients: Any) -> Any:
+        (dout, dlse, _), (out, state, *arrays) = output_gradients, context.saved_tensors
+        call, with_dbias = (*arrays, *context.settings), context.needs_input_grad[BIAS]
+        dout = torch.zeros_like(out) if dout is None else dout
+        gradients = backward(out, state, dout, dlse, with_dbias, *call)
+        return *spread_gradients(call, with_dbias, gradients), *[None] * len(call[DIFFERENTIABLE:])
+
+
+class _Backward(torch.autograd.Function):
+    @staticmethod
+    def forward(_: Any, *arguments: Any) -> Any:
+        return tuple(_below_autograd(backward, arguments))
+
+    @staticmethod
+    def backward(*_: Any) -> Any:
+        raise RuntimeError(
+            "flash_attn_hip has no second derivative; use PyTorch's unfused attention for that"
+        )
+
+
+class WithoutGradients(torch.autograd.Function):
+    """Runs an operator of inference, so that a backward pass fails instead of passing it by."""
+
+    @staticmethod
+    def forward(_: Any, operator: Any, *arguments: Any) -> Any:
+        return _below_autograd(operator, arguments)
+
+    @staticmethod
+    def backward(*_: Any) -> Any:
+        raise RuntimeError(f"flash_attn_hip: {NO_GRADIENTS}")
+
+
+def _forward_with_autograd(*call: Any) -> Any:
+    return (
+        _Forward.apply(*call) if needs_autograd(call[:ARRAYS]) else _below_autograd(forward, call)
+    )
+
+
+def _backward_with_autograd(*arguments: Any) -> Any:
+    if needs_autograd([argument for argument in arguments if isinstance(argument, Tensor)]):
+        return list(_Backward.apply(*arguments))
+    return _below_autograd(backward, arguments)
+
+
+def _forward_with_autocast(device: str, *call: Any) -> Any:
+    """Cast the inputs as PyTorch's attention does. An fp32 bias keeps its precision."""
+    if hasattr(torch, "get_autocast_dtype"):
+        dtype = torch.get_autocast_dtype(device)
+    else:
+        dtype = (
+            torch.get_autocast_cpu_dtype() if device == "cpu" else torch.get_autocast_gpu_dtype()
+        )
+    arguments = list(call)
+    for index, tensor in enumerate(call[: BIAS + 1]):
+        others = (torch.float16, torch.bfloat16, *([torch.float32] if index < BIAS else []))
+        if tensor is not None and tensor.dtype in others:
+            arguments[index] = cast(tensor, dtype)
+    with torch.autocast(device, enabled=False):
+        return forward(*arguments)
+
+
+library.impl("forward", _forward_with_autograd, "Autograd")
+library.impl("backward", _backward_with_autograd, "Autograd")
+library.impl("forward", partial(_forward_with_autocast, "cpu"), "AutocastCPU")
+library.impl("forward", partial(_forward_with_autocast, "cuda"), "AutocastCUDA")

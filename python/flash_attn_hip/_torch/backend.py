@@ -1,0 +1,136 @@
+"""The `Backend` for PyTorch's tensors, which calls the operators."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._arguments import check_seed, invalid
+from .._call import ARRAYS, INFERENCE_ARRAYS, Caches, Call, Inference, Shape
+from .._shapes import MAX_AXIS, check_size
+from . import operators
+from .autograd import NO_GRADIENTS, WithoutGradients, needs_autograd
+from .watchers import is_watched
+
+if hasattr(getattr(torch, "compiler", None), "is_compiling"):
+    is_compiling = torch.compiler.is_compiling
+else:
+    from torch._dynamo.external_utils import is_compiling
+
+_NAMES = Call._fields
+
+
+def prepare(call: Call) -> Call:
+    """Check the types of the arrays, and make or draw the seed."""
+    if call.dropout_p != 0:
+        call = _replace(call, "seed", _seed(call.q, call.seed))
+    _check_types(_NAMES, call[:ARRAYS])
+    # A model in 16 bits has its sinks in 16 bits too.
+    if call.sinks is not None and call.sinks.dtype in (torch.float16, torch.bfloat16):
+        if call.sinks.numel() > MAX_AXIS:
+            check_size("sinks", call.sinks.shape)
+        call = _replace(call, "sinks", call.sinks.float())
+    return call
+
+
+def forward(call: Call) -> tuple[Any, Any, Any]:
+    """Return the output, the LSE and the softmax state."""
+    if call.q.element_size() == 1:
+        return *infer((), Inference(), call), None
+    out, lse, state = operators.forward(*call)
+    return out, lse, state
+
+
+def output(call: Call) -> Any:
+    """Return only the output."""
+    if _is_direct(call[:ARRAYS]) and call.q.element_size() > 1:
+        return operators.compute_output(call)
+    return forward(call)[0]
+
+
+def infer(caches: Caches, extras: Inference, call: Call) -> tuple[Any, Any]:
+    """Return the output and the LSE of a call that has no gradients."""
+    _check_types(("k_cache", "v_cache"), caches)
+    _check_types(Inference._fields, extras[:INFERENCE_ARRAYS])
+    operator, arguments = (
+        operators.append if caches else operators.infer,
+        (*caches, *extras, *call),
+    )
+    arrays = (*caches, *extras[:INFERENCE_ARRAYS], *call[:ARRAYS])
+    if _is_direct(arrays):
+        out, lse = operators.compute_inference(caches, extras, call)
+    elif not needs_autograd(arrays):
+        out, lse = operator(*arguments)
+    elif extras.is_cached and call.cu_seqlens_q is None:
+        # `flash_attn_with_kvcache` is known to leave autograd out.
+        with torch.no_grad():
+            out, lse = operator(*arguments)
+    elif is_compiling():
+        raise RuntimeError(f"flash_attn_hip: {NO_GRADIENTS}")
+    else:
+        out, lse = WithoutGradients.apply(operator, *arguments)
+    return out, lse
+
+
+def backward(call: Call, saved: tuple[Any, ...], with_dbias: bool) -> Sequence[Any]:
+    """From `(out, state, dout, dlse)`, return a gradient or None for each that can have one."""
+    _check_types(("dout", "dlse"), saved[2:])
+    return operators.spread_gradients(
+        call, with_dbias, operators.backward(*saved, with_dbias, *call)
+    )
+
+
+def dropout_mask(like: Any, shape: Shape, dropout_p: float, seed: Any) -> Any:
+    """Return a boolean tensor that is true where a weight is kept."""
+    seed = _seed(like, seed)
+    _check_types(("seed",), (seed,))
+    return operators.dropout_mask(seed.to(like.device), dropout_p, shape)
+
+
+def dropout_bytes(call: Call, shape: Shape) -> Any:
+    """Return the same for a call, as uint8. If that is packed, `shape` has no batch axis."""
+    return operators.dropout_mask(call.seed, call.dropout_p, shape, call.cu_seqlens_q, True)
+
+
+def namespace(array: Any) -> Any:
+    """Return PyTorch."""
+    return torch
+
+
+def entries(indices: Any) -> list[int] | None:
+    """Return the values of a real tensor on the CPU."""
+    is_at_hand = not is_compiling() and type(indices) is Tensor and indices.is_cpu
+    return indices.tolist() if is_at_hand and indices.numel() <= MAX_AXIS else None
+
+
+def _is_direct(arrays: Sequence[Any]) -> bool:
+    """Whether a call may skip the dispatcher, which takes as long as a small call's kernel."""
+    return not (is_compiling() or needs_autograd(arrays) or is_watched(arrays))
+
+
+def _check_types(names: Sequence[str], arrays: Sequence[Any]) -> None:
+    for index, array in enumerate(arrays):
+        if array is not None and not isinstance(array, Tensor):
+            reason = f"it is a {type(array).__name__}, beside a PyTorch tensor"
+            raise TypeError(invalid(names[index], reason, "pass a tensor"))
+
+
+def _replace(call: Call, name: str, value: Any) -> Call:
+    """Stand in for `Call._replace`, which older compilers cannot trace."""
+    fields: list[Any] = list(call)
+    fields[_NAMES.index(name)] = value
+    return Call(*fields)
+
+
+def _seed(like: Tensor, seed: Any) -> Any:
+    if seed is None:
+        # Drawn on the device, so that a replayed graph gets a new one. A checkpoint repeats it.
+        return torch.randint(2**62, (1,), device=like.device)
+    if isinstance(seed, (int, np.integer)):
+        signed = (check_seed(int(seed)) + 2**63) % 2**64 - 2**63
+        return torch.full((1,), signed, dtype=torch.int64, device=like.device)
+    return seed

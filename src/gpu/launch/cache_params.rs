@@ -1,0 +1,171 @@
+//! The arguments of the kernels that use a cache. Each struct mirrors its namesake in
+//! `hip/base/cache_params.h`, field for field.
+
+use std::mem::offset_of;
+
+use bytemuck::{Pod, Zeroable};
+
+use super::grid::Grid;
+use super::params::{Elements, Format, Indices, Params, Rows, or_null};
+use crate::problem::{self, Cache, GRANULE, Lengths, MAX_SEQUENCE, Problem};
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct CacheLayout {
+    table: Elements,
+    lengths: Indices,
+    left_padding: Indices,
+    lengths_are_starts: u32,
+    length: i32,
+    appended: i32,
+    capacity: i32,
+    pages: u32,
+    page_size: u32,
+    entry_factor: u32,
+    entry_shift: u32,
+    format: Format,
+    padding: u32,
+}
+
+impl CacheLayout {
+    pub fn new(problem: &Problem, cache: &Cache) -> Self {
+        let [pages, page_size, ..] = problem.k.shape;
+        let (lengths, length) = match &cache.lengths {
+            Lengths::Same(length) => (Indices::zeroed(), *length),
+            Lengths::Each(lengths) | Lengths::Gaps(lengths) => (lengths.into(), 0),
+        };
+        // A sequence that would leave the rotary table counts as overflowing.
+        let (rotary, appended) = (cache.append.and_then(|append| append.rotary), cache.appended());
+        let rotatable = |x: problem::Rotary| {
+            (x.cos.shape[1] + appended).saturating_sub(x.reach(problem.queries, appended))
+        };
+        let capacity = rotary.map_or(usize::MAX, rotatable).min(problem.keys);
+        let (entry_factor, entry_shift) =
+            if capacity > page_size { reciprocal(page_size / GRANULE) } else { (0, 0) };
+        Self {
+            table: or_null(&cache.table),
+            lengths,
+            left_padding: or_null(&cache.left_padding),
+            lengths_are_starts: matches!(cache.lengths, Lengths::Gaps(_)).into(),
+            length: length as i32,
+            appended: cache.appended() as i32,
+            capacity: capacity as i32,
+            pages: pages as u32,
+            page_size: page_size.min(capacity) as u32,
+            entry_factor,
+            entry_shift,
+            format: problem.k.dtype.into(),
+            padding: 0,
+        }
+    }
+}
+
+/// The factor and the shift that divide the number of any granule by `divisor`, since GPUs have no
+/// scalar division.
+fn reciprocal(divisor: usize) -> (u32, u32) {
+    let shift = (MAX_SEQUENCE / GRANULE).ilog2() + divisor.next_power_of_two().ilog2();
+    ((1u64 << shift).div_ceil(divisor as u64) as u32, shift)
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct DecodeParams {
+    pub attention: Params,
+    pub cache: CacheLayout,
+    pub splits: u32,
+    pub padding: u32,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Rotary {
+    cos: Elements,
+    sin: Elements,
+    format: Format,
+    pairs: u32,
+    positions: u32,
+    is_interleaved: u32,
+}
+
+impl From<problem::Rotary<'_>> for Rotary {
+    fn from(problem::Rotary { cos, sin, is_interleaved, .. }: problem::Rotary) -> Self {
+        Self {
+            cos: (&cos).into(),
+            sin: (&sin).into(),
+            format: cos.dtype.into(),
+            pairs: cos.shape[3] as u32,
+            positions: cos.shape[1] as u32,
+            is_interleaved: is_interleaved.into(),
+        }
+    }
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct AppendParams {
+    pub cache: CacheLayout,
+    pub rotary: Rotary,
+    pub k: Elements,
+    pub v: Elements,
+    pub k_cache: Elements,
+    pub v_cache: Elements,
+    pub k_descale: Elements,
+    pub v_descale: Elements,
+    pub q: Elements,
+    pub rotated_q: Elements,
+    pub key_rows: u64,
+    pub query_rows: u64,
+    pub grid: Grid,
+    pub format: Format,
+    pub queries: u32,
+    pub heads: u32,
+    pub kv_heads: u32,
+    pub head_dim: u32,
+    pub value_dim: u32,
+    pub rotated_columns: u32,
+    pub queries_advance: u32,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct CombineParams {
+    pub parts: Rows,
+    pub part_states: Elements,
+    pub out: Elements,
+    pub lse: Elements,
+    pub state: Elements,
+    pub grid: Grid,
+    pub splits: u32,
+    pub batch: u32,
+    pub queries: u32,
+    pub heads: u32,
+    pub columns: u32,
+    pub format: Format,
+    pub logit_scale: f32,
+    pub logit_scale_log2: f32,
+}
+
+const _: () = {
+    assert!(size_of::<CacheLayout>() == 112 && size_of::<DecodeParams>() == 1208);
+    assert!(offset_of!(AppendParams, k) == 208 && size_of::<AppendParams>() == 584);
+    assert!(offset_of!(CombineParams, grid) == 200 && size_of::<CombineParams>() == 240);
+};
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_reciprocal_divides_every_sheet_exactly() {
+        let last = MAX_SEQUENCE / GRANULE - 1;
+        for divisor in (1..2000).chain([65_537, last]) {
+            let ((factor, shift), top) = (reciprocal(divisor), last / divisor * divisor);
+            for granule in [0, divisor - 1, divisor, top - 1, top, last] {
+                assert_eq!(
+                    (granule as u64 * u64::from(factor)) >> shift,
+                    (granule / divisor) as u64
+                );
+            }
+        }
+    }
+}
