@@ -171,9 +171,12 @@ fn spoiled_error([got, exact, _]: Head) -> Option<f64> {
 }
 
 fn element_error(dtype: DType, head @ [got, exact, terms]: Head) -> f64 {
+    let step = smallest_step(dtype);
+    // Rounding a subnormal result costs half a step, on top of whatever its terms have lost.
+    let last_rounding = step / 2.0 / EPSILONS_PER_ELEMENT;
     spoiled_error(head).unwrap_or_else(|| {
         worst(got.iter().zip(exact).zip(terms).map(|((got, exact), terms)| {
-            ratio((got - exact).abs(), (epsilon(dtype) * terms).max(smallest_step(dtype)))
+            ratio((got - exact).abs(), (epsilon(dtype) * terms + last_rounding).max(step))
         }))
     })
 }
