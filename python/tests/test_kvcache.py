@@ -10,13 +10,12 @@ import torch
 from exact import assert_close, indices
 
 from flash_attn_hip import (
-    _lending,
     flash_attn_func,
     flash_attn_varlen_func,
     flash_attn_with_kvcache,
-    operators,
 )
 from flash_attn_hip._call import Call, Inference
+from flash_attn_hip._torch import lending, operators
 
 FP8 = [torch.float8_e4m3fn, torch.float8_e4m3fnuz]
 
@@ -196,7 +195,7 @@ def test_fp8_where_pytorch_cannot_export_it(device, monkeypatch):
     q, *cache = tokens(9)
     cache = [x.to(FP8[1]) for x in cache]
     expected = flash_attn_with_kvcache(q, *cache)
-    monkeypatch.setattr(_lending, "to_dlpack", export)
+    monkeypatch.setattr(lending, "to_dlpack", export)
     assert torch.equal(flash_attn_with_kvcache(q, *cache), expected)
 
 
