@@ -12,6 +12,7 @@ from simulated import Array, Gpu, peek
 
 import flash_attn_hip as ours
 from flash_attn_hip import _native
+from flash_attn_hip._call import Call
 
 
 @pytest.fixture(params=["gfx90a", "gfx1101", "sm_80"])
@@ -100,8 +101,7 @@ def test_a_lent_stream_and_allocator_are_all_that_a_call_uses(gpu):
 
     blocking_calls = gpu.runtime.flashSimBlockingCalls()
     _native.forward(
-        (*(q.__dlpack__() for _ in range(3)), *[None] * 9),
-        (0.0, None, 0.0, False, -1, -1, False),
+        Call(*(q.__dlpack__() for _ in range(3))),
         tuple(result.__dlpack__() for result in results),
         (None, gpu.stream, allocate),
     )
