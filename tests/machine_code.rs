@@ -5,7 +5,6 @@ mod common;
 #[allow(dead_code, reason = "`build.rs` uses the rest")]
 mod compiler;
 #[path = "common/disassembly.rs"]
-#[allow(dead_code, reason = "`main_loops.rs` uses the rest")]
 mod disassembly;
 #[path = "../build/errata/mod.rs"]
 mod errata;

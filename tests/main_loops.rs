@@ -1,6 +1,5 @@
-//! The main loops of the plain 16-bit kernels stay as tight as they are.
-//!
-//! `cargo bench --bench main_loops` prints the figures.
+//! The main loops of the plain 16-bit kernels keep their occupancy, prefetch, and have no bank
+//! conflicts. `python/tests/test_main_loops.py` holds them to their modelled speed.
 
 mod common;
 #[path = "common/disassembly.rs"]
@@ -26,33 +25,6 @@ fn assert_each(fault: impl Fn(&Tuned) -> Option<String>) {
     let named = |x: &Tuned| Some(format!("{} on {}: {}", x.info.symbol, x.chip.arch, fault(x)?));
     let faults: Vec<_> = KERNELS.iter().filter_map(named).collect();
     assert!(faults.is_empty(), "{faults:#?}");
-}
-
-#[test]
-fn the_forward_pass_has_no_higher_count_than_tritons() {
-    assert_each(|kernel| {
-        let (ours, peer) = (kernel.counts().ratios(), kernel.chip.peer);
-        let is_higher = ours.iter().zip(peer).any(|(&ours, peer)| ours > peer);
-        (kernel.pass == "fwd" && kernel.head_dim == 128 && is_higher).then(|| format!("{ours:?}"))
-    });
-}
-
-#[test]
-fn the_backward_pass_gains_no_vector_instructions() {
-    assert_each(|kernel| {
-        let ratio = kernel.counts().vector_instructions_per_score() / kernel.fewest_per_score()?;
-        // For dQ and dK/dV, in bf16 and in fp16. The goal is 1.15; a higher figure is a shortfall
-        // that `docs/performance.md` shows, and must not grow.
-        let ceilings = match kernel.chip.arch {
-            "gfx90a" => [[1.15, 1.16], [1.20, 1.33]],
-            "gfx942" => [[1.15, 1.16], [1.20, 1.24]],
-            "gfx11-generic" => [[1.25, 1.36], [1.49, 1.48]],
-            "gfx12-generic" => [[1.15, 1.19], [1.44, 1.32]],
-            _ => [[1.15; 2]; 2],
-        };
-        let [is_fp16, is_dkv] = [kernel.dtype == "fp16", kernel.pass == "bwd_dkv"].map(usize::from);
-        (ratio > ceilings[is_fp16][is_dkv]).then(|| format!("{ratio:.3} times"))
-    });
 }
 
 #[test]

@@ -30,7 +30,7 @@ RUN_ELSEWHERE = {
     r"torchrun .*train_distributed.py.*": ("python/tests/test_docs.py", 'f"--method={method}"'),
 }
 # These build the crate or time something, so only the full run has them.
-IS_SLOW = re.compile(r"cargo |python benches|tar |flash-attn-hip bench|flash-attn-hip check$")
+IS_SLOW = re.compile(r"cargo |python (-m )?benches|tar |flash-attn-hip bench|flash-attn-hip check$")
 # What makes a command short, and keeps it from rewriting the docs.
 SHORTENINGS = {
     r"(benches/distributed.py)": r"\1 --tokens 256",

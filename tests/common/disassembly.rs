@@ -1,6 +1,5 @@
 //! AMD machine code, as a graph of instructions.
 
-use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::process::Command;
 
@@ -89,53 +88,6 @@ impl Code {
             }
         }
         seen
-    }
-
-    /// Of the cycles through any `start`, the one with the most `work`, and then the shortest.
-    pub fn steady_trip(
-        &self,
-        start: impl Fn(&Instruction) -> bool,
-        work: impl Fn(&Instruction) -> bool,
-    ) -> Vec<&Instruction> {
-        let rank = |path: &Vec<u64>| {
-            (path.iter().filter(|at| work(&self.0[at])).count(), Reverse(path.len()))
-        };
-        let cycle = |end: u64| self.best_path(end, end, &rank, &mut BTreeMap::new());
-        let trip = self.find(start).into_iter().filter_map(cycle).max_by_key(rank);
-        trip.unwrap_or_default().iter().rev().map(|at| &self.0[at]).collect()
-    }
-
-    /// Backwards, from before `end` to `from`. A path never enters an inner loop again.
-    fn best_path<Rank: Ord>(
-        &self,
-        from: u64,
-        end: u64,
-        rank: &impl Fn(&Vec<u64>) -> Rank,
-        known: &mut BTreeMap<u64, Option<Vec<u64>>>,
-    ) -> Option<Vec<u64>> {
-        if let Some(path) = known.get(&from) {
-            return path.clone();
-        }
-        known.insert(from, None);
-        let (mut line, mut at) = (vec![from], from);
-        while let [next] = self.0[&at].successors[..]
-            && next != end
-        {
-            line.push(next);
-            at = next;
-        }
-        let onward = |&next: &u64| match next == end {
-            true => Some(Vec::new()),
-            false => self.best_path(next, end, rank, known),
-        };
-        let Instruction { mnemonic, successors, .. } = &self.0[&at];
-        let mut paths = successors.iter().filter_map(onward);
-        // What only some waves skip is on the path.
-        let skips_idle_waves = mnemonic == "s_cbranch_execz";
-        let mut path = if skips_idle_waves { paths.next() } else { paths.max_by_key(rank) }?;
-        path.extend(line.into_iter().rev());
-        known.insert(from, Some(path.clone()));
-        Some(path)
     }
 
     /// The instructions that share a cycle of the control flow with the one at `start`.
