@@ -3,7 +3,7 @@
 
 use criterion::{BenchmarkId, Criterion, SamplingMode, Throughput};
 use flash_attn_hip::conformance::{FLOAT_DTYPES, Random, Shape, upload_broadcast};
-use flash_attn_hip::{Attention, Backward, DType, Device, Forward, Result, Saved, Stream};
+use flash_attn_hip::{Attention, Backward, DType, Device, Forward, Result, Stream};
 
 fn shapes() -> [(&'static str, Shape); 7] {
     let square = |tokens, dim| Shape::new(tokens, tokens, dim).heads(8, 8);
@@ -59,10 +59,11 @@ fn both_passes(
             attention.run(stream, pass).expect("the forward pass runs");
         });
     });
+    let output = attention.forward(stream)?;
     group.throughput(Throughput::Elements(5 * per_product));
     group.bench_function(BenchmarkId::new("backward", dtype), |bencher| {
         bencher.iter(|| {
-            let saved = Saved::new(&output.out, &output.state, &dout);
+            let saved = output.saved(&dout);
             let pass = Backward::new(saved, &mut dq, &mut dk, &mut dv);
             attention.run(stream, pass).expect("the backward pass runs");
         });

@@ -8,6 +8,9 @@
 #define PASTE_SYMBOL(pass, dtype, head_dim, suffix) flash_##pass##_##dtype##_d##head_dim##suffix
 #define SYMBOL(pass, dtype, head_dim, suffix) PASTE_SYMBOL(pass, dtype, head_dim, suffix)
 
+// As FLASH_KERNEL, for a name that is a macro.
+#define NAMED_KERNEL(name, ...) FLASH_KERNEL(name, __VA_ARGS__)
+
 #define KERNEL(name, Argument, C, body)                                                           \
   FLASH_KERNEL(name, Argument, C::kThreads, C::kPolicy.waves_per_simd, C::kBlockRows, C::kSlices, \
                C##Memory<C>::kBytes) {                                                            \

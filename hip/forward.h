@@ -1,6 +1,7 @@
 // The forward pass. A wave owns queries, and keys and values stream past.
 #pragma once
 
+#include "block/residual.h"
 #include "block/unused_rows.h"
 #include "scores/dropout.h"
 #include "scores/logits.h"
@@ -30,6 +31,7 @@ FLASH_INLINE void forward(const Params& p) {
   const Work work = find_work<C>(p);
   if (const UnusedRows<C> unused(work); FLASH_RARELY(unused.exist())) {
     unused.clear(p.out);
+    if constexpr (C::kSavesResidual) unused.clear(p.residual);
     unused.fill(p.lse, 0, -kInfinity);
     unused.fill(p.state, kRowMax, -kInfinity);
     unused.fill(p.state, kRowSum, 0);
@@ -47,16 +49,30 @@ FLASH_INLINE void forward(const Params& p) {
   LongSum<C> weighted_values;
   const auto out_rows = [&] { return OwnedRows<C>(p.out, work_after_loop<C>(p, work)); };
 
-  for_each_step(lds.stages, stream, mask, [&](Step step) {
-    Scores<C> scores;
-    multiply_add(scores, q, stream.k.by_rows(step));
+  Scores<C> scores, weights;
+  RoundedScores<C> rounded_p;
+  const auto find_scores = [&](Step step, const auto& keys, auto beside) {
+    scores = {};
+    multiply_add(scores, q, keys, beside);
     logits.apply(scores, step);
-    mask.apply(scores, step.first);
-    softmax.update(scores, weighted_values);
-    dropout.draw(step).clear_dropped(scores);
-    multiply_add(weighted_values, rounded_weights(scores), stream.v.by_columns(step));
+    mask.apply(scores, step);
+  };
+  const auto find_exponents = [&](auto part) { softmax.find_exponents(scores, weights, part); };
+  const auto rescale = [&] { softmax.follow_scores(scores, weights, weighted_values); };
+  const auto find_weights = [&](Step step, auto part) {
+    softmax.exponentiate(weights, part);
+    dropout.draw(step).clear_dropped(weights);
+    round_weights(rounded_p, weights, part);
+  };
+  const auto add_values = [&](const auto& values, auto beside) {
+    multiply_add(weighted_values, rounded_p, values, [&](auto part) FLASH_FLATTEN {
+      softmax.add_up(weights, rounded_p, part);
+      beside(part);
+    });
     weighted_values.end_step(out_rows);
-  });
+  };
+  for_each_step(lds.stages, stream, mask, find_scores, find_exponents, rescale, find_weights,
+                add_values);
 
   auto out = weighted_values.total(out_rows);
   const Work done = work_after_loop<C>(p, work);
@@ -71,7 +87,12 @@ FLASH_INLINE void forward(const Params& p) {
     saved.store(kRowSum, state.row_sum);
     OwnedValues<C>(p.lse, done, row).store(0, state.lse(p.logit_scale));
   }
-  OwnedRows<C>(p.out, done).store(out);
+  out = in_chunks(out);
+  OwnedRows<C>(p.out, done).store_in_chunks(out);
+  if constexpr (C::kSavesResidual) {
+    store_residual(OwnedRows<C>(p.residual, done), out,
+                   [&](int row) { return softmax.rounding_gap(row); });
+  }
 }
 
 }  // namespace flash

@@ -109,6 +109,7 @@ pub use device::{Device, DeviceId, DeviceInfo, Stream, Threads, Workload};
 pub use error::{Error, Result};
 pub use half::{bf16, f16};
 pub use ndarray;
+pub use problem::BackwardAlgorithm;
 pub use tensor::{DType, Element, F8E4M3, F8E4M3Fnuz, Tensor, TensorView, TensorViewMut};
 
 // For the Python module and the tests. They are not a part of the stable API.

@@ -126,4 +126,9 @@ cases![
     fp32_tail,
     cached_tail,
     fp8_tail,
+    late_peak,
+    first_key,
+    cut_steps,
+    bands,
+    packed_bands,
 ];

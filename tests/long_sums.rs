@@ -13,13 +13,14 @@ use flash_attn_hip::conformance::{
 };
 use flash_attn_hip::ndarray::Array4;
 use flash_attn_hip::reference::Reference;
-use flash_attn_hip::{Attention, DType, Device, Stream};
+use flash_attn_hip::table::Family;
+use flash_attn_hip::{Attention, BackwardAlgorithm, DType, Device, Stream};
 
 /// RDNA 3, RDNA 4, Ampere and Hopper.
 const ARCHS: [&str; 4] = ["gfx1101", "gfx1201", "sm_80", "sm_90"];
 /// The drift is about as large in bf16, whose floor is eight times as large.
 const DTYPE: DType = DType::F16;
-/// The contract's floor is never less than this share of a result.
+/// The contract's floor in fp16 is never less than this share of a result.
 const LEAST_FLOOR: f64 = 0.2125 / 1024.0;
 /// The head dim, and the length of the side that is not summed over.
 const SHORT: usize = 32;
@@ -60,6 +61,19 @@ fn tail_behind_a_sink() {
     LongSum::over_keys(&[Out], Limit::Floors(3.0), sink).holds_up_to([16, 17, 15, 16]);
 }
 
+/// The drift of the output goes into delta, so the plan takes five products only up to `most_keys`.
+#[test]
+fn offset_values_with_five_products() {
+    for dtype in [DType::F16, DType::BF16] {
+        let most_keys = |arch| {
+            Family::of(arch).unwrap().speeds.unwrap().most_keys[usize::from(dtype == DType::BF16)]
+        };
+        let sum = LongSum::over_keys(&[Dq, Dk], Limit::Floors(6.0), |x| x.v += 32.0);
+        let sum = LongSum { dtype, algorithm: BackwardAlgorithm::FiveProducts, ..sum };
+        sum.holds_up_to(ARCHS.map(|arch| most_keys(arch).ilog2()));
+    }
+}
+
 #[derive(Clone, Copy)]
 enum Limit {
     Floors(f64),
@@ -68,12 +82,13 @@ enum Limit {
 
 impl Limit {
     /// The error, and how large it may be.
-    fn measure(self, got: &Array4<f64>, exact: &Array4<f64>) -> (f64, f64) {
+    fn measure(self, dtype: DType, got: &Array4<f64>, exact: &Array4<f64>) -> (f64, f64) {
         let norm = |x: &Array4<f64>| x.pow2().sum().sqrt();
         match self {
             Self::Floors(limit) => {
-                let rounding = norm(&exact.mapv(|x| round(DTYPE, x) - x));
-                (norm(&(got - exact)) / rounding.max(LEAST_FLOOR * norm(exact)), limit)
+                let rounding = norm(&exact.mapv(|x| round(dtype, x) - x));
+                let least = if dtype == DType::F16 { LEAST_FLOOR } else { 8.0 * LEAST_FLOOR };
+                (norm(&(got - exact)) / rounding.max(least * norm(exact)), limit)
             }
             Self::Bias => (((got * exact).sum() / exact.pow2().sum() - 1.0).abs(), BIAS_LIMIT),
         }
@@ -85,16 +100,20 @@ struct LongSum {
     results: &'static [Quantity],
     limit: Limit,
     shape_inputs: fn(&mut Inputs),
+    dtype: DType,
+    algorithm: BackwardAlgorithm,
 }
 
 impl LongSum {
     fn over_keys(results: &'static [Quantity], limit: Limit, inputs: fn(&mut Inputs)) -> Self {
-        Self { shape: |keys| Shape::new(SHORT, keys, SHORT), results, limit, shape_inputs: inputs }
+        let (shape, algorithm) =
+            (|keys| Shape::new(SHORT, keys, SHORT), BackwardAlgorithm::TwoPhases);
+        Self { shape, results, limit, shape_inputs: inputs, dtype: DTYPE, algorithm }
     }
 
     fn over_queries(results: &'static [Quantity], limit: Limit, inputs: fn(&mut Inputs)) -> Self {
         let shape = |queries| Shape::new(queries, SHORT, SHORT);
-        Self { shape, results, limit, shape_inputs: inputs }
+        Self { shape, ..Self::over_keys(results, limit, inputs) }
     }
 
     /// Takes the log2 of the last length at which the limit holds, for each of [`ARCHS`].
@@ -120,7 +139,7 @@ impl LongSum {
         let mut surprises = Vec::new();
         for log2 in claims.iter().flat_map(|&(_, _, tried)| tried).collect::<BTreeSet<_>>() {
             let shape = (self.shape)(1 << log2);
-            let mut inputs = Inputs::random(DTYPE, shape, &mut Random::new(0));
+            let mut inputs = Inputs::random(self.dtype, shape, &mut Random::new(0));
             (self.shape_inputs)(&mut inputs);
             let call = Call::new(shape, inputs);
             let exact = self.exact(call.inputs());
@@ -129,7 +148,7 @@ impl LongSum {
                 let (mut report, mut holds) = (format!("{}, {shape}", gpu.info().arch), true);
                 for &result in self.results {
                     let index = result as usize;
-                    let (error, limit) = self.limit.measure(&got[index], &exact[index]);
+                    let (error, limit) = self.limit.measure(self.dtype, &got[index], &exact[index]);
                     assert!(error.is_finite(), "{report}: {} is not finite", result.name());
                     report += &format!(", {} {error:.5} of {limit}", result.name());
                     holds &= error <= limit;
@@ -159,9 +178,9 @@ impl LongSum {
     /// The same results from a GPU.
     fn run(&self, gpu: &Device, Inputs { q, k, v, dout, .. }: &Inputs) -> Vec<Array4<f64>> {
         let stream = Stream::new(gpu).unwrap();
-        let [q, k, v, dout] = [q, k, v, dout].map(|x| upload(&stream, DTYPE, x).unwrap());
+        let [q, k, v, dout] = [q, k, v, dout].map(|x| upload(&stream, self.dtype, x).unwrap());
         let read = |tensor| download(&stream, tensor).unwrap().into_dimensionality().unwrap();
-        let attention = Attention::new(&q, &k, &v);
+        let attention = Attention::new(&q, &k, &v).backward_algorithm(self.algorithm);
         let output = attention.forward(&stream).unwrap();
         let gradients =
             self.needs_backward().then(|| attention.backward(&stream, &output, &dout).unwrap());

@@ -39,6 +39,9 @@ enum Product {
 impl Product {
     /// None for a kernel that multiplies no matrices.
     fn of(arch: &str, symbol: &str) -> Option<Self> {
+        if symbol.contains("first_key") {
+            return None;
+        }
         let dtype =
             ["fp8", "fp16", "bf16", "fp32"].into_iter().find(|dtype| symbol.contains(dtype))?;
         Some(match (Family::of(arch).unwrap().name, dtype) {
@@ -127,7 +130,13 @@ fn faults(objdump: &str, arch: &str, code_object: &[u8], symbols: &[String]) -> 
     let kernels = disassembly::kernels(objdump, code_object);
     let fault = |symbol: &String| {
         let (code, product) = (&kernels[symbol], Product::of(arch, symbol)?);
-        let fault = check_main_loop(code, &product, symbol).and(check_waits(code)).err()?;
+        // That kernel multiplies one tile, and has no loop.
+        let in_loop = if symbol.contains("prepare") {
+            Ok(())
+        } else {
+            check_main_loop(code, &product, symbol)
+        };
+        let fault = in_loop.and(check_waits(code)).err()?;
         Some(format!("{symbol} on {arch}: {fault}"))
     };
     symbols.iter().filter_map(fault).collect()
@@ -184,7 +193,13 @@ fn check_old_clang(version: u32, archs: &[&str]) {
     let scratch = tempfile::tempdir().unwrap();
     let cache = env::var_os("FLASH_ATTN_HIP_CACHE").map_or(scratch.path().into(), PathBuf::from);
 
-    let sample = ["bf16_d128", "fp16_d64_general", "fp32_d32_general", "bf16_d128_decode"];
+    let sample = [
+        "bf16_d128",
+        "fp16_d64_five_products",
+        "fp16_d64_general",
+        "fp32_d32_general",
+        "bf16_d128_decode",
+    ];
     let is_wanted = |unit: &Unit| common::is_full_run() || sample.contains(&unit.name().as_str());
     for arch in archs {
         let target = Target::new(arch, true).unwrap();

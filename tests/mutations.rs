@@ -93,24 +93,24 @@ mutations! {
     delta_from_the_rounded_output fails "value-offset": [NO_DQ_CORRECTION, NO_DELTA_CORRECTION];
     delta_from_the_rounded_output_in_dk_alone fails "value-offset": [NO_DELTA_CORRECTION];
     rounded_ds_rows_not_summing_to_zero fails "key-offset":
-        [("backward/dq.h", "rounded_ds.lane_sum(row)", "ds.lane_sum(row)")];
+        [("backward/dq.h", "+= rounded_ds_sums[row]", "+= ds_sums[row]")];
     scaling_fused_with_the_subtraction fails "huge-inputs":
         [("scores/softmax.h", "kLargestAddend = 128", "kLargestAddend = 1e30f")];
     huge_scores_not_subtracted_in_dk_and_dv fails "huge-inputs":
-        [("backward/dkv.h", "stream.has_offsets(step)", "false")];
+        [("backward/dkv.h", "numbers.has_offsets()", "false")];
     one_log_sum_exp_as_the_state fails "tied-huge-scores": [
         ("forward.h", "(kRowMax, state.row_max", "(kRowMax, state.row_max + log2(state.row_sum) / p.logit_scale_log2"),
         ("forward.h", "(kRowSum, state.row_sum)", "(kRowSum, 1)"),
     ];
-    finite_stand_in_for_minus_infinity fails "lowest-scores": [("block/mask.h", "-kInfinity", "-1e30f")];
+    finite_stand_in_for_minus_infinity fails "lowest-scores": [("block/mask.h", "Step step, float hidden = -kInfinity", "Step step, float hidden = -1e30f")];
     padding_keys_unmasked_in_the_backward_pass fails "padding-keys":
-        [("backward/dq.h", "mask.apply(weights, step.first);", "")];
+        [("backward/dq.h", "mask.apply(weights, step);", "")];
     loads_past_the_end_of_a_row fails "nan-neighbours":
         [("arch/lds/staged_tile.h", "first_column() < head_dim", "first_column() <= head_dim")];
     rescaling_between_parts_of_a_product fails "late-jump": [(
         "scores/softmax.h",
-        "if (vote_any(is_out_of_range)) move_references(tops, out);",
-        "const Row before = rows_[0]; move_references(tops, out);
+        "if (vote_any(is_out_of_range)) move_references(out);",
+        "const Row before = rows_[0]; move_references(out);
          if (max_across_row(before.row_sum) > 0) FLASH_FOR(i, scores.kValues / 2)
            scores.set(0, i, scores(0, i) + (rows_[0].reference - before.reference));",
     )];
@@ -145,6 +145,15 @@ mutations! {
     a_sink_in_every_split fails "paged-splits": [("decode/kernel.h", " || work.split > 0", "")];
     one_encoding_of_fp8_for_both fails "fnuz-cache": [("tile/fp8.h", "15 - fp8_bias(format) - kLog2Scale", "8 - kLog2Scale")];
     subnormal_fp8_flushed fails "small-fp8-values": [("tile/fp8.h", "kFlushesSubnormals ? 8 : 0", "kFlushesSubnormals ? 0 : 0")];
+    residual_left_out_of_delta fails "value-offset": [("block/residual.h", "bulk + rest", "bulk")];
+    precise_output_from_the_unrounded_sum fails "late-peak": [("forward.h", "softmax.rounding_gap(row)", "0.0f")];
+    no_reference_key fails "key-offset": [("backward/dq_from_ds.h", "-excess *", "0 *")];
+    reference_key_that_ignores_the_sink fails "sink-key-offset": [("backward/prepare.h", "sink_weight * delta +", "")];
+    reference_key_that_ignores_the_lse fails "dlse-key-offset": [("backward/prepare.h", " + (1 - sink_weight) * query.ds_dlse", "")];
+    first_key_from_the_rounded_ds fails "first-key": [("backward/first_key.h", "sequence.keys.length == 0", "true")];
+    no_remainder_along_the_edge fails "cut-steps": [("backward/dkv.h", "C::kWorksOnBand && mask.cuts(step)", "false")];
+    stored_ds_without_its_scales fails "random": [("backward/ds_stream.h", " * descales[i]", "")];
+    sums_not_carried_between_bands fails "bands": [("backward/band_writer.h", "work, has_earlier_band_)", "work, false)")];
     unused_rows_left_unwritten fails "used-lengths": [("forward.h", "unused.clear(p.out);", "")];
 }
 

@@ -59,13 +59,15 @@ fn attention_kernels_load_asynchronously_and_use_tensor_cores_unless_in_fp32() {
         let kernels: Vec<_> = text.split(".entry ").skip(1).collect();
         assert_eq!(kernels.len(), object.kernels.len());
         for kernel in kernels {
-            if kernel.starts_with("flash_fwd") || kernel.starts_with("flash_bwd") {
+            let is_attention = kernel.starts_with("flash_fwd") || kernel.starts_with("flash_bwd");
+            if is_attention && !kernel.starts_with("flash_bwd5_first_key") {
                 let is_fp32 = object.name.starts_with("fp32");
                 assert_eq!(kernel.contains("mma.sync"), !is_fp32, "{}", object.name);
                 let through_registers = is_fp32 || object.name.ends_with("decode");
                 assert!(through_registers || kernel.contains("cp.async.cg"), "{}", object.name);
-                // The bias's gradient multiplies nothing by columns.
-                let transposes = !is_fp32 && !kernel.starts_with("flash_bwd_dbias");
+                // These multiply nothing by columns.
+                let by_rows = ["flash_bwd_dbias", "flash_bwd5_prepare"];
+                let transposes = !is_fp32 && !by_rows.iter().any(|name| kernel.starts_with(name));
                 assert_eq!(kernel.contains("ldmatrix"), transposes, "{}", object.name);
             }
             // Without a rounding mode, ptxas may fuse a product into a sum.

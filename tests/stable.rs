@@ -12,10 +12,10 @@ use std::time::Duration;
 use flash_attn_hip::ndarray::{Array1, Array3, Array4, ArrayD, ArrayView4, s};
 use flash_attn_hip::reference::{self, Reference};
 use flash_attn_hip::{
-    Alignment, Append, Attention, Backward, CacheLayout, DType, Device, DeviceId, DeviceInfo,
-    Dropout, Element, Error, F8E4M3, F8E4M3Fnuz, Forward, Gradients, KeyValuePhase, Output,
-    Partial, Pass, QueryPhase, Result, Rotary, Saved, Stream, Tensor, TensorView, TensorViewMut,
-    Threads, Workload, bf16, f16, merge,
+    Alignment, Append, Attention, Backward, BackwardAlgorithm, CacheLayout, DType, Device,
+    DeviceId, DeviceInfo, Dropout, Element, Error, F8E4M3, F8E4M3Fnuz, Forward, Gradients,
+    KeyValuePhase, Output, Partial, Pass, QueryPhase, Result, Rotary, Saved, Stream, Tensor,
+    TensorView, TensorViewMut, Threads, Workload, bf16, f16, merge,
 };
 
 macro_rules! implement {
@@ -36,6 +36,7 @@ implement!(shared: Stream, Tensor, TensorViewMut, Output, Gradients);
 implement!(cloned: Attention, CacheLayout, Rotary, Dropout, Partial, Saved, TensorView, Device);
 implement!(cloned: DeviceInfo, Error, Reference, reference::Output, reference::Gradients);
 implement!(key: Alignment, DType, DeviceId, Workload);
+implement!(key: BackwardAlgorithm);
 implement!(shown: DType, DeviceId);
 implement!(compared: DeviceInfo, Error);
 implement!(defaulted: Alignment, CacheLayout);
@@ -187,6 +188,17 @@ fn in_place<'a>(stream: &Stream, x: &'a Tensor, to: impl Fn() -> &'a mut Tensor)
 
     const { assert!(Partial::MAX_PER_MERGE >= 32) };
     merge(stream, &[Partial::new(x, x), Partial::with_state(&attention, x, x)], forward())
+}
+
+fn five_products(attention: Attention, stream: &Stream, [x, y]: [&mut Tensor; 2]) -> Result<()> {
+    use BackwardAlgorithm::{Fastest, FiveProducts, TwoPhases};
+    let attention = [Fastest, FiveProducts, TwoPhases]
+        .into_iter()
+        .fold(attention.workspace_limit(1usize), Attention::backward_algorithm);
+    let _: Option<[usize; 4]> = attention.residual_shape(stream)?;
+    let output: Output = attention.forward_only(stream)?;
+    let _: Saved = output.saved(&*x).residual(&*y);
+    attention.run(stream, Forward::new(x).residual(y))
 }
 
 fn float64<'a>(x: ArrayView4<'a, f64>, bytes: ArrayView4<'a, u8>, rows: &[i32]) -> Result<()> {

@@ -1,4 +1,4 @@
-"""Models our plain kernels, and reads the figures that the manual gives for them."""
+"""Models our plain kernels, and keeps the figures that the plan's estimate takes from that."""
 
 import re
 import subprocess
@@ -8,15 +8,20 @@ from pathlib import Path
 from .chips import CHIPS
 from .model import Timing, time_kernels
 
-# Their titles, and their names in a symbol.
-KERNELS = {"Forward": "fwd", "dQ": "bwd_dq", "dK/dV": "bwd_dkv"}
-MANUAL = Path(__file__).parents[2] / "docs/performance.md"
+# In the order of `Busy` in `src/gpu/table/speeds.rs`: a symbol's start and its end.
+KERNELS = {
+    "Forward": ("fwd", ""),
+    "with the residual": ("fwd", "_residual"),
+    "Two phases: dQ": ("bwd_dq", ""),
+    "dK/dV": ("bwd_dkv", ""),
+    "Five products: dK/dV": ("bwd5_dkv", ""),
+    "dQ": ("bwd5_dq", ""),
+}
+TABLE = Path(__file__).parents[2] / "src/gpu/table/busy.rs"
+_ROW = re.compile(r"busy\(\[([\d, ]+)\]\), // (\w+), (\w+), (\d+)")
 
 # A family, a dtype and a head dim.
 Unit = tuple[str, str, int]
-UNITS = [
-    (family, dtype, dim) for family in CHIPS for dim in (128, 64) for dtype in ("bf16", "fp16")
-]
 
 
 def dump(folder: Path) -> None:
@@ -31,14 +36,26 @@ def dump(folder: Path) -> None:
 def time_unit(folder: Path, unit: Unit, changes: dict[str, int]) -> list[Timing]:
     """Model each of `KERNELS`."""
     family, dtype, dim = unit
-    timings = time_kernels(min(folder.glob(f"{family}*-{dtype}_d{dim}.co")), family, "", changes)
-    return [timings[f"flash_{name}_{dtype}_d{dim}"] for name in KERNELS.values()]
+    timings: dict[str, Timing] = {}
+    for end in ("", "_five_products"):
+        path = min(folder.glob(f"{family}*-{dtype}_d{dim}{end}.co"))
+        timings |= time_kernels(path, family, "fwd|dq|dkv", changes)
+    return [timings[f"flash_{start}_{dtype}_d{dim}{end}"] for start, end in KERNELS.values()]
 
 
-def stated() -> dict[Unit, list[int]]:
-    """Read how busy the manual says that each of `KERNELS` is."""
-    rows = re.findall(r"^\| (gfx\w+) \| (\w+), (\d+) \|[ \d]*\|(.*)\|$", MANUAL.read_text(), re.M)
+def recorded() -> dict[Unit, list[int]]:
+    """Read how busy the kernel table says that each kernel is."""
     return {
-        (family, dtype, int(dim)): [int(cell) for cell in cells.split("|")]
-        for family, dtype, dim, cells in rows
+        (family, dtype, int(dim)): [int(figure) for figure in figures.split(",")]
+        for figures, family, dtype, dim in _ROW.findall(TABLE.read_text())
     }
+
+
+def record(timings: dict[Unit, list[Timing]]) -> None:
+    """Write that."""
+
+    def row(old: re.Match[str]) -> str:
+        figures = ", ".join(f"{x.busy:.0f}" for x in timings[old[2], old[3], int(old[4])])
+        return f"busy([{figures}]), // {old[2]}, {old[3]}, {old[4]}"
+
+    TABLE.write_text(_ROW.sub(row, TABLE.read_text()))

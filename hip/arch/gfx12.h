@@ -27,6 +27,15 @@ struct Arch : WmmaRdna4 {
   }
 
   static constexpr Policy policy(Pass pass, int head_dim, bool general) {
+    if (is_memory_bound(pass)) return memory_bound_policy<Arch>(pass, head_dim, 1);
+    Policy policy = sizes(pass, head_dim, general);
+    // Elsewhere a second loop costs more registers than its branches cost time.
+    const bool is_common_forward = pass == Pass::kForward && (head_dim == 64 || head_dim == 128);
+    policy.has_whole_tile_loop = !general && (is_common_forward || pass == Pass::kDkv);
+    return policy;
+  }
+
+  static constexpr Policy sizes(Pass pass, int head_dim, bool general) {
     if (pass == Pass::kDecode) {
       return {.waves = 4,
               .tile_rows = head_dim <= 128 ? 32 : 16,

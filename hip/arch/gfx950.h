@@ -21,6 +21,10 @@ struct Arch : Mfma {
     return bf16_pair(first, second);
   }
 
+  static FLASH_INLINE void start_rounding(auto, float) {}
+
+  static constexpr bool adds_by_dot_product(auto) { return true; }
+
   static FLASH_INLINE float add(bf16, u32 pair, float sum) {
     constexpr u32 kOnes = 0x3f803f80;
     return __builtin_amdgcn_fdot2_f32_bf16(bit_cast<bf16x2>(pair), bit_cast<bf16x2>(kOnes), sum,
@@ -40,6 +44,7 @@ struct Arch : Mfma {
   }
 
   static constexpr Policy policy(Pass pass, int head_dim, bool general) {
+    if (is_memory_bound(pass)) return memory_bound_policy<Arch>(pass, head_dim, 2);
     if (pass == Pass::kDecode) {
       return {.waves = 4,
               .tile_rows = head_dim <= 128 ? 64 : 32,
@@ -47,13 +52,16 @@ struct Arch : Mfma {
               .buffers = 2,
               .waves_per_simd = head_dim <= 128 ? 2 : 1};
     }
+    // At head dim 32 there is far more vector work than the products could hide.
+    const bool interleaves = !general && head_dim > 32;
     if (pass == Pass::kForward) {
       return {.waves = head_dim == 128 ? 8 : 4,
-              .tile_rows = 64,
-              .step_rows = head_dim <= 128 ? 64 : 32,
+              .tile_rows = head_dim <= 128 ? 64 : 32,
               .buffers = 2,
               .read_ahead = 4,
               .waits_in_pairs = true,
+              .has_whole_tile_loop = !general,
+              .interleaves = interleaves,
               .waves_per_simd = head_dim <= 128 ? 2 : 1};
     }
     return {.waves = 4,
@@ -65,6 +73,8 @@ struct Arch : Mfma {
             .dp_input = backward_placement(head_dim, general),
             .read_ahead = 4,
             .waits_in_pairs = true,
+            .has_whole_tile_loop = !general,
+            .interleaves = interleaves,
             .waves_per_simd = head_dim <= 64 ? 2 : 1};
   }
 };

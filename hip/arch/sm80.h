@@ -97,10 +97,12 @@ struct Arch {
   // With `stacked` at 1, a warp reads 256 bytes of LDS per instruction, which would hold an H100 to
   // half its peak. So it is 2 wherever ptxas then does not spill.
   static constexpr Policy policy(Pass pass, int head_dim, bool general) {
+    if (is_memory_bound(pass)) return memory_bound_policy<Arch>(pass, head_dim, 2);
     Policy policy = {.waves = 4,
                      .tile_rows = 32,
                      .buffers = 2,
                      .read_ahead = 1,
+                     .has_whole_tile_loop = !general && (head_dim < 128 || pass == Pass::kDq),
                      .recomputes_work = head_dim >= 128,
                      .waves_per_simd = 2};
     if (pass == Pass::kDecode) {

@@ -182,11 +182,11 @@ FLASH_INLINE void add_to_patch(const Params& p, const DbiasMemory<C>& lds, const
   const Logits<C> logits(p, work);
   const Dropout<C> dropout(p, work);
 
-  for_each_step(lds.stages, stream, mask, [&](Step step) {
+  for_each_step(lds.stages, stream, mask, [&](Step step, auto&) {
     Scores<C> scores, ds;
     multiply_add(scores, q, stream.k.by_rows(step));
     logits.apply(scores, step);
-    mask.apply(scores, step.first);
+    mask.apply(scores, step);
 
     const KeepMask<C> kept = dropout.draw(step);
     const auto minus_delta = [&](int row, int) { return -rows[row].delta; };

@@ -57,6 +57,27 @@ struct QueryRow {
   }
 };
 
+// The largest magnitude in a row of dO.
+template <class C>
+FLASH_INLINE float dout_bound(const Input<C>& dout, int row) {
+  float bound = 0;
+  FLASH_FOR(i, Input<C>::kStrips * kChunk) bound = fmax(bound, fabs(dout(row, i)));
+  return max_across_row(bound);
+}
+
+// Takes that bound and the row's `delta`, which is dO . O, and writes the row terms that follow.
+template <class C>
+FLASH_INLINE QueryRow<C> begin_row(const Params& p, const Work& work, int row, float bound,
+                                   float delta, Input<C>& dout) {
+  QueryRow<C> query(p, work, row, bound, delta, dout);
+  const float dlse = query.dlse(p, work, row);
+  query.ds_dlse = dlse * keep_probability<C>(p);
+  const OwnedValues<C> terms(p.row_terms, work, row);
+  terms.store(kDelta, delta - dlse);
+  terms.store(kDoutBound, bound);
+  return query;
+}
+
 // Sums over the values that this lane holds of a row, scaled as in the main loop.
 template <class C>
 struct RowSums {

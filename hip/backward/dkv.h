@@ -1,11 +1,15 @@
 // The dK/dV kernel of the backward pass. A wave owns keys, and the queries of all the heads that
 // share them stream past. So each gradient is one fp32 sum in a fixed order, with no atomics.
 //
-// The scores and dP - delta are computed exactly as in the dQ kernel. The correction of delta that
-// was measured there thus cancels their rounding too, even where one key takes nearly all of a
-// query's attention.
+// In the two-phase pass, the scores and dP - delta are computed exactly as in the dQ kernel. The
+// correction of delta that was measured there thus cancels their rounding too, even where one key
+// takes nearly all of a query's attention.
+//
+// In the five-product pass, delta needs no correction, and this is the only kernel that computes
+// the scores. It leaves dS in the workspace for dq_from_ds.h.
 #pragma once
 
+#include "backward/band_writer.h"
 #include "backward/query_stream.h"
 #include "block/unused_rows.h"
 #include "scores/logits.h"
@@ -27,54 +31,90 @@ FLASH_INLINE void backward_dkv(const Params& p) {
   }
   if (work.has_none_of(max(p.dk.columns, p.dv.columns))) return;
 
+  Mask<C> mask(p, work, C::kWorksOnBand ? kPatchRows : kChunk);
+  BandWriter<C> band(p, work, mask);
+  if (!band.has_work) return;
+
   const auto k = lds.place_score_input(times_sign<C>(OwnedRows<C>(p.k, work).load(), p.scale_sign));
   const auto v = lds.place_dp_input(OwnedRows<C>(p.v, work).load());
 
-  const Mask<C> mask(p, work);
   Stream stream(p, work, mask.streamed);
   const int dout_log2_scale = stream.choose_dout_log2_scale(lds.stages);
   const Logits<C> logits(p, work);
   const Dropout<C> dropout(p, work);
   const float logit_scale_log2 = p.logit_scale_log2;
   GradientScale<C> ds_scale;
+  const auto key_descale = [&](int row) {
+    return ds_scale.inverse(row) * power_of_two(-dout_log2_scale);
+  };
   LongSum<C> dk_sum, dv_sum;
   const auto dk_rows = [&] { return OwnedRows<C>(p.dk, work_after_loop<C>(p, work)); };
   const auto dv_rows = [&] { return OwnedRows<C>(p.dv, work_after_loop<C>(p, work)); };
 
-  for_each_step(lds.stages, stream, mask, [&](Step step) {
+  for_each_step(lds.stages, stream, mask, [&](Step step, auto& next_tile) {
+    auto dout_by_rows = stream.dout.by_rows(step);
+    auto dout_by_columns = stream.dout.by_columns(step);
+    auto q_by_columns = stream.q.by_columns(step);
     Scores<C> weights, ds;
-    multiply_add(weights, k, stream.q.by_rows(step));
+    RoundedScores<C> rounded_p, rounded_ds;
+
+    auto numbers = stream.numbers(step);
+    multiply_add(weights, k, stream.q.by_rows(step), [&](auto part) FLASH_FLATTEN {
+      next_tile.fetch(step, part);
+      numbers.read_ahead(part);
+      dout_by_rows.read_ahead(part);
+    });
     const SoftcapSlopes<C> cap = logits.apply(weights, step);
-    mask.apply(weights, step.first);
-    if (FLASH_RARELY(stream.has_offsets(step))) {
-      const auto offset = stream.read(step, Stream::kRowOffset);
+    mask.apply(weights, step);
+    if (FLASH_RARELY(numbers.has_offsets())) {
+      const auto offset = numbers.read(kRowOffset);
       weights.assign([&](int row, int i) { return weights(row, i) - offset[i]; });
     }
-    const auto addend = stream.read(step, Stream::kRowAddend);
-    weights.assign(
-        [&](int row, int i) { return exp2(fma(weights(row, i), logit_scale_log2, addend[i])); });
 
-    const KeepMask<C> kept = dropout.draw(step);
-    // P is rounded for dV now, since the softcap's slope is about to change `weights` in place.
-    Scores<C> kept_weights = weights;
-    kept.clear_dropped(kept_weights);
-    const auto rounded_p = rounded_weights(kept_weights);
-    if (is_capped<C>(p)) cap.multiply(weights);
-
-    const auto minus_delta = stream.read(step, Stream::kMinusDelta);
-    ds.assign([&](int, int i) { return minus_delta[i]; });
-    multiply_add(ds, v, stream.dout.by_rows(step));
+    const auto addend = numbers.addend();
+    KeepMask<C> kept;
+    const auto start_at_minus_delta = [&] {
+      const auto minus_delta = numbers.minus_delta();
+      ds.assign([&](int, int i) { return minus_delta[i]; });
+    };
+    multiply_from(start_at_minus_delta, ds, v, dout_by_rows, [&](auto part) {
+      weights.assign(part, [&](int row, int i) {
+        return exp2(fma(weights(row, i), logit_scale_log2, addend[i]));
+      });
+      kept = dropout.draw(step);
+      // P is rounded for dV now, since the softcap's slope is about to change `weights` in place.
+      Scores<C> kept_weights = weights;
+      kept.clear_dropped(kept_weights);
+      round_weights(rounded_p, kept_weights, part);
+      if (is_capped<C>(p)) cap.multiply(weights);
+      dout_by_columns.read_ahead(part);
+    });
     if (kept.drops_any) {
       // Read from LDS again, so that it needs no registers during the product.
-      const auto minus_delta_again = stream.read(step, Stream::kMinusDelta);
+      const auto minus_delta_again = numbers.read(kMinusDelta);
       kept.replace_dropped(ds, [&](int, int i) { return minus_delta_again[i]; });
     }
-    const auto correction = stream.read(step, Stream::kRowCorrection);
-    ds.assign([&](int row, int i) { return weights(row, i) * (ds(row, i) - correction[i]); });
-    ds_scale.fit(ds, step.first, [&](int row, float factor) { dk_sum.scale_row(row, factor); });
 
-    multiply_add(dk_sum, rounded(ds), stream.q.by_columns(step));
-    multiply_add(dv_sum, rounded_p, stream.dout.by_columns(step));
+    const auto correction = numbers.correction();
+    multiply_add(dv_sum, rounded_p, dout_by_columns, [&](auto part) {
+      ds.assign(part,
+                [&](int row, int i) { return weights(row, i) * (ds(row, i) - correction[i]); });
+      ds_scale.round(rounded_ds, ds, step.first, part,
+                     [&](int row, float factor) { dk_sum.scale_row(row, factor); });
+      q_by_columns.read_ahead(part);
+    });
+
+    if (C::kWorksOnBand && mask.cuts(step)) {
+      // The largest dS lie along the mask's edge, and a key's sum over them can cancel. So here dK
+      // also gets what their rounding has left over.
+      ds.assign(
+          [&](int row, int i) { return ds_scale.scaled(row, ds(row, i)) - rounded_ds(row, i); });
+      multiply_add(dk_sum, rounded(ds), stream.q.by_columns(step.for_reading_again()));
+    }
+    multiply_add(dk_sum, rounded_ds, q_by_columns, [&](auto part) {
+      next_tile.commit_early(step, part);
+      band.store(step, rounded_ds, key_descale, part);
+    });
     dk_sum.end_step(dk_rows);
     dv_sum.end_step(dv_rows);
   });
@@ -87,8 +127,8 @@ FLASH_INLINE void backward_dkv(const Params& p) {
     dk.scale_row(row, descale * ds_scale.inverse(row) * p.scale);
     dv.scale_row(row, descale);
   }
-  OwnedRows<C>(p.dk, done).store(dk);
-  OwnedRows<C>(p.dv, done).store(dv);
+  if (band.complete(dk, p.band.dk_so_far, done)) OwnedRows<C>(p.dk, done).store(dk);
+  if (band.complete(dv, p.band.dv_so_far, done)) OwnedRows<C>(p.dv, done).store(dv);
 }
 
 }  // namespace flash

@@ -8,23 +8,6 @@
 
 namespace flash {
 
-// Computes a row's delta from the saved output, and writes the row terms that are known before the
-// main loop.
-template <class C>
-FLASH_INLINE QueryRow<C> begin_row(const Params& p, const Work& work, int row, Input<C>& dout) {
-  float bound = 0;
-  FLASH_FOR(i, dout.kStrips * kChunk) bound = fmax(bound, fabs(dout(row, i)));
-  bound = max_across_row(bound);
-  const float delta = canonical_nan(OwnedRows<C>(p.out, work).dot(row, dout));
-  QueryRow<C> query(p, work, row, bound, delta, dout);
-  const float dlse = query.dlse(p, work, row);
-  query.ds_dlse = dlse * keep_probability<C>(p);
-  const OwnedValues<C> terms(p.row_terms, work, row);
-  terms.store(kDelta, delta - dlse);
-  terms.store(kDoutBound, bound);
-  return query;
-}
-
 template <class C>
 using DqMemory = BlockMemory<C, KeyStream<C, kBothWays, kByRows>>;
 
@@ -42,7 +25,11 @@ FLASH_INLINE void backward_dq(const Params& p) {
 
   QueryRow<C> rows[C::kLaneRows];
   Input<C> scaled_dout = OwnedRows<C>(p.dout, work).load();
-  FLASH_FOR(row, C::kLaneRows) rows[row] = begin_row<C>(p, work, row, scaled_dout);
+  FLASH_FOR(row, C::kLaneRows) {
+    const float bound = dout_bound<C>(scaled_dout, row);
+    const float delta = canonical_nan(OwnedRows<C>(p.out, work).dot(row, scaled_dout));
+    rows[row] = begin_row<C>(p, work, row, bound, delta, scaled_dout);
+  }
   bool has_offset = false;
   FLASH_FOR(row, C::kLaneRows) has_offset |= rows[row].exponent.offset != 0;
   const bool has_offsets = Exponent<C>::any(has_offset);
@@ -64,48 +51,76 @@ FLASH_INLINE void backward_dq(const Params& p) {
   Accumulator<C, C::kSliceDim> mean_key;
   const auto dq_rows = [&] { return OwnedRows<C>(p.dq, work_after_loop<C>(p, work)); };
 
-  for_each_step(lds.stages, stream, mask, [&](Step step) {
+  for_each_step(lds.stages, stream, mask, [&](Step step, auto& next_tile) FLASH_FLATTEN {
+    auto v_by_rows = stream.v.by_rows(step);
+    auto k_by_columns = stream.k.by_columns(step);
     Scores<C> weights, ds;
-    multiply_add(weights, q, stream.k.by_rows(step));
+    RoundedScores<C> rounded_p, rounded_ds;
+
+    multiply_add(weights, q, stream.k.by_rows(step), [&](auto part) {
+      next_tile.fetch(step, part);
+      v_by_rows.read_ahead(part);
+    });
     const SoftcapSlopes<C> cap = logits.apply(weights, step);
-    mask.apply(weights, step.first);
+    mask.apply(weights, step);
     if (FLASH_RARELY(has_offsets)) {
       keep_branch();
       weights.assign([&](int row, int i) { return weights(row, i) - rows[row].exponent.offset; });
     }
-    weights.assign([&](int row, int i) {
-      return exp2(fma(weights(row, i), logit_scale_log2, rows[row].exponent.addend));
-    });
 
-    const KeepMask<C> kept = dropout.draw(step);
+    KeepMask<C> kept;
     const auto minus_delta = [&](int row, int) { return -rows[row].delta; };
-    ds.assign(minus_delta);
-    multiply_add(ds, dout, stream.v.by_rows(step));
+    multiply_from(
+        [&] { ds.assign(minus_delta); }, ds, dout, v_by_rows,
+        [&](auto part) {
+          weights.assign(part, [&](int row, int i) {
+            return exp2(fma(weights(row, i), logit_scale_log2, rows[row].exponent.addend));
+          });
+          if constexpr (C::kPolicy.interleaves) round_weights(rounded_p, weights, part);
+          kept = dropout.draw(step);
+          k_by_columns.read_ahead(part);
+        });
     kept.replace_dropped(ds, minus_delta);
-    ds.assign([&](int row, int i) { return weights(row, i) * ds(row, i); });
-    FLASH_FOR(row, C::kLaneRows) sums[row].ds += ds.lane_sum(row);
-    if (is_capped<C>(p)) {
-      cap.multiply(ds);
-      cap.multiply(weights);
-      FLASH_FOR(row, C::kLaneRows) sums[row].capped_ds += ds.lane_sum(row);
-      FLASH_FOR(row, C::kLaneRows) sums[row].capped_weights += weights.lane_sum(row);
-      capped_weight_scale.fit(weights, step.first,
-                              [&](int row, float factor) { mean_key.scale_row(row, factor); });
-    }
 
-    ds_scale.fit(ds, step.first, [&](int row, float factor) {
-      dq_sum.scale_row(row, factor);
-      sums[row].rounded_ds *= factor;
-    });
-    auto rounded_ds = rounded(ds), rounded_p = rounded_weights(weights);
-    FLASH_FOR(row, C::kLaneRows) sums[row].rounded_ds += rounded_ds.lane_sum(row);
-    if constexpr (kAddsDlseToDs<C>) {
-      ds.assign(
-          [&](int row, int i) { return fma(rows[row].ds_dlse, weights(row, i), ds(row, i)); });
-      rounded_ds = rounded(ds);
+    LaneSums<C> ds_sums, rounded_ds_sums;
+    const auto find_ds = [&](auto part) {
+      ds.assign(part, [&](int row, int i) { return weights(row, i) * ds(row, i); });
+      ds_sums.add(ds, part);
+      if (is_capped<C>(p)) {
+        cap.multiply(ds);
+        cap.multiply(weights);
+        FLASH_FOR(row, C::kLaneRows) sums[row].capped_ds += ds.lane_sum(row);
+        FLASH_FOR(row, C::kLaneRows) sums[row].capped_weights += weights.lane_sum(row);
+        capped_weight_scale.fit(weights, step.first,
+                                [&](int row, float factor) { mean_key.scale_row(row, factor); });
+      }
+      ds_scale.round(rounded_ds, ds, step.first, part, [&](int row, float factor) {
+        dq_sum.scale_row(row, factor);
+        sums[row].rounded_ds *= factor;
+      });
+    };
+    if constexpr (C::kPolicy.interleaves) {
+      multiply_add(mean_key, rounded_p, k_by_columns, find_ds);
+      multiply_add(dq_sum, rounded_ds, k_by_columns, [&](auto part) {
+        rounded_ds_sums.add(rounded_ds, part);
+        next_tile.commit_early(step, part);
+      });
+    } else {
+      // With nothing to overlap, the two products share their reads of K.
+      find_ds(AllValues<C>{});
+      rounded_p = rounded_weights(weights);
+      rounded_ds_sums.add(rounded_ds, AllValues<C>{});
+      if constexpr (kAddsDlseToDs<C>) {
+        ds.assign(
+            [&](int row, int i) { return fma(rows[row].ds_dlse, weights(row, i), ds(row, i)); });
+        rounded_ds = rounded(ds);
+      }
+      multiply_by(k_by_columns, Product(dq_sum, rounded_ds), Product(mean_key, rounded_p));
     }
-    multiply_by(stream.k.by_columns(step), Product(dq_sum, rounded_ds),
-                Product(mean_key, rounded_p));
+    FLASH_FOR(row, C::kLaneRows) {
+      sums[row].ds += ds_sums[row];
+      sums[row].rounded_ds += rounded_ds_sums[row];
+    }
     dq_sum.end_step(dq_rows);
   });
 

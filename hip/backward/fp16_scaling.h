@@ -41,29 +41,62 @@ class GradientScale {
 
   // Scales the `ds` of the step that starts at row `first`. When a row's scale changes,
   // rescale(row, factor) updates the sums so far.
-  template <class Rescale>
-  FLASH_INLINE void fit(Scores<C>& ds, int first, Rescale rescale) {
+  FLASH_INLINE void fit(Scores<C>& ds, int first, auto rescale) {
     if constexpr (C::kIsFp16) {
-      float largest[C::kLaneRows] = {};
-      bool overflows = false;
-      FLASH_FOR(row, C::kLaneRows) {
-        FLASH_FOR(i, ds.kValues) largest[row] = fmax(largest[row], fabs(ds(row, i)));
-        overflows |= largest[row] * scales_[row] > kLargestFp16;
-      }
-      const bool may_grow = u32(first) % kRowsPerCheck < C::kStepRows;
-      if (FLASH_RARELY(vote_any(overflows | may_grow))) {
-        FLASH_FOR(row, C::kLaneRows) {
-          rescale(row, refit(row, max_across_row(largest[row]), may_grow));
-        }
-      }
+      measure(ds, AllValues<C>{});
+      if (FLASH_RARELY(may_change(first))) change(first, rescale);
       FLASH_FOR(row, C::kLaneRows) ds.scale_row(row, scales_[row]);
     }
+  }
+
+  // The same a Part at a time, into `rounded`, leaving `ds` as it is. Between matrix instructions
+  // it rounds with the old scale, on the bet that this will stay.
+  FLASH_INLINE void round(RoundedScores<C>& rounded, const Scores<C>& ds, int first, auto part,
+                          auto rescale) {
+    const auto scaled_ds = [&](int row, int i) { return scaled(row, ds(row, i)); };
+    constexpr bool kBets = C::kIsFp16 && C::kPolicy.interleaves;
+    if constexpr (C::kIsFp16) measure(ds, part);
+    if constexpr (kBets) rounded.assign(part, scaled_ds);
+    if constexpr (C::kIsFp16 && part.kIsLast) {
+      if (FLASH_RARELY(may_change(first))) {
+        change(first, rescale);
+        if constexpr (kBets) rounded.assign(AllValues<C>{}, scaled_ds);
+      }
+    }
+    if constexpr (!kBets) rounded.assign(part, scaled_ds);
+  }
+
+  FLASH_INLINE float scaled(int row, float value) const {
+    return C::kIsFp16 ? value * scales_[row] : value;
   }
 
   // The factor that takes the scale out again.
   FLASH_INLINE float inverse(int row) const { return power_of_two(-exponent_of(scales_[row])); }
 
  private:
+  FLASH_INLINE void measure(const Scores<C>& ds, auto part) {
+    // Two values at a time make one v_max3.
+    part.for_each([&](int row, int i) {
+      if (i % 2 == 0) return;
+      largest_[row] =
+          fmax(fmax(i == 1 ? 0 : largest_[row], fabs(ds(row, i - 1))), fabs(ds(row, i)));
+      if constexpr (C::kPolicy.interleaves) compute_here(largest_[row]);
+    });
+  }
+
+  static FLASH_INLINE bool may_grow(int first) { return u32(first) % kRowsPerCheck < C::kStepRows; }
+
+  FLASH_INLINE bool may_change(int first) const {
+    bool overflows = false;
+    FLASH_FOR(row, C::kLaneRows) overflows |= largest_[row] * scales_[row] > kLargestFp16;
+    return vote_any(overflows | may_grow(first));
+  }
+
+  FLASH_INLINE void change(int first, auto rescale) {
+    FLASH_FOR(row, C::kLaneRows)
+    rescale(row, refit(row, max_across_row(largest_[row]), may_grow(first)));
+  }
+
   // Returns the new scale over the old one.
   FLASH_INLINE float refit(int row, float largest, bool may_grow) {
     const float scaled = largest * scales_[row], old_inverse = inverse(row);
@@ -75,6 +108,7 @@ class GradientScale {
   }
 
   float scales_[C::kLaneRows];
+  float largest_[C::kLaneRows];  // Of the lane's values in the current step.
 };
 
 }  // namespace flash

@@ -5,8 +5,11 @@
 #if defined(__HIP__) || defined(__CUDA__)
 // `flatten` also inlines the lambdas that a function calls.
 #define FLASH_INLINE __attribute__((device, always_inline, flatten)) inline
+// For a lambda that itself calls lambdas.
+#define FLASH_FLATTEN __attribute__((flatten))
 #else
 #define FLASH_INLINE inline
+#define FLASH_FLATTEN
 #endif
 
 // A loop that is always unrolled. A register array can only be indexed by constants; otherwise it
@@ -67,6 +70,20 @@ struct Choice<false, A, B> {
 template <bool kFirst, class A, class B>
 using Either = typename Choice<kFirst, A, B>::Type;
 
+template <int kValue>
+struct Constant {
+  FLASH_INLINE constexpr operator int() const { return kValue; }
+};
+
+// As FLASH_FOR, for a body that needs its index as a template argument: it gets a Constant.
+template <int kCount>
+FLASH_INLINE void for_each_constant(auto body) {
+  if constexpr (kCount > 0) {
+    for_each_constant<kCount - 1>(body);
+    body(Constant<kCount - 1>{});
+  }
+}
+
 template <class To, class From>
 FLASH_INLINE To bit_cast(From from) {
   return __builtin_bit_cast(To, from);
@@ -89,8 +106,9 @@ constexpr T clamp(T value, T low, T high) {
 
 constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 
-// If one argument is NaN, this returns the other.
+// If one argument is NaN, these return the other.
 FLASH_INLINE float fmax(float a, float b) { return __builtin_fmaxf(a, b); }
+FLASH_INLINE float fmin(float a, float b) { return __builtin_fminf(a, b); }
 FLASH_INLINE float fabs(float x) { return __builtin_fabsf(x); }
 FLASH_INLINE float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 

@@ -85,6 +85,29 @@ enum RowTerm {
   kRowTerms
 };
 
+// In the five-product pass, Params::row_terms has these columns too. backward/prepare.h writes them
+// all. There kDelta is from the precise output, and kDeltaCorrection is 0.
+enum PreparedTerm {
+  kTrueRowSum = kDqCorrection,  // What the row of dS would sum to without any rounding.
+  kExponentOffset = kRowTerms,  // The row's Exponent.
+  kExponentAddend,
+  kKeyMass,     // The sum of P over the keys: 1, less the sink's share.
+  kFirstKeyDs,  // The row's dS for key 0, before rounding.
+  kPreparedTerms
+};
+
+// The part of the scores whose dS is in the workspace: some key heads, and some tiles of their
+// queries. backward/band.h describes it.
+struct BandParams {
+  u64 ds;
+  u32 first_kv_head;  // Counted over the whole batch.
+  u32 first_tile;
+  u32 tiles;
+  u32 strip_patches;
+  // fp32 sums over the earlier bands, if a head's queries take several.
+  Rows dk_so_far, dv_so_far;
+};
+
 // The range of Params::patch_keys, which is a power of two.
 constexpr int kMinPatchKeys = 32, kMaxPatchKeys = 128;
 
@@ -125,6 +148,10 @@ struct Params {
 
   // For fp8 tensors: the value of a stored 1, in each sequence and key head. Null is 1.
   Elements q_descale, k_descale, v_descale;
+
+  // For the five-product backward pass.
+  Rows residual;
+  BandParams band;
 };
 
 struct CopyParams {
@@ -161,7 +188,7 @@ struct Geometry {
 
 static_assert(sizeof(Rows) == 40 && sizeof(Elements) == 40 && sizeof(Side) == 40);
 static_assert(__builtin_offsetof(Params, q) == 136 && __builtin_offsetof(Params, lse) == 496);
-static_assert(__builtin_offsetof(Params, dropout) == 752 && sizeof(Params) == 1088);
+static_assert(__builtin_offsetof(Params, dropout) == 752 && sizeof(Params) == 1232);
 static_assert(__builtin_offsetof(CopyParams, sequence) == 96 && sizeof(CopyParams) == 120);
 static_assert(__builtin_offsetof(DropoutMaskParams, grid) == 64);
 static_assert(sizeof(DropoutMaskParams) == 104);

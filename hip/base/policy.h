@@ -1,9 +1,28 @@
 // The tile sizes and the schedule that each family chooses for each kernel.
 #pragma once
 
+#include "base/basics.h"
+
 namespace flash {
 
-enum class Pass { kForward, kDq, kDkv, kDbias, kDecode };
+enum class Pass {
+  kForward,
+  kDq,
+  kDkv,
+  kDbias,
+  kDecode,
+  // The kernels of the five-product backward pass, and the forward pass that saves what they need.
+  kForwardWithResidual,
+  kPrepare,
+  kBandDkv,
+  kBandDq,
+};
+
+// The pass that has the same main loop, and so takes the same policy.
+constexpr Pass loop_of(Pass pass) {
+  if (pass == Pass::kForwardWithResidual) return Pass::kForward;
+  return pass == Pass::kBandDkv ? Pass::kDkv : pass;
+}
 
 // Where a wave keeps an owned input, such as Q, during the main loop. The order is from the fastest
 // to the one that takes the fewest registers.
@@ -49,6 +68,13 @@ struct Policy {
   // Whether one s_waitcnt covers two fragments. It matters where a matrix instruction is very
   // short.
   bool waits_in_pairs = false;
+  // Whether tiles that the mask leaves whole have a loop of their own, without branches for it.
+  // That doubles the code, and can take more registers.
+  bool has_whole_tile_loop = false;
+  // Whether vector work is placed between the matrix instructions of an independent product. That
+  // pays on CDNA, where both units run at once but a wave issues in order. In the forward pass the
+  // independent products are those of the neighbouring tiles, and a tile must be one step.
+  bool interleaves = false;
   // How many loads an fp32 LongSum has in flight while it carries. Each takes four registers.
   int carry_loads = 4;
   // Whether the block's Work is computed again after the main loop. NVIDIA has no scalar registers,
@@ -57,5 +83,36 @@ struct Policy {
   // The occupancy that the register allocator must leave room for.
   int waves_per_simd;
 };
+
+constexpr bool is_memory_bound(Pass pass) {
+  return pass == Pass::kPrepare || pass == Pass::kBandDq;
+}
+
+// Those two kernels of the five-product pass take the same policy on every family
+// with matrix instructions. The dQ kernel's blocks own one tile of a band. `buffers` is 2 where
+// tiles load straight into LDS, and otherwise 1.
+template <class Family>
+constexpr Policy memory_bound_policy(Pass pass, int head_dim, int buffers) {
+  if (pass == Pass::kPrepare) {
+    // Only one key is wanted, so the tile is the smallest that all threads can share.
+    return {.waves = 4,
+            .tile_rows = head_dim == 32    ? 64
+                         : head_dim <= 128 ? 32
+                                           : Family::kMatrixColumns,
+            .step_rows = Family::kMatrixColumns,
+            .buffers = buffers,
+            .read_ahead = 1,
+            .waves_per_simd = 1};
+  }
+  const int stacked = head_dim <= 64 ? 32 / Family::kMatrixRows : 1;
+  return {.waves = 128 / (stacked * Family::kMatrixRows),
+          .stacked = stacked,
+          .tile_rows = Family::kWaveSize == 64 && head_dim <= 128 ? 64 : 32,
+          .step_rows = 32,
+          .buffers = buffers,
+          .slices = Family::kWaveSize == 32 ? ceil_div(head_dim, 128) : 1,
+          .has_whole_tile_loop = true,
+          .waves_per_simd = Family::kWaveSize == 64 && head_dim > 128 ? 1 : 2};
+}
 
 }  // namespace flash

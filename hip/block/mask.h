@@ -2,18 +2,20 @@
 // cut off at the sequence's end.
 #pragma once
 
+#include "block/step.h"
 #include "block/work.h"
 #include "tile/accumulator.h"
 
 namespace flash {
 
-// Sets the scores outside `seen` to -inf, in one row of the step that starts at `first`.
+// Sets the scores outside `seen` to `hidden`, in one row of the step that starts at `first`.
 template <class C>
-FLASH_INLINE void hide_outside(Scores<C>& scores, int row, Span seen, int first) {
+FLASH_INLINE void hide_outside(Scores<C>& scores, int row, Span seen, int first,
+                               float hidden = -kInfinity) {
   const u32 width = seen.is_empty() ? 0 : seen.end - seen.begin;
   const int lane_first = opaque(first + column_of(0) - seen.begin);
   FLASH_FOR(i, scores.kValues) {
-    if (u32(lane_first + column_step(i)) >= width) scores.set(row, i, -kInfinity);
+    if (u32(lane_first + column_step(i)) >= width) scores.set(row, i, hidden);
   }
 }
 
@@ -51,13 +53,27 @@ class Mask {
     return first + C::kStepRows > low_ && first < min(high_ + C::kWaveRows, streamed.end);
   }
 
-  // Sets hidden scores to -inf. A step that lies wholly inside the band costs one scalar branch.
-  FLASH_INLINE void apply(Scores<C>& scores, int first) const {
-    if (!FLASH_RARELY(!sees_all(first))) return;
+  // Whether the wave sees all of the tile that starts at `first`. Two tiles never count, since they
+  // need branches of their own: the first in a pipelined loop, which has no tile before it, and the
+  // last of a head's queries, after which the stream may turn to the next head.
+  FLASH_INLINE bool sees_whole_tile(int first) const {
+    const int begin = max(low_ + C::kWaveRows - 1, streamed.begin + C::kIsPipelined);
+    const int end = min(high_ + 1, streamed.end - C::kOwnsKeys) - C::kTileRows + 1;
+    return u32(first) - u32(begin) < u32(max(end, begin)) - u32(begin);
+  }
+
+  // Whether some of the step is hidden from the wave.
+  FLASH_INLINE bool cuts(Step step) const {
+    return !step.is_whole && FLASH_RARELY(!sees_all(step.first));
+  }
+
+  // Sets the scores that the rows do not see to `hidden`.
+  FLASH_INLINE void apply(Scores<C>& scores, Step step, float hidden = -kInfinity) const {
+    if (!cuts(step)) return;
     FLASH_FOR(row, C::kLaneRows) {
       const int rows_down = opaque(C::row_in_wave(row));
       const Span seen = Span{low_ + rows_down, high_ + rows_down + 1}.within({0, streamed.end});
-      hide_outside<C>(scores, row, seen, first);
+      hide_outside<C>(scores, row, seen, step.first, hidden);
     }
   }
 

@@ -27,9 +27,10 @@ FLASH_INLINE u64 address_in(const Elements& tensor, Extent extent, u32 head, int
 template <class C>
 class OwnedRows {
  public:
-  FLASH_INLINE OwnedRows(const Rows& tensor, const Work& work)
+  // If they are not `wanted`, all of them do so.
+  FLASH_INLINE OwnedRows(const Rows& tensor, const Work& work, bool wanted = true)
       : buffer_(buffer_over(head_start(tensor, work.owned, work.head), tensor.row_stride,
-                            {work.wave_rows.begin, work.owned.length}, C::kWaveRows)),
+                            {work.wave_rows.begin, work.owned.length}, wanted ? C::kWaveRows : 0)),
         row_stride_(tensor.row_stride),
         is_f32_(C::kIsFp32 || tensor.is_f32),
         head_dim_(tensor.columns),
@@ -65,9 +66,30 @@ class OwnedRows {
 
   // Writes the block's slice of the columns.
   FLASH_INLINE void store(const Accumulator<C, C::kSliceDim>& matrix) const {
+    store_in_chunks(in_chunks(matrix));
+  }
+
+  FLASH_INLINE void store_in_chunks(const Accumulator<C, C::kSliceDim>& matrix) const {
     store_chunks(matrix, is_f32_, [&](int row, int column_offset, int element_bytes, Chunk chunk) {
       buffer_.store(offset(row, slice_begin_ + column_offset, element_bytes), chunk);
     });
+  }
+
+  // The chunk that starts at the lane's value `i`, in 16 bits. An fp32 tensor is rounded.
+  FLASH_INLINE Chunk load_chunk(int row, int i) const {
+    if (!is_f32_) return buffer_.load(offset(row, column_step(i), kElementBytes));
+    const f32x4 quads[] = {load_quad(row, i / 4), load_quad(row, i / 4 + 1)};
+    Chunk chunk;
+    FLASH_FOR(j, 4) {
+      const f32x4 quad = quads[j / 2];
+      chunk[j] = Arch::round(typename C::Element{}, canonical_nan(quad[j % 2 * 2]),
+                             canonical_nan(quad[j % 2 * 2 + 1]));
+    }
+    return chunk;
+  }
+
+  FLASH_INLINE void store_chunk(int row, int i, Chunk chunk) const {
+    buffer_.store(offset(row, column_step(i), kElementBytes), chunk);
   }
 
   // Four of the lane's values in a row of the block's slice, if the tensor is fp32.

@@ -2,105 +2,9 @@
 #pragma once
 
 #include "block/mask.h"
-#include "block/owned_rows.h"
-#include "tile/product.h"
+#include "block/stream.h"
 
 namespace flash {
-
-// A step is the part of a tile whose scores are in registers at once.
-struct Step {
-  Lds stage;        // The buffer in LDS that holds its tile.
-  int row_in_tile;  // Its first row in the tile.
-  int first;        // Its first row in the sequence.
-  u32 head;         // The query head.
-};
-
-// The tile of one streamed tensor in LDS. A stage is one buffer, with a tile of each streamed
-// tensor, and this one's starts at kOffset.
-template <class C, Reading kReading, int kOffset>
-struct LdsTile {
-  using Image = Arch::StreamedTile<C, kReading>;
-  static constexpr int kEnd = kOffset + Image::kBytes;
-
-  // Reads the step's fragments by rows, as K in Q * K^T. The sum runs along each row.
-  FLASH_INLINE auto by_rows(Step step) const {
-    static_assert(kReading & kByRows);
-    return [=, this](int depth, int column) {
-      return image.by_rows(step.stage + kOffset, step.row_in_tile + column, depth);
-    };
-  }
-
-  // Reads them by columns, as V in P * V, over the block's slice of the head dim. The sum runs down
-  // the rows, so this is the read that transposes.
-  FLASH_INLINE auto by_columns(Step step) const {
-    static_assert(kReading & kByColumns);
-    return [=, this](int depth, int column) {
-      return image.by_columns(step.stage + kOffset, step.row_in_tile + depth, column);
-    };
-  }
-
-  Image image;
-};
-
-// A streamed tensor whose rows are evenly spaced in global memory, unlike a paged cache's.
-template <class C, Reading kReading, int kOffset>
-class StreamedTensor : public LdsTile<C, kReading, kOffset> {
- public:
-  FLASH_INLINE StreamedTensor(const Rows& tensor, const Work& work, u32 head)
-      : LdsTile<C, kReading, kOffset>{{tensor.row_stride, tensor.columns, work.slice_begin}},
-        tensor_(tensor),
-        extent_(work.streamed),
-        first_head_(head),
-        start_(head_start(tensor, work.streamed, head)),
-        row_stride_(tensor.row_stride) {}
-
-  FLASH_INLINE void next_head() { start_ += tensor_.head_stride; }
-
-  FLASH_INLINE void fetch(Lds stage, Span rows) {
-    // A stream of keys stays in one head, so its address can be recomputed instead of held.
-    constexpr bool kRecomputes = C::kPolicy.recomputes_work && !C::kOwnsKeys;
-    const u64 start = kRecomputes ? head_start(tensor_, extent_, first_head_) : start_;
-    const u32 row_stride = kRecomputes ? tensor_.row_stride : row_stride_;
-    this->image.fetch(buffer_over(start, row_stride, rows, C::kTileRows), stage + kOffset);
-  }
-
-  FLASH_INLINE void commit(Lds stage) const { this->image.commit(stage + kOffset); }
-
- private:
-  const Rows& tensor_;
-  Extent extent_;
-  u32 first_head_;
-  u64 start_;
-  u32 row_stride_;
-};
-
-// The keys and values that a block of queries sees.
-template <class C, Reading kKeyReading, Reading kValueReading>
-struct KeyStream {
-  using Keys = StreamedTensor<C, kKeyReading, 0>;
-  using Values = StreamedTensor<C, kValueReading, Keys::kEnd>;
-  static constexpr int kStageBytes = Values::kEnd;
-
-  Keys k;
-  Values v;
-  u32 head;
-  Span remaining;
-
-  FLASH_INLINE KeyStream(const Params& p, const Work& work, Span keys)
-      : k(p.k, work, work.kv_head), v(p.v, work, work.kv_head), head(work.head), remaining(keys) {}
-
-  FLASH_INLINE void advance() { remaining.begin += C::kTileRows; }
-
-  FLASH_INLINE void fetch(Lds stage) {
-    k.fetch(stage, remaining);
-    v.fetch(stage, remaining);
-  }
-
-  FLASH_INLINE void commit(Lds stage) const {
-    k.commit(stage);
-    v.commit(stage);
-  }
-};
 
 // A kernel's LDS: the stream's stages, and then the owned inputs that are placed in LDS. It has at
 // least kReused bytes, for a kernel that reuses it after the main loop.
@@ -122,34 +26,138 @@ struct BlockMemory {
   }
 };
 
-// Calls compute(step) for each step of the stream, skipping those that the mask hides from this
-// wave.
+// The tile after the one that is being multiplied. The main loop loads it. But where the policy
+// interleaves, that happens beside the products of a whole tile, so the kernel says when.
+template <class C, class Stream>
+class NextTile {
+ public:
+  // At the mask's edge a wave may skip its products, but it must still load its share.
+  FLASH_INLINE NextTile(Stream& stream, Lds stage, bool is_whole)
+      : stream_(stream), stage_(stage), is_interleaved_(C::kPolicy.interleaves && is_whole) {
+    if (C::kPolicy.fetches_early && !is_interleaved_) stream_.fetch(stage_, AllValues<C>{});
+    scheduling_fence();
+  }
+
+  // A kernel whose policy interleaves must call this beside its first product.
+  FLASH_INLINE void fetch(Step step, auto part) {
+    if constexpr (C::kPolicy.interleaves) {
+      if (is_interleaved_ && step.row_in_tile == 0) stream_.fetch(stage_, part);
+    }
+  }
+
+  // A kernel that stores beside its last product calls this there first. CDNA counts loads and
+  // stores together, so waiting for the tile after the stores would wait for them too.
+  FLASH_INLINE void commit_early(Step step, auto part) {
+    const bool is_last_step = step.row_in_tile == C::kTileRows - C::kStepRows;
+    if (is_interleaved_ && C::kBuffers == 2 && is_last_step && part.kIsFirst) {
+      stream_.commit(stage_);
+      is_committed_ = true;
+    }
+  }
+
+  FLASH_INLINE void finish() {
+    if constexpr (!C::kPolicy.fetches_early) stream_.fetch(stage_, AllValues<C>{});
+    if constexpr (C::kBuffers == 1) barrier();
+    if (!is_committed_) stream_.commit(stage_);
+  }
+
+ private:
+  Stream& stream_;
+  Lds stage_;
+  bool is_interleaved_;
+  bool is_committed_ = false;
+};
+
+// Calls compute(step, next_tile) with the first step of each tile of the stream.
 //
 // The loop also fetches one tile past the last. That needs no branch, since loads past the end read
 // nothing.
-template <template <class> class Masks, class C, class Stream, class Compute>
-FLASH_INLINE void for_each_step(Lds stages, Stream& stream, const Masks<C>& mask, Compute compute) {
+template <template <class> class Masks, class C, class Stream>
+FLASH_INLINE void for_each_tile(Lds stages, Stream& stream, const Masks<C>& mask, auto compute) {
   if (stream.remaining.is_empty()) return;
-  stream.fetch(stages);
+  stream.fetch(stages, AllValues<C>{});
   stream.commit(stages);
   int offset = 0;
-  do {
+  const auto trip = [&](bool is_whole) FLASH_FLATTEN {
     barrier();
-    const Lds stage = stages + offset;
-    const int tile_first = stream.remaining.begin;
-    const u32 head = stream.head;
+    const Step step = {stages + offset, 0, stream.remaining.begin, stream.head, is_whole};
     if constexpr (C::kBuffers == 2) offset = Stream::kStageBytes - offset;
-    stream.advance();
-    if constexpr (C::kPolicy.fetches_early) stream.fetch(stages + offset);
-    scheduling_fence();
-    FLASH_FOR(step, C::kTileRows / C::kStepRows) {
-      const int first = tile_first + step * C::kStepRows;
-      if (mask.sees_any(first)) compute(Step{stage, step * C::kStepRows, first, head});
+    stream.advance(is_whole);
+    NextTile<C, Stream> next_tile(stream, stages + offset, is_whole);
+    compute(step, next_tile);
+    next_tile.finish();
+  };
+  const auto is_done = [&] {
+    return stream.remaining.begin - kValueLag<C> >= stream.remaining.end;
+  };
+  do {
+    if constexpr (C::kPolicy.has_whole_tile_loop) {
+      // The waves of a block may be in different loops. A trip has the same barriers in both.
+      while (mask.sees_whole_tile(stream.remaining.begin)) trip(true);
+      if (is_done()) break;
     }
-    if constexpr (!C::kPolicy.fetches_early) stream.fetch(stages + offset);
-    if constexpr (C::kBuffers == 1) barrier();
-    stream.commit(stages + offset);
-  } while (!stream.remaining.is_empty());
+    trip(false);
+  } while (!is_done());
+}
+
+// The same for each step of the stream, skipping those that the mask hides from this wave.
+template <template <class> class Masks, class C, class Stream>
+FLASH_INLINE void for_each_step(Lds stages, Stream& stream, const Masks<C>& mask, auto compute) {
+  for_each_tile(stages, stream, mask, [&](Step tile, auto& next_tile) FLASH_FLATTEN {
+    FLASH_FOR(n, C::kTileRows / C::kStepRows) {
+      Step step = tile;
+      step.row_in_tile = n * C::kStepRows;
+      step.first += step.row_in_tile;
+      if (step.is_whole || mask.sees_any(step.first)) compute(step, next_tile);
+    }
+  });
+}
+
+// Runs the five stages of the forward pass on each step, in the order of the arguments. The two
+// products take their right side, and work to do beside them. That work takes a Part.
+//
+// A pipelined loop overlaps two tiles, so that each product has vector work beside it:
+//
+//   matrix unit:   find_scores(t)        add_values(t - 1)
+//   vector unit:   find_weights(t - 1)   find_exponents(t)   rescale(t)
+template <class C, class Stream>
+FLASH_INLINE void for_each_step(Lds stages, Stream& stream, const Mask<C>& mask, auto find_scores,
+                                auto find_exponents, auto rescale, auto find_weights,
+                                auto add_values) {
+  const auto first_half = [&](Step step) FLASH_FLATTEN {
+    find_scores(step, stream.k.by_rows(step), NoWork{});
+    find_exponents(AllValues<C>{});
+    rescale();
+  };
+  const auto second_half = [&](Step step) FLASH_FLATTEN {
+    find_weights(step, AllValues<C>{});
+    add_values(stream.v.by_columns(step), NoWork{});
+  };
+  if constexpr (!C::kIsPipelined) {
+    for_each_step(stages, stream, mask, [&](Step step, auto&) FLASH_FLATTEN {
+      first_half(step);
+      second_half(step);
+    });
+  } else {
+    static_assert(C::kStepRows == C::kTileRows && C::kPolicy.has_whole_tile_loop);
+    for_each_tile(stages, stream, mask, [&](Step step, auto& next_tile) FLASH_FLATTEN {
+      Step last = step;
+      last.first -= kValueLag<C>;
+      if (step.is_whole) {
+        auto values = stream.v.by_columns(last);
+        find_scores(step, stream.k.by_rows(step), [&](auto part) FLASH_FLATTEN {
+          find_weights(last, part);
+          next_tile.fetch(step, part);
+          values.read_ahead(part);
+        });
+        add_values(values, find_exponents);
+        rescale();
+      } else {
+        if (last.first >= mask.streamed.begin && mask.sees_any(last.first)) second_half(last);
+        if (mask.sees_any(step.first)) first_half(step);
+      }
+    });
+  }
 }
 
 }  // namespace flash

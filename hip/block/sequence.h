@@ -77,6 +77,10 @@ struct VarlenTiles {
     return side.rows * heads / kRows + p.sequences + 2;
   }
 
+  static FLASH_INLINE u32 first_tile(int first_row, int sequence, int heads = 1) {
+    return first_row * heads / kRows + sequence + 1;
+  }
+
   // The sequence that a tile belongs to, and the number of its first tile.
   int sequence = -1;
   u32 first = 0;
@@ -84,7 +88,7 @@ struct VarlenTiles {
   FLASH_INLINE VarlenTiles(const Params& p, const Side& side, u32 tile, int heads = 1) {
     for (int beyond = p.sequences + 1; beyond - sequence > 1;) {
       const int middle = (sequence + beyond) / 2;
-      const u32 its_first = detail::start_of(p, side, middle) * heads / kRows + middle + 1;
+      const u32 its_first = first_tile(detail::start_of(p, side, middle), middle, heads);
       if (its_first <= tile) {
         sequence = middle;
         first = its_first;

@@ -65,7 +65,13 @@ template <class C>
 FLASH_INLINE Work find_work(const Params& p, u32 index) {
   using Packed = VarlenTiles<C::kBlockRows>;
   const Side& side = C::kOwnsKeys ? p.keys : p.queries;
-  const u32 tiles = is_packed(p) ? Packed::count(p, side) : ceil_div(side.rows, C::kBlockRows);
+  // A band has some of the key heads, and of those some of the queries and all of the keys.
+  constexpr bool kOwnsBandRows = C::kWorksOnBand && !C::kOwnsKeys;
+  const u32 first_kv_head = C::kWorksOnBand ? p.band.first_kv_head : 0;
+  const u32 first_tile = kOwnsBandRows ? p.band.first_tile : 0;
+  const u32 tiles = kOwnsBandRows  ? p.band.tiles
+                    : is_packed(p) ? Packed::count(p, side)
+                                   : ceil_div(side.rows, C::kBlockRows);
   const u32 group = owned_heads_per_kv_head<C>(p);
   const u32 blocks_per_kv_head = tiles * group * C::kSlices;
 
@@ -76,11 +82,11 @@ FLASH_INLINE Work find_work(const Params& p, u32 index) {
   const u32 xcds = index < even_blocks ? Arch::kXcds : 1;
   const u32 xcd = index < even_blocks ? index % Arch::kXcds : 0;
   const u32 on_xcd = index < even_blocks ? index / Arch::kXcds : index;
-  const u32 batch_and_kv_head = on_xcd / blocks_per_kv_head * xcds + xcd;
+  const u32 batch_and_kv_head = first_kv_head + on_xcd / blocks_per_kv_head * xcds + xcd;
   const u32 in_kv_head = on_xcd % blocks_per_kv_head;
 
   const u32 order = in_kv_head / C::kSlices / group;
-  u32 tile = uniform(C::kOwnsKeys ? order : tiles - 1 - order);
+  u32 tile = uniform(C::kOwnsKeys ? order : first_tile + tiles - 1 - order);
   u32 sequence = uniform(batch_and_kv_head / p.kv_heads);
   if (is_packed(p)) {
     const Packed packed(p, side, tile);

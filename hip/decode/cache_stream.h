@@ -98,9 +98,9 @@ class CacheStream {
         wanted_(wanted),
         format_(p.cache.format) {}
 
-  FLASH_INLINE void advance() { remaining.begin += C::kTileRows; }
+  FLASH_INLINE void advance(bool) { remaining.begin += C::kTileRows; }
 
-  FLASH_INLINE void fetch(Lds) {
+  FLASH_INLINE void fetch(Lds, AllValues<C>) {
     const TilePages<C> pages(slots_, wanted_, remaining.begin);
     k.template fetch<kIsNarrow>(pages, head);
     v.template fetch<kIsNarrow>(pages, head);

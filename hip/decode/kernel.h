@@ -101,7 +101,7 @@ FLASH_INLINE void decode(const DecodeParams& p) {
   const auto out_rows = [&] { return output_of(p, work, GroupRows<C>(work, work.block_rows)); };
 
   const auto attend = [&](auto stream) {
-    for_each_step(lds.stages, stream, mask, [&](Step step) {
+    for_each_step(lds.stages, stream, mask, [&](Step step, auto&) {
       Scores<C> scores;
       multiply_add(scores, q, stream.k.by_rows(step));
       logits.apply(scores, mask, step.first);

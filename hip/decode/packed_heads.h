@@ -90,7 +90,7 @@ class GroupRows {
     }
 
     FLASH_INLINE void store(const Accumulator<C, C::kHeadDim>& matrix) const {
-      store_chunks(matrix, is_f32_,
+      store_chunks(in_chunks(matrix), is_f32_,
                    [&](int row, int column_offset, int element_bytes, Chunk chunk) {
                      if (has(row, column_offset))
                        global_store(address(row, column_offset, element_bytes), chunk);

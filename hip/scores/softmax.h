@@ -3,6 +3,7 @@
 
 #include "block/owned_rows.h"
 #include "scores/softmax_state.h"
+#include "tile/lane_sums.h"
 #include "tile/long_sum.h"
 
 namespace flash {
@@ -40,11 +41,21 @@ struct Exponent {
 // value, where converting and packing take one and a half. So on a chip that has it, this
 // multiplies by 1 to make the compiler use it.
 template <class C>
-FLASH_INLINE auto rounded_weights(Scores<C> weights) {
-  if constexpr (C::kIsFp16 && requires { C::Family::fusing_one(); }) {
-    FLASH_FOR(row, C::kLaneRows) weights.scale_row(row, C::Family::fusing_one());
-  }
-  return rounded(weights);
+FLASH_INLINE void round_weights(RoundedScores<C>& rounded, const Scores<C>& weights, auto part) {
+  rounded.assign(part, [&](int row, int i) {
+    if constexpr (C::kIsFp16 && requires { C::Family::fusing_one(); }) {
+      return weights(row, i) * C::Family::fusing_one();
+    } else {
+      return weights(row, i);
+    }
+  });
+}
+
+template <class C>
+FLASH_INLINE auto rounded_weights(const Scores<C>& weights) {
+  RoundedScores<C> rounded;
+  round_weights(rounded, weights, AllValues<C>{});
+  return rounded;
 }
 
 // How the forward pass keeps its weights within the range of the element type. All three are
@@ -83,40 +94,88 @@ class OnlineSoftmax {
   FLASH_INLINE explicit OnlineSoftmax(float logit_scale_log2)
       : logit_scale_log2_(logit_scale_log2) {}
 
-  // Turns a step's scores into weights. If the reference moves, this rescales `out` to match.
-  FLASH_INLINE void update(Scores<C>& scores, LongSum<C>& out) {
-    // The largest of this lane's scores in the step. If the reference only rises, it is enough to
-    // use the running row max, which saves an instruction.
-    float tops[C::kLaneRows];
-    float addends[C::kLaneRows];
+  // The next three functions turn a step's scores into its weights, by way of their exponents.
+
+  // Finds the largest score. A pipelined loop also computes the exponents here, where they run
+  // beside a product, on the bet that the reference will stay.
+  FLASH_INLINE void find_exponents(const Scores<C>& scores, Scores<C>& exponents, auto part) {
+    if constexpr (part.kIsFirst) {
+      FLASH_FOR(row, C::kLaneRows) {
+        // If the reference only rises, it is enough to use the running row max, which saves an
+        // instruction.
+        tops_[row] = kFollowsDown ? scores(row, scores.kValues - 1) : rows_[row].row_max;
+        addends_[row] = C::kIsFp32
+                            ? kLog2WeightScale
+                            : fma(-rows_[row].reference, logit_scale_log2_, kLog2WeightScale);
+      }
+    }
+    // Two scores at a time make one v_max3.
+    part.for_each([&](int row, int i) {
+      if (i % 2 == 1) tops_[row] = fmax(fmax(tops_[row], scores(row, i - 1)), scores(row, i));
+    });
+    if constexpr (C::kIsPipelined) {
+      set_exponents(scores, exponents, part);
+      part.for_each([&](int row, int i) { compute_here(exponents(row, i)); });
+      FLASH_FOR(row, C::kLaneRows) compute_here(tops_[row]);
+    }
+  }
+
+  // Moves the reference if the step needs that, and rescales `out` to match.
+  FLASH_INLINE void follow_scores(Scores<C>& scores, Scores<C>& exponents, LongSum<C>& out) {
     bool is_out_of_range = false, is_huge = false;
     FLASH_FOR(row, C::kLaneRows) {
       Row& state = rows_[row];
-      // Starting from one of the scores makes the number of values odd, so that the reduction is
-      // all v_max3.
-      tops[row] = kFollowsDown ? scores(row, scores.kValues - 1) : state.row_max;
-      FLASH_FOR(i, scores.kValues) tops[row] = fmax(tops[row], scores(row, i));
-      state.row_max = kFollowsDown ? fmax(state.row_max, tops[row]) : tops[row];
-      addends[row] = C::kIsFp32 ? kLog2WeightScale
-                                : fma(-state.reference, logit_scale_log2_, kLog2WeightScale);
-      is_out_of_range |= leaves_range(tops[row], state.reference);
-      is_huge |= !(fabs(addends[row]) <= Exponent<C>::kLargestAddend);
+      state.row_max = kFollowsDown ? fmax(state.row_max, tops_[row]) : tops_[row];
+      is_out_of_range |= leaves_range(tops_[row], state.reference);
+      is_huge |= !(fabs(addends_[row]) <= Exponent<C>::kLargestAddend);
     }
     const auto subtract_offsets = [&] {
       FLASH_FOR(row, C::kLaneRows) {
         const Exponent<C> exponent = exponent_from(rows_[row].reference);
         FLASH_FOR(i, scores.kValues) scores.set(row, i, scores(row, i) - exponent.offset);
-        addends[row] = exponent.addend;
+        addends_[row] = exponent.addend;
       }
     };
     if (FLASH_RARELY(vote_any(is_out_of_range | is_huge))) {
-      if (vote_any(is_out_of_range)) move_references(tops, out);
+      if (vote_any(is_out_of_range)) move_references(out);
       if constexpr (!C::kIsFp32) subtract_offsets();
+      if constexpr (C::kIsPipelined) set_exponents(scores, exponents, AllValues<C>{});
     }
     if constexpr (C::kIsFp32) subtract_offsets();
-    scores.assign(
-        [&](int row, int i) { return exp2(fma(scores(row, i), logit_scale_log2_, addends[row])); });
-    FLASH_FOR(row, C::kLaneRows) rows_[row].row_sum += scores.lane_sum(row);
+    if constexpr (!C::kIsPipelined) set_exponents(scores, exponents, AllValues<C>{});
+  }
+
+  // Turns the exponents into weights, in place.
+  FLASH_INLINE void exponentiate(Scores<C>& weights, auto part) {
+    weights.assign(part, [&](int row, int i) { return exp2(weights(row, i)); });
+    if constexpr (!C::kIsPipelined) add_to_row_sums(weights, part);
+  }
+
+  // Adds up the weights as their product sees them. A pipelined loop also adds up the unrounded
+  // ones here, since it has more time beside that product than beside the exponentials.
+  FLASH_INLINE void add_up(const Scores<C>& weights, const RoundedScores<C>& rounded, auto part) {
+    if constexpr (C::kIsPipelined) add_to_row_sums(weights, part);
+    if constexpr (C::kSavesResidual) {
+      rounded_step_sums_.add(rounded, part);
+      if constexpr (part.kIsLast)
+        FLASH_FOR(row, C::kLaneRows) rows_[row].rounded_sum += rounded_step_sums_[row];
+    }
+  }
+
+  // From scores to weights in one go.
+  FLASH_INLINE void update(Scores<C>& scores, LongSum<C>& out) {
+    static_assert(!C::kIsPipelined);
+    find_exponents(scores, scores, AllValues<C>{});
+    follow_scores(scores, scores, out);
+    exponentiate(scores, AllValues<C>{});
+  }
+
+  // By what share of itself a row's output would grow, if it were divided by the sum of the rounded
+  // weights instead.
+  FLASH_INLINE float rounding_gap(int row) const {
+    const float rounded = sum_across_row(rows_[row].rounded_sum);
+    const float exact = sum_across_row(rows_[row].row_sum);
+    return rounded == 0 ? 0 : (exact - rounded) / rounded;
   }
 
   // Finishes a row: adds the sink to its state, divides `out` by the row sum, and multiplies it by
@@ -151,10 +210,22 @@ class OnlineSoftmax {
     // lanes.
     float row_max = -kInfinity;
     RowSum<C> row_sum{};
+    float rounded_sum = 0;  // Only for kSavesResidual.
   };
 
   FLASH_INLINE Exponent<C> exponent_from(float reference) const {
     return Exponent<C>::of(reference, logit_scale_log2_, kLog2WeightScale);
+  }
+
+  FLASH_INLINE void add_to_row_sums(const Scores<C>& weights, auto part) {
+    step_sums_.add(weights, part);
+    if constexpr (part.kIsLast) FLASH_FOR(row, C::kLaneRows) rows_[row].row_sum += step_sums_[row];
+  }
+
+  FLASH_INLINE void set_exponents(const Scores<C>& scores, Scores<C>& exponents, auto part) const {
+    exponents.assign(part, [&](int row, int i) {
+      return fma(scores(row, i), logit_scale_log2_, addends_[row]);
+    });
   }
 
   FLASH_INLINE bool leaves_range(float top, float reference) const {
@@ -167,12 +238,12 @@ class OnlineSoftmax {
 
   // Moves the reference only in the rows that need it, so that no row's result depends on its
   // neighbours.
-  FLASH_INLINE void move_references(const float* tops, LongSum<C>& out) {
+  FLASH_INLINE void move_references(LongSum<C>& out) {
     float references[C::kLaneRows];
     bool moves_any = false;
     FLASH_FOR(row, C::kLaneRows) {
       Row& state = rows_[row];
-      const float top = max_across_row(tops[row]);
+      const float top = max_across_row(tops_[row]);
       bool moves = leaves_range(top, state.reference);
       if constexpr (kFollowsDown) {
         moves &= (max_across_row(state.row_max) - top) * logit_scale_log2_ <= kLog2Depth;
@@ -189,12 +260,17 @@ class OnlineSoftmax {
           exp2_of_difference(from.offset, to.offset, logit_scale_log2_, to.addend - from.addend);
       state.reference = references[row];
       state.row_sum *= factor;
+      state.rounded_sum *= factor;
       out.scale_row(row, factor);
     }
   }
 
   float logit_scale_log2_;
   Row rows_[C::kLaneRows];
+  // Of the lane's values in the current step: the largest score, the addend of their exponents, and
+  // the sums of their weights.
+  float tops_[C::kLaneRows], addends_[C::kLaneRows];
+  LaneSums<C> step_sums_, rounded_step_sums_;
 };
 
 // The backward pass scales P by 2 to this power. P is at most 1, so in fp16 that uses the top of

@@ -4,7 +4,7 @@
 // C::row_in_wave(row) and column_of(i) give their place in the matrix.
 #pragma once
 
-#include "tile/config.h"
+#include "tile/part.h"
 
 namespace flash {
 
@@ -45,6 +45,18 @@ struct Accumulator {
     FLASH_FOR(row, C::kLaneRows) FLASH_FOR(i, kValues) set(row, i, value_at(row, i));
   }
 
+  // The same for a Part of a step's values.
+  FLASH_INLINE void assign(auto part, auto value_at) {
+    part.for_each([&](int row, int i) FLASH_FLATTEN { set(row, i, value_at(row, i)); });
+  }
+
+  // Before a branch, keeps the compiler from moving the last product past it, and holding all the
+  // operands in registers meanwhile.
+  FLASH_INLINE void compute_here() const {
+    FLASH_FOR(matrix, C::kStacked)
+    FLASH_FOR(part, kParts) flash::compute_here(parts[matrix][part][0]);
+  }
+
   FLASH_INLINE void scale_row(int row, float factor) {
     FLASH_FOR(i, kValues) set(row, i, (*this)(row, i) * factor);
   }
@@ -75,8 +87,39 @@ struct PackedMatrix {
   Chunk chunks[kStrips][C::kLaneRows];
 
   FLASH_INLINE float operator()(int row, int i) const {
-    const u32 word = chunks[i / kChunk][row][i % kChunk / kWordElements];
-    return Arch::widen(typename C::Element{}, word, i % kWordElements);
+    return Arch::widen(typename C::Element{}, word(row, i), i % kWordElements);
+  }
+
+  // The word that holds value `i`.
+  FLASH_INLINE u32 word(int row, int i) const {
+    return chunks[i / kChunk][row][i % kChunk / kWordElements];
+  }
+
+  FLASH_INLINE void set_word(int row, int i, u32 word) {
+    chunks[i / kChunk][row][i % kChunk / kWordElements] = word;
+  }
+
+  // Sets the word that starts at value `i`, by rounding value_at(row, i) and those after it.
+  FLASH_INLINE void round_word(int row, int i, const auto& value_at) {
+    constexpr typename C::Element type;
+    const auto value = [&](int n) FLASH_FLATTEN { return value_at(row, i + n); };
+    if constexpr (C::kIsFp8) {
+      set_word(row, i, Arch::round(type, value(0), value(1), value(2), value(3)));
+    } else {
+      set_word(row, i, Arch::round(type, value(0), value(kWordElements - 1)));
+    }
+  }
+
+  // Sets a Part of a step's values to value_at(row, i), rounded.
+  FLASH_INLINE void assign(auto part, const auto& value_at) {
+    part.for_each([&](int row, int i) FLASH_FLATTEN {
+      if ((i + 1) % kWordElements == 0) {
+        round_word(row, i + 1 - kWordElements, value_at);
+        if constexpr (C::kPolicy.interleaves) compute_here(word(row, i));
+      } else if constexpr (C::kPolicy.interleaves) {
+        C::Family::start_rounding(typename C::Element{}, value_at(row, i));
+      }
+    });
   }
 
   // Replaces every word of a row by change(word).
@@ -103,29 +146,33 @@ struct PackedMatrix {
   }
 };
 
+template <class C>
+using RoundedScores = PackedMatrix<C, C::kStepRows>;
+
 template <class C, int kColumns>
 FLASH_INLINE PackedMatrix<C, kColumns> rounded(const Accumulator<C, kColumns>& sums) {
-  constexpr typename C::Element type;
   PackedMatrix<C, kColumns> packed;
-  FLASH_FOR(row, C::kLaneRows) FLASH_FOR(strip, packed.kStrips) FLASH_FOR(j, 4) {
-    const auto value = [&](int n) { return sums(row, strip * kChunk + j * kWordElements + n); };
-    if constexpr (C::kIsFp8) {
-      packed.chunks[strip][row][j] = Arch::round(type, value(0), value(1), value(2), value(3));
-    } else {
-      packed.chunks[strip][row][j] = Arch::round(type, value(0), value(kWordElements - 1));
-    }
+  FLASH_FOR(row, C::kLaneRows) FLASH_FOR(word, sums.kValues / kWordElements) {
+    packed.round_word(row, word * kWordElements, sums);
   }
   return packed;
 }
 
-// Calls store(row, column_offset, element_bytes, chunk) for each chunk of a result, in fp32 or
-// rounded to 16 bits. `column_offset` counts from the lane's first column. The result must come
-// from a product with fragments that were read by columns.
-template <class C, int kColumns, class Store>
-FLASH_INLINE void store_chunks(Accumulator<C, kColumns> sums, bool as_f32, Store store) {
+// Puts the result of a product by columns in the order that column_of gives. Only on NVIDIA is it
+// in another order before.
+template <class C, int kColumns>
+FLASH_INLINE Accumulator<C, kColumns> in_chunks(Accumulator<C, kColumns> sums) {
   FLASH_FOR(i, C::kStacked) FLASH_FOR(part, sums.kParts) {
     sums.parts[i][part] = Arch::in_chunks(sums.parts[i][part]);
   }
+  return sums;
+}
+
+// Calls store(row, column_offset, element_bytes, chunk) for each chunk of a result, in fp32 or
+// rounded to 16 bits. `column_offset` counts from the lane's first column. The result must have
+// gone through in_chunks.
+template <class C, int kColumns, class Store>
+FLASH_INLINE void store_chunks(const Accumulator<C, kColumns>& sums, bool as_f32, Store store) {
   if (C::kIsFp32 || as_f32) {
     FLASH_FOR(row, C::kLaneRows) FLASH_FOR(quad, sums.kValues / 4) {
       const int i = 4 * quad;

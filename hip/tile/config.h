@@ -18,6 +18,14 @@ template <class Family>
 constexpr int kStripsOf<Family> = Family::kStripsPerProduct;
 constexpr int kProductStrips = kStripsOf<Arch>;
 
+// How many instructions one matrix product is issued in. That is one, except on CDNA 2 and 3.
+template <class Family>
+constexpr int kInstructionsOf = 1;
+template <class Family>
+  requires(Family::kInstructionsPerProduct > 1)
+constexpr int kInstructionsOf<Family> = Family::kInstructionsPerProduct;
+constexpr int kProductInstructions = kInstructionsOf<Arch>;
+
 // Of one matrix instruction's owned rows, how many a lane holds values of.
 constexpr int kLaneRowsPerMatrix = Arch::kMatrixRows * Arch::kLanesPerRow / Arch::kWaveSize;
 
@@ -32,10 +40,14 @@ struct Config {
   static constexpr bool kIsFp32 = kSame<T, fp32>;
   static constexpr bool kIsFp8 = kSame<T, fp8>;
   static constexpr int kHeadDim = kDim;
-  static constexpr bool kOwnsKeys = kPass == Pass::kDkv;
+  static constexpr bool kOwnsKeys = loop_of(kPass) == Pass::kDkv;
+  static constexpr bool kSavesResidual = kPass == Pass::kForwardWithResidual;
+  static constexpr bool kWorksOnBand = kPass == Pass::kBandDkv || kPass == Pass::kBandDq;
   static constexpr bool kIsGeneral = kGeneral;
 
-  static constexpr Policy kPolicy = Arch::policy(kPass, kDim, kGeneral);
+  static constexpr Policy kPolicy = Arch::policy(loop_of(kPass), kDim, kGeneral);
+  // Whether a tile's second product runs one trip of the loop after its first.
+  static constexpr bool kIsPipelined = loop_of(kPass) == Pass::kForward && kPolicy.interleaves;
   static constexpr int kWaves = kPolicy.waves;
   static constexpr int kStacked = kPolicy.stacked;
   static constexpr int kTileRows = kPolicy.tile_rows;

@@ -30,10 +30,24 @@ class Product {
   }
 
   FLASH_INLINE void add(int n, Arch::Fragment right) {
+    FLASH_FOR(instruction, kProductInstructions) add(n, right, instruction);
+  }
+
+  FLASH_INLINE void add(int n, Arch::Fragment right, int instruction) {
+    constexpr typename C::Element type;
     FLASH_FOR(matrix, C::kStacked) {
       Arch::Accumulator& sums = sums_.parts[matrix][n % kParts];
-      sums = Arch::multiply_add(typename C::Element{}, operands_[matrix], right, sums);
+      if constexpr (kProductInstructions > 1) {
+        sums = C::Family::multiply_add(type, operands_[matrix], right, sums, instruction);
+      } else {
+        sums = C::Family::multiply_add(type, operands_[matrix], right, sums);
+      }
     }
+  }
+
+  // A loop of whole tiles has no branch between its products that would keep them in place.
+  FLASH_INLINE void finish() const {
+    if constexpr (C::kPolicy.has_whole_tile_loop && !C::kPolicy.interleaves) sums_.compute_here();
   }
 
  private:
@@ -84,6 +98,7 @@ template <class Right, class... Products>
 FLASH_INLINE void multiply_by(Right right, Products... products) {
   if constexpr (Arch::kRounds == 1) {
     multiply_round(0, right, products...);
+    (products.finish(), ...);
   } else {
 #pragma nounroll
     for (int round = 0; round < Arch::kRounds; ++round) multiply_round(round, right, products...);

@@ -19,6 +19,7 @@ from ._call import (
     Shape,
     input_names,
 )
+from ._residual import residual_shape, wants_residual
 from ._shapes import MAX_AXIS, result_shapes
 
 
@@ -29,18 +30,35 @@ def prepare(call: Call) -> Call:
 
 def forward(call: Call) -> tuple[Any, Any, Any]:
     """Return the output, the LSE and the softmax state."""
+    return _forward(call, wants_gradients=False)[:3]
+
+
+def forward_saving(call: Call) -> tuple[Any, Any, Any, Any]:
+    """Return those, and the residual if `backward` would use one."""
+    return _forward(call, wants_gradients=True)
+
+
+def _forward(call: Call, *, wants_gradients: bool) -> tuple[Any, Any, Any, Any]:
     q, names = call.q, input_names(call)
     shapes, dtypes, devices = zip(*map(_native.describe, names, call), strict=True)
     if dtypes[0].startswith("float8"):
-        return *infer((), Inference(), call), None
+        return *infer((), Inference(), call), None, None
     out, rows = result_shapes(names, shapes, call.cu_seqlens_q is not None)
     results = (
         _new(q, out, dtypes[0], devices[0]),
         _new(q, rows, "float32", devices[0]),
         _new(q, (*rows, 2), "float32", devices[0]),
     )
-    _native.forward(call, results, _queue())
-    return _adopt(q, results[0]), _adopt(q, results[1]), results[2]
+    residual = None
+    if wants_gradients and wants_residual(call, dtypes[0], devices[0], _shape_of):
+        residual = _new(q, residual_shape(out), "uint8", devices[0])
+    _native.forward(call, results, _queue(), residual)
+    return _adopt(q, results[0]), _adopt(q, results[1]), results[2], residual
+
+
+def _shape_of(array: Any) -> Shape:
+    # The other arrays have been described under their own names by now.
+    return _native.describe("cu_seqlens_q", array)[0]
 
 
 def output(call: Call) -> Any:
@@ -61,13 +79,13 @@ def infer(caches: Caches, extras: Inference, call: Call) -> tuple[Any, Any]:
 
 
 def backward(call: Call, saved: tuple[Any, ...], with_dbias: bool) -> Sequence[Any]:
-    """From `(out, state, dout, dlse)`, return a gradient or None for each that can have one."""
+    """From `(out, state, dout, dlse, residual)`, return each input's gradient or None."""
     inputs = (call if with_dbias else call._replace(bias=None))[:DIFFERENTIABLE]
     gradients = [
         None if array is None else _new(call.q, *_native.describe(name, array))
         for name, array in zip(Call._fields, inputs, strict=False)
     ]
-    _native.backward(call, saved, gradients, _queue())
+    _native.backward(call, saved[:4], gradients, _queue(), saved[4])
     return [_adopt(call.q, gradient) for gradient in gradients]
 
 

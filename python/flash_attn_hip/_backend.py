@@ -18,6 +18,9 @@ class Backend(Protocol):
     def forward(self, call: Call) -> tuple[Any, Any, Any]:
         """Return the output, the LSE and the softmax state."""
 
+    def forward_saving(self, call: Call) -> tuple[Any, Any, Any, Any]:
+        """Return those, and the residual if `backward` would use one."""
+
     def output(self, call: Call) -> Any:
         """Return only the output."""
 
@@ -25,7 +28,7 @@ class Backend(Protocol):
         """Return the output and the LSE of a call that has no gradients."""
 
     def backward(self, call: Call, saved: tuple[Any, ...], with_dbias: bool) -> Sequence[Any]:
-        """From `(out, state, dout, dlse)`, return a gradient or None for each that can have one."""
+        """From `(out, state, dout, dlse, residual)`, return each input's gradient or None."""
 
     def dropout_mask(self, like: Any, shape: Shape, dropout_p: float, seed: Any) -> Any:
         """Return a boolean array that is true where a weight is kept."""

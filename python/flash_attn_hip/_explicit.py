@@ -26,6 +26,7 @@ class Output(Generic[Array]):
     out: Array
     lse: Array
     _state: Any = field(repr=False)
+    _residual: Any = field(repr=False)
     _call: Call = field(repr=False)
 
     @property
@@ -98,8 +99,8 @@ def forward(
     )
     backend = backend_for(q)
     call = backend.prepare(call)
-    out, lse, state = backend.forward(call)
-    return Output(out=out, lse=lse, _state=state, _call=call)
+    out, lse, state, residual = backend.forward_saving(call)
+    return Output(out=out, lse=lse, _state=state, _residual=residual, _call=call)
 
 
 def backward(
@@ -120,7 +121,7 @@ def backward(
         fix = "to train, use float16, bfloat16 or float32"
         raise ValueError(invalid("output", "its inputs are in fp8", fix))
     require(("dout",), (dout,))
-    call, saved = output._call, (output.out, output._state, dout, dlse)
+    call, saved = output._call, (output.out, output._state, dout, dlse, output._residual)
     dq, dk, dv, dbias, dsinks = backend_for(call.q).backward(call, saved, bool(with_dbias))
     return Gradients(dq=dq, dk=dk, dv=dv, dbias=dbias, dsinks=dsinks)
 

@@ -144,7 +144,8 @@ impl<'py> Call<'py> {
         let mut attention = Attention::new(q.view()?, k.view()?, v.view()?)
             .causal(causal)
             .window(left.try_into().ok(), right.try_into().ok())
-            .alignment(if top_left { Alignment::TopLeft } else { Alignment::BottomRight });
+            .alignment(if top_left { Alignment::TopLeft } else { Alignment::BottomRight })
+            .workspace_limit(crate::residual::workspace_limit());
 
         type Add<'a> = fn(Attention<'a>, TensorView<'a>) -> Attention<'a>;
         let options: [(_, usize, Add); 6] = [

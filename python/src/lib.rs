@@ -14,6 +14,7 @@ mod own_stream;
 mod partial;
 mod passes;
 mod queue;
+mod residual;
 mod threads;
 
 use pyo3::prelude::*;
@@ -34,6 +35,8 @@ mod _native {
     use crate::partial::{key_value_phase, merge, query_phase};
     #[pymodule_export]
     use crate::passes::{backward, dropout_mask, forward};
+    #[pymodule_export]
+    use crate::residual::{set_workspace_limit, wants_residual};
 
     #[pymodule_init]
     fn init(module: &Bound<PyModule>) -> PyResult<()> {

@@ -11,17 +11,23 @@ use crate::queue::Queue;
 pub type Array<'py> = Bound<'py, PyAny>;
 
 #[pyfunction]
+#[pyo3(signature = (call, results, queue, residual = None))]
 pub fn forward<'py>(
     call: &Bound<'py, PyAny>,
     results: (Array<'py>, Array<'py>, Array<'py>),
     queue: Queue<'py>,
+    residual: Option<Array<'py>>,
 ) -> PyResult<()> {
     without_panic(|| {
         let (call, (out, lse, state)) = (Call::new(call)?, results);
         let out = required(&call, "out", FLOATS, &out)?;
         let lse = Operand::beside(call.q(), "lse", FLOAT32, &lse)?;
         let state = Operand::beside(call.q(), "state", FLOAT32, &state)?;
+        let residual = residual.map(|x| required(&call, "residual", BYTES, &x)).transpose()?;
         let mut pass = Forward::new(result(&out, 4)?);
+        if let Some(residual) = &residual {
+            pass = pass.residual(result(residual, 4)?);
+        }
         if let Some((lse, state)) = lse.as_ref().zip(state.as_ref()) {
             pass = pass.lse(result(lse, 3)?).state(result(state, 4)?);
         }
@@ -51,11 +57,13 @@ impl<'py> SavedArrays<'py> {
 }
 
 #[pyfunction]
+#[pyo3(signature = (call, saved, gradients, queue, residual = None))]
 pub fn backward<'py>(
     call: &Bound<'py, PyAny>,
     saved: [Array<'py>; 4],
     gradients: [Array<'py>; 5],
     queue: Queue<'py>,
+    residual: Option<Array<'py>>,
 ) -> PyResult<()> {
     without_panic(|| {
         let call = Call::new(call)?;
@@ -66,7 +74,12 @@ pub fn backward<'py>(
         let dsinks = Operand::beside(call.q(), "dsinks", FLOAT32, &dsinks)?;
         // SAFETY: these arrays are new, and the parts of a stack are disjoint.
         let [dq, dk, dv] = inputs.parts()?.map(|part| unsafe { part.view_mut() });
-        let mut pass = Backward::new(saved.view()?, dq?, dk?, dv?);
+        let residual = residual.map(|x| required(&call, "residual", BYTES, &x)).transpose()?;
+        let mut saved = saved.view()?;
+        if let Some(residual) = &residual {
+            saved = saved.residual(residual.whole().raised_to(4).view()?);
+        }
+        let mut pass = Backward::new(saved, dq?, dk?, dv?);
         if let Some(dbias) = &dbias {
             pass = pass.dbias(result(dbias, 4)?);
         }

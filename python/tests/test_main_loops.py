@@ -1,6 +1,5 @@
-"""By the cycle model, no main loop falls back, and the forward pass keeps up with Triton's."""
+"""By the cycle model, no main loop falls back, and the forward pass stays ahead of Triton's."""
 
-import os
 import shutil
 import sys
 from pathlib import Path
@@ -10,11 +9,12 @@ import pytest
 sys.path.append(str(Path(__file__).parents[2] / "benches"))
 
 from main_loops import ours, peer
-from main_loops.chips import CHIPS
+from main_loops.chips import CHIPS, VARIATIONS
 
-IS_FULL = os.environ.get("FLASH_ATTN_HIP_TEST_FULL", "") not in ("", "0")
 # Another build of the same compiler may order a few instructions differently.
 SLACK = 2
+# The least that the forward pass and the five-product dK/dV kernel reach in bf16 at head dim 128.
+TARGETS = {"gfx90a": (90, 80), "gfx942": (85, 65), "gfx950": (80, 62)}
 
 
 @pytest.fixture(scope="module")
@@ -25,21 +25,27 @@ def folder(tmp_path_factory):
     return path
 
 
-@pytest.mark.parametrize("unit", ours.UNITS, ids=lambda unit: "-".join(map(str, unit)))
-def test_no_kernel_is_less_busy_than_the_manual_says(folder, unit):
-    rows = zip(ours.KERNELS, ours.time_unit(folder, unit, {}), ours.stated()[unit], strict=True)
-    assert [(name, x, stated) for name, x, stated in rows if x.busy < stated - SLACK] == []
+@pytest.mark.parametrize("unit", ours.recorded(), ids=lambda unit: "-".join(map(str, unit)))
+def test_no_kernel_is_less_busy_than_the_table_says(folder, unit):
+    timings = zip(
+        ours.KERNELS, ours.time_unit(folder, unit, {}), ours.recorded()[unit], strict=True
+    )
+    assert [(name, x, least) for name, x, least in timings if x.busy < least - SLACK] == []
 
 
-# Triton takes half a minute to compile for each family.
-@pytest.mark.parametrize("family", CHIPS if IS_FULL else ["gfx942"])
-def test_the_forward_pass_keeps_up_with_tritons(folder, family):
-    forward = ours.time_unit(folder, (family, "bf16", 128), {})[0]
-    assert forward.busy >= peer.best_forward(family, folder, {}).busy - SLACK
+def test_the_table_has_every_plain_unit(folder):
+    names = {path.name.replace("-generic", "") for path in folder.glob("gfx*_five_products.co")}
+    assert names == {"{}-{}_d{}_five_products.co".format(*unit) for unit in ours.recorded()}
 
 
-def test_the_model_sees_a_slower_chip(folder):
-    """A model that ignored its figures would pass the tests above for ever."""
-    unit = "gfx942", "bf16", 128
-    usual, slow = (ours.time_unit(folder, unit, x)[2] for x in ({}, {"load_latency": 20_000}))
-    assert slow.busy < usual.busy / 2 and slow.idle["loads"] > 50
+@pytest.mark.parametrize("family", TARGETS)
+def test_the_targets_are_met(folder, family):
+    forward, *_, band_dkv, _ = ours.time_unit(folder, (family, "bf16", 128), {})
+    assert forward.busy >= TARGETS[family][0] and band_dkv.busy >= TARGETS[family][1]
+
+
+@pytest.mark.parametrize("family", CHIPS)
+def test_the_forward_pass_is_busier_than_tritons(folder, family):
+    for changes in [{}, *({name: value} for name, value in VARIATIONS.items())]:
+        forward = ours.time_unit(folder, (family, "bf16", 128), changes)[0]
+        assert forward.busy > peer.best_forward(family, folder, changes).busy, changes

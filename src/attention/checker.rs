@@ -22,6 +22,8 @@ pub(super) enum Expected {
     ExactlyLikeV,
     LikeOut,
     ExactlyLikeOut,
+    /// Bytes, two for each element of `out`.
+    Residual,
     /// `(batch, heads, queries)` in fp32.
     OnePerQuery,
     /// `(batch, heads, queries, n)` in fp32.
@@ -103,6 +105,11 @@ impl<'a> Checker<'a> {
         view.as_ref().map(|view| self.write(name, view, expected)).transpose()
     }
 
+    pub fn residual_shape(&self) -> [usize; 4] {
+        let [batch, queries, heads, value_dim] = self.out_shape;
+        [batch, queries, heads, 2 * value_dim]
+    }
+
     fn admit(
         &mut self,
         name: &'static str,
@@ -145,6 +152,9 @@ impl<'a> Checker<'a> {
             }
             Expected::LikeOut | Expected::ExactlyLikeOut => {
                 (self.out_shape.into(), "(batch, queries, heads, value_dim)")
+            }
+            Expected::Residual => {
+                (self.residual_shape().into(), "(batch, queries, heads, 2 · value_dim)")
             }
             Expected::OnePerQuery => (smallvec![batch, heads, queries], "(batch, heads, queries)"),
             Expected::PerQuery(n) => {
@@ -209,7 +219,7 @@ impl<'a> Checker<'a> {
             }
             ExactlyLikeQ | ExactlyLikeK | ExactlyLikeV | ExactlyLikeOut => [self.dtype; 2],
             LikeQInF32 | OnePerQuery | PerQuery(_) | Sinks | LikeSinks | Slopes => [DType::F32; 2],
-            Mask => [DType::U8; 2],
+            Mask | Residual => [DType::U8; 2],
             Descales => [DType::F32; 2],
             Starts | Lengths | Table => [DType::I32; 2],
             Cache(_, dtype) | Angles(_, dtype) => [dtype; 2],

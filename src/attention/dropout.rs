@@ -93,6 +93,10 @@ impl<'a> Dropout<'a> {
         unsafe { dispatch::write_dropout_mask(&operands, dropout, &mask, starts) }
     }
 
+    pub(super) fn drops_any(&self) -> bool {
+        1.0 - self.probability < 1.0
+    }
+
     pub(super) fn check<'c>(&'c self, operands: &mut Operands<'c>) -> Result<problem::Dropout<'c>> {
         let probability = self.probability;
         if !(0.0..=1.0).contains(&probability) {

@@ -1,5 +1,6 @@
 //! The attention call: inputs and options, checked and handed to a backend.
 
+mod algorithm;
 mod cache;
 mod cache_checks;
 mod checker;
@@ -21,6 +22,7 @@ pub use options::Alignment;
 pub use passes::{Backward, Forward, KeyValuePhase, Pass, QueryPhase, Saved};
 
 use crate::problem::state;
+use crate::tensor::Edition;
 use crate::{DType, Result, Stream, Tensor, TensorView, TensorViewMut};
 use options::Options;
 
@@ -55,6 +57,8 @@ pub struct Output {
     pub lse: Tensor,
     /// See [`Forward::state`].
     pub state: Tensor,
+    /// If the backward pass will use one, and the edition of `out` that it belongs to.
+    residual: Option<(Tensor, Edition)>,
 }
 
 /// The results of [`Attention::backward`], each with the shape and dtype of its input.
@@ -83,10 +87,24 @@ impl<'a> Attention<'a> {
         Self { q: q.into(), k: k.into(), v: v.into(), options: Options::default() }
     }
 
-    /// Runs the forward pass into new tensors.
+    /// Runs the forward pass into new tensors, and saves all that the backward pass can use.
     pub fn forward(&self, stream: &Stream) -> Result<Output> {
+        self.forward_saving(stream, true)
+    }
+
+    /// The same without a [residual](Forward::residual), for a call that wants no gradients.
+    pub fn forward_only(&self, stream: &Stream) -> Result<Output> {
+        self.forward_saving(stream, false)
+    }
+
+    fn forward_saving(&self, stream: &Stream, wants_gradients: bool) -> Result<Output> {
         let mut output = self.allocate_output(stream, false)?;
-        self.plan(stream, output.as_pass(), |plan| plan.run_in_streams_workspace())??;
+        let shape = if wants_gradients { self.residual_shape(stream)? } else { None };
+        let mut residual =
+            shape.map(|shape| Tensor::allocate(stream, DType::U8, &shape)).transpose()?;
+        let pass = residual.iter_mut().fold(output.as_pass(), Forward::residual);
+        self.plan(stream, pass, |plan| plan.run_in_streams_workspace())??;
+        output.residual = residual.map(|residual| (residual, output.out.edition()));
         Ok(output)
     }
 
@@ -97,7 +115,7 @@ impl<'a> Attention<'a> {
         output: &'b Output,
         dout: impl Into<TensorView<'b>>,
     ) -> Result<Gradients> {
-        self.backward_from(stream, Saved::new(&output.out, &output.state, dout.into()))
+        self.backward_from(stream, output.saved(dout.into()))
     }
 
     /// As [`backward`](Self::backward), from any saved tensors, such as with [`Saved::dlse`].
@@ -136,7 +154,8 @@ impl<'a> Attention<'a> {
         self.plan(stream, pass, |plan| plan.run_with_workspace(workspace.into()))?
     }
 
-    /// The bytes of workspace that `pass` needs, which are linear in the sequence lengths.
+    /// The bytes of workspace that `pass` needs. They are linear in the sequence lengths, but for a
+    /// part that [has a limit](Self::workspace_limit).
     ///
     /// They depend on the shapes, the strides and the alignment of the tensors, and on the CPU on
     /// the number of threads and the lengths of the sequences.
@@ -162,11 +181,22 @@ impl<'a> Attention<'a> {
             out: Tensor::allocate(stream, self.q.dtype.of_output(), &shape)?,
             lse: Tensor::allocate(stream, DType::F32, &[batch, heads, queries])?,
             state: Tensor::allocate(stream, DType::F32, &[batch, heads, queries, state::LEN])?,
+            residual: None,
         })
     }
 }
 
 impl Output {
+    /// What the backward pass reads of this, with the gradient of `out`. That includes the
+    /// [residual](Forward::residual), unless `out` may have changed since the forward pass.
+    pub fn saved<'a>(&'a self, dout: impl Into<TensorView<'a>>) -> Saved<'a> {
+        let saved = Saved::new(&self.out, &self.state, dout);
+        match &self.residual {
+            Some((residual, edition)) if *edition == self.out.edition() => saved.residual(residual),
+            _ => saved,
+        }
+    }
+
     fn as_pass(&mut self) -> Forward<'_> {
         Forward::new(&mut self.out).lse(&mut self.lse).state(&mut self.state)
     }

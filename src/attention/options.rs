@@ -7,7 +7,7 @@ use super::descales::Descales;
 use super::sequences::Sequences;
 use super::{Attention, CacheLayout, Dropout};
 use crate::problem::{self, Band, Logits, Scale};
-use crate::{Error, Result, TensorView};
+use crate::{BackwardAlgorithm, Error, Result, TensorView};
 
 /// Scales outside these magnitudes would lose bits or overflow on their way to `exp2`.
 const SCALE_MAGNITUDES: RangeInclusive<f32> = 1e-30..=1e30;
@@ -42,6 +42,8 @@ pub(super) struct Options<'a> {
     pub sequences: Sequences<'a>,
     pub descales: Descales<'a>,
     pub cache: Option<CacheLayout<'a>>,
+    pub algorithm: BackwardAlgorithm,
+    pub workspace_limit: Option<usize>,
 }
 
 impl<'a> Attention<'a> {
@@ -133,6 +135,14 @@ impl Options<'_> {
         Band { left, right, bottom_right: self.alignment == Alignment::BottomRight }
     }
 
+    /// Whether any of them touches every score.
+    pub fn are_general(&self) -> bool {
+        let tensors = [&self.alibi_slopes, &self.bias, &self.mask];
+        self.softcap.is_some()
+            || tensors.iter().any(|x| x.is_some())
+            || self.dropout.as_ref().is_some_and(Dropout::drops_any)
+    }
+
     /// Refuses what the kernels for a cache, or for fp8 inputs, do not have.
     pub fn check_inference(&self, is_fp8: bool, is_forward: bool) -> Result<()> {
         let (beside, instead) = match (&self.cache, is_fp8) {
@@ -186,7 +196,7 @@ impl Options<'_> {
         checker: &mut Checker<'c>,
     ) -> Result<Option<problem::Dropout<'c>>> {
         let Some(dropout) = &self.dropout else { return Ok(None) };
-        let dropout = dropout.check(&mut checker.operands)?;
-        Ok((dropout.keep_probability < 1.0).then_some(dropout))
+        let checked = dropout.check(&mut checker.operands)?;
+        Ok(dropout.drops_any().then_some(checked))
     }
 }

@@ -32,12 +32,13 @@ pub struct Forward<'a> {
     pub(super) out: TensorViewMut<'a>,
     pub(super) lse: Option<TensorViewMut<'a>>,
     pub(super) state: Option<TensorViewMut<'a>>,
+    pub(super) residual: Option<TensorViewMut<'a>>,
 }
 
 impl<'a> Forward<'a> {
     /// Writes `out`, which is shaped like `q`, with the head dim of `v`.
     pub fn new(out: impl Into<TensorViewMut<'a>>) -> Self {
-        Self { out: out.into(), lse: None, state: None }
+        Self { out: out.into(), lse: None, state: None, residual: None }
     }
 
     /// Also writes each row's log-sum-exp of its logits and its sink: fp32,
@@ -57,6 +58,15 @@ impl<'a> Forward<'a> {
         self.state = Some(state.into());
         self
     }
+
+    /// Also writes the residual, which lets a GPU's backward pass take
+    /// [five products](crate::BackwardAlgorithm::FiveProducts). It is bytes, of the shape that
+    /// [`residual_shape`](super::Attention::residual_shape) gives, and holds 16 more bits of each
+    /// element of `out`. Their form may change, so give them only to the release that wrote them.
+    pub fn residual(mut self, residual: impl Into<TensorViewMut<'a>>) -> Self {
+        self.residual = Some(residual.into());
+        self
+    }
 }
 
 impl Pass for Forward<'_> {}
@@ -65,7 +75,8 @@ impl CheckPass for Forward<'_> {
         let out = checker.write("out", &self.out, Expected::LikeOut)?;
         let lse = checker.write_if("lse", &self.lse, Expected::OnePerQuery)?;
         let state = checker.write_if("state", &self.state, Expected::PerQuery(state::LEN))?;
-        Ok(Task::Forward { out, lse, state })
+        let residual = checker.write_if("residual", &self.residual, Expected::Residual)?;
+        Ok(Task::Forward { out, lse, state, residual })
     }
 
     fn is_forward(&self) -> bool {
@@ -81,6 +92,7 @@ pub struct Saved<'a> {
     state: TensorView<'a>,
     dout: TensorView<'a>,
     dlse: Option<TensorView<'a>>,
+    residual: Option<TensorView<'a>>,
 }
 
 impl<'a> Saved<'a> {
@@ -91,7 +103,7 @@ impl<'a> Saved<'a> {
         state: impl Into<TensorView<'a>>,
         dout: impl Into<TensorView<'a>>,
     ) -> Self {
-        Self { out: out.into(), state: state.into(), dout: dout.into(), dlse: None }
+        Self { out: out.into(), state: state.into(), dout: dout.into(), dlse: None, residual: None }
     }
 
     /// Adds a gradient that arrives on the log-sum-exp: fp32, `(batch, heads, queries)`. Where the
@@ -101,12 +113,19 @@ impl<'a> Saved<'a> {
         self
     }
 
+    /// Adds the [residual](Forward::residual) that was written with this very `out`.
+    pub fn residual(mut self, residual: impl Into<TensorView<'a>>) -> Self {
+        self.residual = Some(residual.into());
+        self
+    }
+
     fn check<'c>(&'c self, checker: &mut Checker<'c>) -> Result<problem::Saved<'c>> {
         Ok(problem::Saved {
             out: checker.read("out", &self.out, Expected::LikeOut)?,
             state: checker.read("state", &self.state, Expected::PerQuery(state::LEN))?,
             dout: checker.read("dout", &self.dout, Expected::ExactlyLikeOut)?,
             dlse: checker.read_if("dlse", &self.dlse, Expected::OnePerQuery)?,
+            residual: checker.read_if("residual", &self.residual, Expected::Residual)?,
         })
     }
 }

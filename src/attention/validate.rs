@@ -1,5 +1,6 @@
 //! Turns tensors and options into a [`Problem`], or into an error that names the argument.
 
+use super::algorithm::check_algorithm;
 use super::cache_checks::Keys;
 use super::checker::{Checker, Expected};
 use super::operands::{Operands, check_limits};
@@ -54,7 +55,9 @@ impl Attention<'_> {
             descales: options.descales.check(&mut checker, k.dtype)?,
             cache,
             task: pass.check(&mut checker)?,
+            outline: self.outline(&checker),
         };
+        check_algorithm(stream.device(), &problem.outline, &problem.task)?;
         if let Some((layout, cache)) = options.cache.as_ref().zip(cache) {
             layout.check_indices(stream.device().id(), &problem, &cache)?;
         }

@@ -67,13 +67,30 @@ impl Results {
 
     /// Whether all bits agree, those of NaNs aside, and as many elements have strayed.
     pub fn is_identical_to(&self, other: &Self) -> bool {
-        let same = |(a, b): (&f64, &f64)| a.to_bits() == b.to_bits() || a.is_nan() && b.is_nan();
-        self.strays == other.strays && self.elements().zip(other.elements()).all(same)
+        self.strays == other.strays && self.elements().zip(other.elements()).all(has_same_bits)
+    }
+
+    /// The same for the results of the forward pass.
+    pub(super) fn has_output_of(&self, other: &Self) -> bool {
+        self.out.iter().zip(&other.out).chain(self.lse.iter().zip(&other.lse)).all(has_same_bits)
     }
 
     fn elements(&self) -> impl Iterator<Item = &f64> {
         Quantity::ALL.into_iter().filter_map(|x| x.of(self)).flatten().chain(&self.lse)
     }
+}
+
+fn has_same_bits((a, b): (&f64, &f64)) -> bool {
+    a.to_bits() == b.to_bits() || a.is_nan() && b.is_nan()
+}
+
+/// How much of the scores the five-product backward pass works on at a time.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum BandSize {
+    /// What the plan picks.
+    Planned,
+    /// About as little as it can, so that small calls take many bands too.
+    Smallest,
 }
 
 /// Inputs that their dtype holds exactly, and the options to run them with.
@@ -93,6 +110,7 @@ pub struct Call {
     pub(super) parts: usize,
     pub(super) has_fp32_results: bool,
     pub(super) runs_in_phases: bool,
+    pub(super) five_products: Option<BandSize>,
 }
 
 impl Call {
@@ -118,6 +136,7 @@ impl Call {
             parts: 1,
             has_fp32_results: false,
             runs_in_phases: false,
+            five_products: None,
         }
     }
 
@@ -156,6 +175,21 @@ impl Call {
     /// Runs the backward pass as its two phases.
     pub fn in_phases(self) -> Self {
         Self { runs_in_phases: true, ..self }
+    }
+
+    /// The same call with the five-product backward pass, if the device has that for it. Any other
+    /// call takes two phases on a GPU.
+    pub fn with_five_products(&self, device: &Device, bands: BandSize) -> Option<Self> {
+        let Options { softcap, alibi, bias, mask, dropout, .. } = &self.options;
+        let is_plain = softcap.is_none()
+            && alibi.is_none()
+            && bias.is_none()
+            && mask.is_none()
+            && dropout.is_none();
+        let has_kernels =
+            device.gpu().is_some_and(|gpu| gpu.speeds.is_some()) && self.inputs.dtype.size() == 2;
+        (has_kernels && is_plain && !self.is_inference() && !self.runs_in_phases)
+            .then(|| Self { five_products: Some(bands), ..self.clone() })
     }
 
     /// The dtype in which to ask for a result that is usually of `dtype`.
@@ -248,6 +282,8 @@ impl fmt::Display for Call {
         let (dtype, value_dim, scale) = (inputs.dtype, inputs.v.dim().3, self.exact_scale());
         write!(f, "{dtype} {shape}, value dim {value_dim}, scale {scale}, placed {placements:?}")?;
         options.fmt(f)?;
+        self.five_products
+            .map_or(Ok(()), |bands| write!(f, ", five products in {bands:?} bands"))?;
         self.filled.as_ref().map_or(Ok(()), |filled| write!(f, ", {:?}", filled.cache))
     }
 }

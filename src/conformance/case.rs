@@ -3,7 +3,8 @@
 use rayon::ThreadPoolBuilder;
 
 use super::{
-    Cache, Call, Inputs, Kind, Limits, Options, Placement, Quantity, Random, Shape, Verdict, cases,
+    BandSize, Cache, Call, Inputs, Kind, Limits, Options, Placement, Quantity, Random, Shape,
+    Verdict, cases,
 };
 use crate::{DType, Device, DeviceId, Error, Result, Stream, Workload};
 
@@ -25,6 +26,9 @@ pub struct Case {
     set_options: fn(&mut Options),
     cache: Option<Cache>,
     parts: usize,
+    bands: BandSize,
+    /// A result that cancels, but that five products must get right on average all the same.
+    averaged_with_five_products: Option<Quantity>,
 }
 
 impl Case {
@@ -59,7 +63,7 @@ impl Case {
         if dtypes.is_empty() { supports(&self.dtypes[0]).map(|()| dtypes) } else { Ok(dtypes) }
     }
 
-    /// Runs the case twice in each of its dtypes.
+    /// Runs the case twice in each of its dtypes, with each backward pass that the device has for it.
     pub fn run(&self, stream: &Stream) -> Result<Vec<Verdict>> {
         self.dtypes_on(stream.device())?
             .into_iter()
@@ -87,10 +91,26 @@ impl Case {
 
     fn run_in(&self, stream: &Stream, dtype: DType) -> Result<Verdict> {
         let call = self.call(dtype)?;
-        let results = call.run(stream)?;
-        let mut verdict = self.limits.judge(&call, &results)?;
-        if !with_other_threads(stream, || call.run(stream))?.is_identical_to(&results) {
-            verdict.faults.push("a second run gave other bits".into());
+        let five_products = call.with_five_products(stream.device(), self.bands);
+        let calls: Vec<_> = [&call].into_iter().chain(&five_products).collect();
+        let runs = calls.iter().map(|call| call.run(stream)).collect::<Result<Vec<_>>>()?;
+        let mut verdicts = self.limits.judge_each(&call, &runs)?;
+        if let Some((quantity, results)) = self.averaged_with_five_products.zip(runs.get(1)) {
+            let mut limits = self.limits.clone();
+            limits.per_element.retain(|&other| other != quantity);
+            verdicts[1] = limits.judge(&call, results)?;
+        }
+        for ((call, results), verdict) in calls.iter().zip(&runs).zip(&mut verdicts) {
+            if !with_other_threads(stream, || call.run(stream))?.is_identical_to(results) {
+                verdict.faults.push("a second run gave other bits".into());
+            }
+        }
+        let mut verdict = verdicts.remove(0);
+        if let Some(other) = verdicts.pop() {
+            verdict.add_five_products(other);
+            if !runs[0].has_output_of(&runs[1]) {
+                verdict.faults.push("saving the residual changed the output".into());
+            }
         }
         if !call.has_its_dropout_mask_on(stream)? {
             verdict.faults.push("the dropout mask that it writes is not the CPU's".into());
@@ -113,6 +133,8 @@ impl Case {
             set_options: |_| {},
             cache: None,
             parts: 1,
+            bands: BandSize::Planned,
+            averaged_with_five_products: None,
         }
     }
 
@@ -132,6 +154,14 @@ impl Case {
 
     pub(super) fn in_parts(self, parts: usize) -> Self {
         Self { parts, ..self }
+    }
+
+    pub(super) fn in_smallest_bands(self) -> Self {
+        Self { bands: BandSize::Smallest, ..self }
+    }
+
+    pub(super) fn averaged_with_five_products(self, quantity: Quantity) -> Self {
+        Self { averaged_with_five_products: Some(quantity), ..self }
     }
 
     pub(super) fn value_dim(self, value_dim: usize) -> Self {

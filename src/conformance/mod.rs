@@ -33,7 +33,7 @@ mod verdict;
 mod weights;
 
 pub use cache::{Cache, Slots};
-pub use call::{Call, Inputs, Results};
+pub use call::{BandSize, Call, Inputs, Results};
 pub use case::Case;
 pub use instruction_set::InstructionSet;
 pub use judge::{BIAS_LIMIT, ELEMENTS_FOR_BIAS, ELEMENTS_FOR_FLOORS, Kind, Limits};

@@ -3,11 +3,11 @@
 use ndarray::{Array, Array1, ArrayRef, Dimension, SliceArg, s};
 
 use super::placement::Placed;
-use super::{Call, Inputs, Placement, Results};
+use super::{BandSize, Call, Inputs, Placement, Results};
 use crate::reference::Head;
 use crate::{
-    Attention, Backward, DType, DeviceId, Dropout, Forward, KeyValuePhase, Pass, QueryPhase,
-    Result, Saved, Stream, Tensor,
+    Attention, Backward, BackwardAlgorithm, DType, DeviceId, Dropout, Forward, KeyValuePhase, Pass,
+    QueryPhase, Result, Saved, Stream, Tensor,
 };
 
 /// The tensors that a call reads, on a device. Whatever no sequence uses is NaN.
@@ -141,6 +141,21 @@ impl Staged<'_> {
         Ok(attention)
     }
 
+    fn with_algorithm<'a>(&self, stream: &Stream, attention: Attention<'a>) -> Attention<'a> {
+        let five_products = attention.clone().backward_algorithm(BackwardAlgorithm::FiveProducts);
+        // An empty call has no residual, and takes two phases.
+        let runs = |attention: &Attention| matches!(attention.residual_shape(stream), Ok(Some(_)));
+        match self.call.five_products.filter(|_| runs(&five_products)) {
+            None => attention,
+            Some(BandSize::Planned) => five_products,
+            Some(BandSize::Smallest) => {
+                let limited =
+                    |log2_bytes: u32| five_products.clone().workspace_limit(1 << log2_bytes);
+                (0..usize::BITS).map(limited).find(runs).expect("it runs without a limit")
+            }
+        }
+    }
+
     /// Runs both passes of [`attention`](Self::attention), in which the caller may have replaced
     /// options.
     pub fn run(&self, stream: &Stream, attention: &Attention) -> Result<Results> {
@@ -166,8 +181,17 @@ impl Staged<'_> {
         let mut row_terms = row_terms.transpose()?;
 
         let forward = Forward::new(out.view_mut()?).lse(lse.view_mut()?).state(state.view_mut()?);
-        run_pass(stream, attention, forward)?;
-        let mut saved = Saved::new(out.view()?, state.view()?, self.dout.view()?);
+        let attention = &self.with_algorithm(stream, attention.clone());
+        let residual_shape = if self.call.five_products.is_some() {
+            attention.residual_shape(stream)?
+        } else {
+            None
+        };
+        let mut residual =
+            residual_shape.map(|shape| Tensor::zeros(stream, DType::U8, &shape)).transpose()?;
+        run_pass(stream, attention, residual.iter_mut().fold(forward, Forward::residual))?;
+        let saved = Saved::new(out.view()?, state.view()?, self.dout.view()?);
+        let mut saved = residual.iter().fold(saved, Saved::residual);
         if let Some(dlse) = &self.dlse {
             saved = saved.dlse(dlse.view()?);
         }

@@ -99,6 +99,17 @@ impl Verdict {
     pub fn passed(&self) -> bool {
         self.faults.is_empty()
     }
+
+    /// Joins the verdict on the same call with five products. Each result keeps the error that is
+    /// nearer to its limit.
+    pub(super) fn add_five_products(&mut self, other: Self) {
+        for (own, other) in self.measurements.iter_mut().zip(other.measurements) {
+            if other.error / other.limit > own.error / own.limit {
+                *own = other;
+            }
+        }
+        self.faults.extend(other.faults.iter().map(|fault| format!("with five products, {fault}")));
+    }
 }
 
 impl fmt::Display for Verdict {

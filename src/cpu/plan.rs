@@ -87,11 +87,11 @@ impl<'a> Pass<'a> {
             let tensors = backward::Tensors { state, dout, delta, query_results, key_results };
             Self::Backward(Backward::new(tiling, tensors, workers))
         };
-        let from_saved = |Saved { out, state, dout, dlse }, query_results, key_results| {
+        let from_saved = |Saved { out, state, dout, dlse, .. }, query_results, key_results| {
             backward(state, dout, Delta::Refine { out, dlse }, Some(query_results), key_results)
         };
         match problem.task {
-            Task::Forward { out, lse, state } => {
+            Task::Forward { out, lse, state, .. } => {
                 let results = Results { out, lse, state };
                 let forward = || Forward::new(tiling, results, workers);
                 let Some(cache) = &problem.cache else { return Self::Forward(forward()) };

@@ -19,7 +19,7 @@ pub unsafe fn fill(threads: &dyn Threads, workers: usize, problem: &Problem) {
     }
     let of_keys = |KeyGradients { dk, dv, .. }| zeros(&[Some(dk), Some(dv)]);
     let targets = match problem.task {
-        Task::Forward { out, lse, state } => {
+        Task::Forward { out, lse, state, .. } => {
             [[(Some(out), None), (lse, Some(0)), (state, Some(state::MAXIMUM))], zeros(&[])]
         }
         Task::Backward { dq, keys, .. } => [zeros(&[Some(dq)]), of_keys(keys)],

@@ -6,6 +6,7 @@ use super::discover;
 use super::modules::{BuiltUnit, Kernel};
 use super::runtime::api::Handle;
 use super::runtime::{Kind, Object, Runtime};
+use super::table::speeds::Speeds;
 use super::table::{Family, Unit, Utility, Vendor};
 use crate::{DeviceId, DeviceInfo, Error, Result, Workload};
 
@@ -14,6 +15,8 @@ pub(crate) struct Context {
     pub info: DeviceInfo,
     pub(super) runtime: &'static Runtime,
     pub(super) index: u32,
+    pub(super) memory_bytes: usize,
+    pub speeds: Option<&'static Speeds>,
     /// Or why this build has none for this GPU.
     units: Result<Vec<BuiltUnit>>,
     /// Held while a call orders its stream after others and queues its work.
@@ -31,7 +34,17 @@ impl Context {
         let runtime = discover::runtime_with(vendor, index)?;
         let info = runtime.describe(index)?;
         let units = BuiltUnit::all_for(&info);
-        let context = Arc::new(Self { info, runtime, index, units, queueing: Mutex::default() });
+        let (memory_bytes, speeds) =
+            (runtime.memory(index)?, Family::of(&info.arch).and_then(|family| family.speeds));
+        let context = Arc::new(Self {
+            info,
+            runtime,
+            index,
+            memory_bytes,
+            speeds,
+            units,
+            queueing: Mutex::default(),
+        });
         // NVIDIA's driver compiles what it loads, and these kernels are most of the code.
         let can_wait = |built: &&BuiltUnit| {
             vendor == Vendor::Nvidia
@@ -51,6 +64,14 @@ impl Context {
     /// By [`Role`](super::table::Role).
     pub(super) fn kernels_for(&self, workload: Workload, needs_general: bool) -> Result<&[Kernel]> {
         self.load(self.unit_for(workload, needs_general)?)
+    }
+
+    /// By [`FiveProductRole`](super::table::FiveProductRole). `None` if the table has none for
+    /// `workload` on this family.
+    pub(super) fn five_product_kernels(&self, workload: Workload) -> Result<Option<&[Kernel]>> {
+        let (wanted, widest) = (workload.dtype.name(), workload.head_dim.max(workload.value_dim));
+        let fits = |unit| matches!(unit, Unit::FiveProducts { dtype, head_dim } if dtype == wanted && head_dim >= widest);
+        self.find(fits)?.map(|built| self.load(built)).transpose()
     }
 
     pub(super) fn utility(&self, utility: Utility) -> Result<Kernel> {
@@ -88,7 +109,7 @@ impl Context {
             }
             Unit::Decode { dtype, head_dim } => is_cached && dtype == wanted && head_dim >= widest,
             Unit::Fp8 { head_dim } => head_dim >= widest && own_fp8() == Some(wanted),
-            Unit::Utility(_) => false,
+            Unit::FiveProducts { .. } | Unit::Utility(_) => false,
         })?;
         // Every family has the other dtypes.
         let DeviceInfo { id, arch, .. } = &self.info;

@@ -18,6 +18,6 @@ pub mod table;
 pub use catalog::{CodeObject, KernelInfo, code_objects};
 pub(crate) use context::Context;
 pub(crate) use discover::{best, list};
-pub(crate) use launch::{Plan, merge, write_dropout_mask};
+pub(crate) use launch::{Plan, merge, takes_five_products, write_dropout_mask};
 pub(crate) use memory::{Memory, Use};
 pub(crate) use stream::Stream;

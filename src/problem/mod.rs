@@ -4,12 +4,15 @@
 //! that its field implies and lives on the backend's device, and results overlap nothing. Its
 //! lifetime is that of the borrow of those tensors.
 
+mod backward;
 mod cache;
 pub(crate) mod merge;
 pub(crate) mod philox;
 mod sequences;
 mod strided;
 
+pub use backward::BackwardAlgorithm;
+pub(crate) use backward::Outline;
 pub(crate) use cache::{Append, Cache, GRANULE, Lengths, MAX_SPLITS, Rotary};
 pub use sequences::MAX_SEQUENCE;
 pub(crate) use sequences::{Band, Sequences, Side};
@@ -106,6 +109,7 @@ pub(crate) struct Problem<'a> {
     pub descales: Descales<'a>,
     pub cache: Option<Cache<'a>>,
     pub task: Task<'a>,
+    pub outline: Outline,
 }
 
 impl Problem<'_> {
@@ -185,6 +189,8 @@ pub(crate) enum Task<'a> {
         out: Strided<'a>,
         lse: Option<Strided<'a>>,
         state: Option<Strided<'a>>,
+        /// Bytes, two for each element of `out`. Only if the device has five products for the call.
+        residual: Option<Strided<'a>>,
     },
     Backward {
         saved: Saved<'a>,
@@ -216,6 +222,8 @@ pub(crate) struct Saved<'a> {
     pub dout: Strided<'a>,
     /// fp32, one per row: the gradient of the log-sum-exp.
     pub dlse: Option<Strided<'a>>,
+    /// As in [`Task::Forward`], and only in [`Task::Backward`].
+    pub residual: Option<Strided<'a>>,
 }
 
 /// The results that need each row's whole delta.

@@ -1,6 +1,7 @@
 //! Tensors: their element types, views of them, and the one that owns its memory.
 
 mod dtype;
+mod edition;
 pub(crate) mod fp8;
 pub(crate) mod layout;
 pub(crate) mod overlap;
@@ -11,6 +12,7 @@ use std::fmt;
 use ndarray::{ArrayD, ArrayViewMut, AsArray, Dimension};
 
 pub use dtype::{DType, Element};
+pub(crate) use edition::Edition;
 pub use fp8::{F8E4M3, F8E4M3Fnuz};
 pub use view::{TensorView, TensorViewMut};
 
@@ -27,6 +29,7 @@ pub struct Tensor {
     dtype: DType,
     layout: Layout,
     memory: Memory,
+    edition: Edition,
 }
 
 impl Tensor {
@@ -57,6 +60,7 @@ impl Tensor {
         stream: &Stream,
         array: impl AsArray<'a, T, D>,
     ) -> Result<()> {
+        self.edition = Edition::new();
         let array = array.into();
         stream.check_holds("tensor", self.device)?;
         if (T::DTYPE, array.shape()) != (self.dtype, self.shape()) {
@@ -125,7 +129,12 @@ impl Tensor {
 
     /// The whole tensor, to write.
     pub fn view_mut(&mut self) -> TensorViewMut<'_> {
+        self.edition = Edition::new();
         TensorViewMut(self.view())
+    }
+
+    pub(crate) fn edition(&self) -> Edition {
+        self.edition
     }
 
     /// Any strided view of the buffer, whose first element is at `offset`. All are in elements.
@@ -157,6 +166,7 @@ impl Tensor {
         shape: &[usize],
         strides: &[isize],
     ) -> Result<TensorViewMut<'_>> {
+        self.edition = Edition::new();
         let view = self.strided(offset, shape, strides)?;
         view.layout.check_writable("strides")?;
         Ok(TensorViewMut(view))
@@ -166,7 +176,7 @@ impl Tensor {
     pub(crate) fn allocate(stream: &Stream, dtype: DType, shape: &[usize]) -> Result<Self> {
         let layout = Layout::contiguous(dtype, shape)?;
         let memory = Memory::new(stream.device().gpu(), layout.len() * dtype.size())?;
-        Ok(Self { device: stream.device().id(), dtype, layout, memory })
+        Ok(Self { device: stream.device().id(), dtype, layout, memory, edition: Edition::new() })
     }
 
     fn on_gpu<'a>(&'a self, stream: &'a Stream) -> Option<(&'a gpu::Stream, &'a gpu::Memory)> {

@@ -109,6 +109,13 @@ fn kernels() -> Vec<Vec<String>> {
             ["Plain", "Causal, windows, packed and padded sequences, sinks, `dlse`"],
             &training(false),
         ),
+        of_kind(
+            ["Five products", "The plain ones, on chips with matrix instructions"],
+            &|_, unit, wanted| match unit {
+                Unit::FiveProducts { dtype, head_dim } => (dtype == wanted).then_some(head_dim),
+                _ => None,
+            },
+        ),
         of_kind(["General", "Those, and softcap, ALiBi, bias, mask, dropout"], &training(true)),
         of_kind(
             ["Decode", "Forward over a cache: the plain ones, softcap and ALiBi"],

@@ -3,7 +3,7 @@
 use std::ops::RangeInclusive;
 
 use flash_attn_hip::conformance::{
-    Cache, Call, FLOAT_DTYPES, FP8_DTYPES, Inputs, Kind, Limits, Options, Random, Shape,
+    BandSize, Cache, Call, FLOAT_DTYPES, FP8_DTYPES, Inputs, Kind, Limits, Options, Random, Shape,
 };
 use flash_attn_hip::ndarray::{Array4, ArrayD};
 use flash_attn_hip::table::{HEAD_DIM_BUCKETS, INFERENCE_BUCKETS, MAX_HEAD_DIM};
@@ -149,7 +149,9 @@ fn assert_right(stream: &Stream, dtype: DType, [head_dim, value_dim]: [usize; 2]
     let general = Options { bias, softcap: Some(3.0), dropout: Some((0.2, 1)), ..plain.clone() };
     for options in [plain, general] {
         let inputs = Inputs::with_value_dim(dtype, shape, value_dim, random);
-        assert_passes(stream, &Call::new(shape, inputs).with(options).unwrap());
+        let call = Call::new(shape, inputs).with(options).unwrap();
+        let five_products = call.with_five_products(stream.device(), BandSize::Planned);
+        [call].iter().chain(&five_products).for_each(|call| assert_passes(stream, call));
     }
 }
 

@@ -3,7 +3,8 @@
 use std::ops::RangeInclusive;
 
 use flash_attn_hip::conformance::{
-    Cache, Call, ELEMENTS_FOR_BIAS, Inputs, Kind, Limits, Options, Placement, Random, Shape,
+    BandSize, Cache, Call, ELEMENTS_FOR_BIAS, Inputs, Kind, Limits, Options, Placement, Random,
+    Shape,
 };
 use flash_attn_hip::{DType, Result, Stream};
 
@@ -80,12 +81,16 @@ impl Trial {
         let is_flat = self.scale == Some(0.0);
         let limits = Limits::new(if is_flat { Kind::Extreme } else { Kind::Random });
         let call = self.call(dtype, seed).expect("the options fit the shape");
-        let problem = match call.run(stream).and_then(|results| limits.judge(&call, &results)) {
-            Ok(verdict) if verdict.passed() => return None,
-            Ok(verdict) => verdict.to_string(),
-            Err(error) => error.to_string(),
-        };
-        Some(format!("{}, seed {seed}: {call}\n  {problem}", common::label(stream.device())))
+        let bands = if seed % 2 == 0 { BandSize::Smallest } else { BandSize::Planned };
+        let five_products = call.with_five_products(stream.device(), bands);
+        [call].into_iter().chain(five_products).find_map(|call| {
+            let problem = match call.run(stream).and_then(|results| limits.judge(&call, &results)) {
+                Ok(verdict) if verdict.passed() => return None,
+                Ok(verdict) => verdict.to_string(),
+                Err(error) => error.to_string(),
+            };
+            Some(format!("{}, seed {seed}: {call}\n  {problem}", common::label(stream.device())))
+        })
     }
 
     fn call(self, dtype: DType, seed: u64) -> Result<Call> {

@@ -86,6 +86,10 @@ FLASH_INLINE u32 materialised(u32 value) {
   return value;
 }
 
+// Makes the compiler finish computing a value at this point. It would otherwise move the work down
+// to where the value is used.
+FLASH_INLINE void compute_here(auto value) { asm volatile("" : : "v"(value)); }
+
 // A constant whose value the compiler does not know.
 FLASH_INLINE float hidden_scalar(float value) {
   asm("" : "+s"(value));
@@ -128,6 +132,11 @@ FLASH_INLINE u32 multiply_f16_pairs(u32 a, u32 b) {
   return bit_cast<u32>(bit_cast<f16x2>(a) * bit_cast<f16x2>(b));
 }
 
+// The first elements of two pairs, or their second elements.
+FLASH_INLINE u32 pick_elements(u32 a, u32 b, bool second) {
+  return __builtin_amdgcn_perm(b, a, second ? 0x07060302 : 0x05040100);
+}
+
 // Global memory through a buffer descriptor. Past `bytes`, loads give zero and stores are dropped.
 
 __attribute__((device)) u32x4 raw_buffer_load(u32x4 descriptor, u32 offset, u32 scalar_offset,
@@ -135,6 +144,13 @@ __attribute__((device)) u32x4 raw_buffer_load(u32x4 descriptor, u32 offset, u32 
 __attribute__((device)) void raw_buffer_store(u32x4 value, u32x4 descriptor, u32 offset,
                                               u32 scalar_offset, u32 cache)  //
     __asm("llvm.amdgcn.raw.buffer.store.v4i32");
+
+__attribute__((device)) u32
+raw_buffer_load_word(u32x4 descriptor, u32 offset, u32 scalar_offset,
+                     u32 cache) __asm("llvm.amdgcn.raw.buffer.load.i32");
+__attribute__((device)) void raw_buffer_store_word(u32 value, u32x4 descriptor, u32 offset,
+                                                   u32 scalar_offset, u32 cache)  //
+    __asm("llvm.amdgcn.raw.buffer.store.i32");
 
 struct Buffer {
   u32x4 descriptor;
@@ -151,6 +167,12 @@ struct Buffer {
   FLASH_INLINE Chunk load(u32 offset) const { return raw_buffer_load(descriptor, offset, 0, 0); }
   FLASH_INLINE void store(u32 offset, Chunk value) const {
     raw_buffer_store(value, descriptor, offset, 0, 0);
+  }
+  FLASH_INLINE u32 load_word(u32 offset) const {
+    return raw_buffer_load_word(descriptor, offset, 0, 0);
+  }
+  FLASH_INLINE void store_word(u32 offset, u32 value) const {
+    raw_buffer_store_word(value, descriptor, offset, 0, 0);
   }
 };
 
@@ -229,10 +251,10 @@ FLASH_INLINE u32 bf16_pair(float first, float second) {
 // Starts copying each lane's chunk to `wave_target + 16 * lane`.
 //
 // This is assembly because, after the builtin, the compiler waits for the copy before the next LDS
-// read of any address. The compiler does not look for hazards in assembly, so s_nop gives recent
-// writes of m0 and of the descriptor time to land.
+// read of any address. The compiler does not look for hazards in assembly, so s_nop gives the write
+// of m0 time to land. In the rare case that the descriptor needs longer, build/errata adds that.
 FLASH_INLINE void copy_to_lds_async(Buffer buffer, u32 offset, Lds wave_target) {
-  asm volatile("s_nop 4\n\tbuffer_load_dwordx4 %0, %1, 0 offen lds"
+  asm volatile("s_nop 0\n\tbuffer_load_dwordx4 %0, %1, 0 offen lds"
                :
                : "v"(offset), "s"(buffer.descriptor), "{m0}"(wave_target)
                : "memory");

@@ -34,6 +34,7 @@ FLASH_INLINE int uniform(int value) { return value; }
 // ptxas reschedules everything and takes no hints, and it would read LDS so far ahead that it
 // spills. But it moves no LDS read across a warp barrier, which costs nothing in converged code.
 FLASH_INLINE void scheduling_fence() {}
+FLASH_INLINE void compute_here(auto) {}
 FLASH_INLINE void matrix_scheduling_fence() { __nvvm_bar_warp_sync(~0u); }
 
 // Hides a value's origin from the compiler, so that nothing computed from it is hoisted out of a
@@ -69,6 +70,11 @@ FLASH_INLINE float f16_of_pair(u32 pair, int index) {
   return value;
 }
 
+// The first elements of two pairs, or their second elements.
+FLASH_INLINE u32 pick_elements(u32 a, u32 b, bool second) {
+  return __nvvm_prmt(a, b, second ? 0x7632 : 0x5410);
+}
+
 // Global memory with a bound: past `bytes`, loads give zero and stores are dropped.
 struct Buffer {
   u64 address;
@@ -80,6 +86,12 @@ struct Buffer {
   FLASH_INLINE void store(u32 offset, Chunk value) const {
     if (offset < bytes) global_store(address + offset, value);
   }
+  FLASH_INLINE u32 load_word(u32 offset) const {
+    return offset < bytes ? global_load<u32>(address + offset) : 0;
+  }
+  FLASH_INLINE void store_word(u32 offset, u32 value) const {
+    if (offset < bytes) global_store(address + offset, value);
+  }
 };
 
 // A kernel calls this once, with the size in its Geometry.
@@ -89,8 +101,8 @@ FLASH_INLINE Lds lds_allocate() {
   return (Lds)flash_dynamic_lds;
 }
 
-// Orders the block's LDS accesses.
-FLASH_INLINE void barrier() { __syncthreads(); }
+// Orders the block's LDS accesses. Unlike __syncthreads, it lets warps meet from different loops.
+FLASH_INLINE void barrier() { __nvvm_barrier_sync(0); }
 
 // Starts copying a chunk. If it is not `wanted`, this reads nothing and writes zeros.
 FLASH_INLINE void copy_to_lds_async(u64 source, bool wanted, Lds target) {

@@ -40,8 +40,9 @@ class AsyncTile {
       : row_stride_(row_stride), head_dim_(head_dim), slice_begin_(slice_begin) {}
 
   // Recomputes every offset, since the compiler would otherwise hoist each into a register.
-  FLASH_INLINE void fetch(Buffer rows, Lds tile) const {
+  FLASH_INLINE void fetch(Buffer rows, Lds tile, auto is_due) const {
     static_assert(C::kBuffers == 2, "or this would overwrite the tile being read");
+    if (!is_due(0, 1)) return;
     const u32 thread = opaque(thread_index());
     const int row = thread / kThreadsAcross, column = thread % kThreadsAcross * kChunk;
     u32 row_offset = row * row_stride_;

@@ -43,10 +43,11 @@ class DirectTile {
     }
   }
 
-  FLASH_INLINE void fetch(Buffer rows, Lds tile) const {
+  FLASH_INLINE void fetch(Buffer rows, Lds tile, auto is_due) const {
     static_assert(C::kBuffers == 2, "or this would overwrite the tile being read");
     FLASH_FOR(i, kWavePanels) {
-      copy_to_lds_async(rows, offsets_[i], tile + (first_panel_ + i) * kPanelBytes);
+      if (is_due(i, kWavePanels))
+        copy_to_lds_async(rows, offsets_[i], tile + (first_panel_ + i) * kPanelBytes);
     }
   }
 

@@ -49,8 +49,10 @@ class StagedTile {
     }
   }
 
-  FLASH_INLINE void fetch(Buffer rows, Lds) {
-    FLASH_FOR(i, kThreadRows) chunks_[i] = rows.load(offsets_[i]);
+  FLASH_INLINE void fetch(Buffer rows, Lds, auto is_due) {
+    FLASH_FOR(i, kThreadRows) {
+      if (is_due(i, kThreadRows)) chunks_[i] = rows.load(offsets_[i]);
+    }
   }
 
   // Changes what was fetched before it is committed.

@@ -2,7 +2,8 @@
 //
 //   kBytes                         Its size in LDS.
 //   A constructor                  From the row stride, the head dim and the slice's first column.
-//   fetch(rows, tile)              Starts loading a tile from a Buffer.
+//   fetch(rows, tile, is_due)      Starts loading a tile from a Buffer: those of a thread's n loads
+//                                  for which is_due(i, n) holds.
 //   commit(tile)                   Finishes that. The block sees the tile after the next barrier.
 //   kShare, place(i), write(...)   The same for a caller that loads its share of the chunks itself.
 //   by_rows, by_columns            One Fragment, for each way of Reading.

@@ -59,6 +59,8 @@ struct Mfma : Pairs {
     return __builtin_amdgcn_fdot2(bit_cast<f16x2>(pair), bit_cast<f16x2>(kOnes), sum, false);
   }
 
+  static constexpr bool adds_by_dot_product(auto type) { return kSame<decltype(type), fp16>; }
+
   template <class Combine>
   static FLASH_INLINE float across_row(float value, Combine combine) {
     return combine(value, shuffle_xor(value, 32));

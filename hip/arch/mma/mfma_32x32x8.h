@@ -16,24 +16,24 @@ struct Mfma32x32x8 : Mfma {
   using StreamedTile = StagedTile<Mfma32x32x8, C, kReading>;
 
   // Two instructions, each over half of every lane's chunk.
+  static constexpr int kInstructionsPerProduct = 2;
+
   template <class T>
   static FLASH_INLINE Accumulator multiply_add(T, Operand owned, Fragment streamed,
-                                               Accumulator sums) {
-    FLASH_FOR(half, 2) {
-      const u32x2 a = {streamed[2 * half], streamed[2 * half + 1]};
-      const u32x2 b = {owned[2 * half], owned[2 * half + 1]};
-      if constexpr (kSame<T, fp16>) {
-        sums = __builtin_amdgcn_mfma_f32_32x32x8f16(bit_cast<f16x4>(a), bit_cast<f16x4>(b), sums, 0,
-                                                    0, 0);
-      } else {
-        sums = __builtin_amdgcn_mfma_f32_32x32x8bf16_1k(bit_cast<i16x4>(a), bit_cast<i16x4>(b),
-                                                        sums, 0, 0, 0);
-      }
+                                               Accumulator sums, int half) {
+    const u32x2 a = {streamed[2 * half], streamed[2 * half + 1]};
+    const u32x2 b = {owned[2 * half], owned[2 * half + 1]};
+    if constexpr (kSame<T, fp16>) {
+      return __builtin_amdgcn_mfma_f32_32x32x8f16(bit_cast<f16x4>(a), bit_cast<f16x4>(b), sums, 0,
+                                                  0, 0);
+    } else {
+      return __builtin_amdgcn_mfma_f32_32x32x8bf16_1k(bit_cast<i16x4>(a), bit_cast<i16x4>(b), sums,
+                                                      0, 0, 0);
     }
-    return sums;
   }
 
   static constexpr Policy policy(Pass pass, int head_dim, bool general) {
+    if (is_memory_bound(pass)) return memory_bound_policy<Mfma32x32x8>(pass, head_dim, 1);
     if (pass == Pass::kDecode) {
       return {.waves = 4,
               .tile_rows = head_dim <= 64 ? 64 : 32,
@@ -41,19 +41,25 @@ struct Mfma32x32x8 : Mfma {
               .buffers = 1,
               .waves_per_simd = head_dim <= 128 ? 2 : 1};
     }
+    // At head dim 32 the dQ kernel has far more vector work than its products could hide.
+    const bool interleaves = !general && (head_dim > 32 || pass != Pass::kDq);
     if (pass == Pass::kForward) {
-      if (head_dim <= 64) return {.waves = 4, .tile_rows = 64, .buffers = 1, .waves_per_simd = 2};
-      if (head_dim == 128) return {.waves = 8, .tile_rows = 64, .buffers = 1, .waves_per_simd = 2};
-      return {.waves = 4, .tile_rows = 32, .buffers = 1, .waves_per_simd = 1};
+      return {.waves = head_dim == 128 ? 8 : 4,
+              .tile_rows = head_dim <= 128 ? 64 : 32,
+              .buffers = 1,
+              .has_whole_tile_loop = interleaves,
+              .interleaves = interleaves,
+              .waves_per_simd = head_dim <= 128 ? 2 : 1};
     }
-    if (head_dim <= 64) return {.waves = 4, .tile_rows = 32, .buffers = 1, .waves_per_simd = 2};
     return {.waves = 4,
             .tile_rows = 32,
             .buffers = head_dim == 128 && pass == Pass::kDq ? 2 : 1,
-            .slices = head_dim / 128,
+            .slices = ceil_div(head_dim, 128),
             .score_input = backward_placement(head_dim, general),
             .dp_input = backward_placement(head_dim, general),
-            .waves_per_simd = 1};
+            .has_whole_tile_loop = interleaves,
+            .interleaves = interleaves,
+            .waves_per_simd = head_dim <= 64 ? 2 : 1};
   }
 };
 

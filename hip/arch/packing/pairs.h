@@ -5,9 +5,11 @@
 
 namespace flash {
 
-// The first elements of two pairs, and their second elements.
-FLASH_INLINE u32 firsts(u32 a, u32 b) { return __builtin_amdgcn_perm(b, a, 0x05040100); }
-FLASH_INLINE u32 seconds(u32 a, u32 b) { return __builtin_amdgcn_perm(b, a, 0x07060302); }
+// The upper half is the nearest bf16.
+FLASH_INLINE u32 rounded_upper_half(float value) {
+  const u32 bits = bit_cast<u32>(value);
+  return bits + 0x7fff + (bits >> 16 & 1);
+}
 
 struct Pairs {
   static FLASH_INLINE float widen(fp16, u32 pair, int index) { return f16_of_pair(pair, index); }
@@ -17,8 +19,14 @@ struct Pairs {
   // arithmetic made or a 16-bit input brought.
   static FLASH_INLINE u32 round(fp16, float first, float second) { return f16_pair(first, second); }
   static FLASH_INLINE u32 round(bf16, float first, float second) {
-    const auto carried = [](u32 bits) { return bits + 0x7fff + (bits >> 16 & 1); };
-    return seconds(carried(bit_cast<u32>(first)), carried(bit_cast<u32>(second)));
+    return pick_elements(rounded_upper_half(first), rounded_upper_half(second), true);
+  }
+
+  // Does at this point what `round` can do with the first element alone. That halves its burst of
+  // instructions, which would be longer than a matrix instruction.
+  static FLASH_INLINE void start_rounding(fp16, float) {}
+  static FLASH_INLINE void start_rounding(bf16, float first) {
+    compute_here(rounded_upper_half(first));
   }
 
   // Adds both elements to `sum`.
@@ -30,7 +38,7 @@ struct Pairs {
   // Packs one column of two rows into a word, for transposing.
   static FLASH_INLINE u32 column_word(const Chunk* rows, int column) {
     const u32 upper = rows[0][column / 2], lower = rows[1][column / 2];
-    return column % 2 == 0 ? firsts(upper, lower) : seconds(upper, lower);
+    return pick_elements(upper, lower, column % 2 == 1);
   }
 
   // Adds the products of the first elements and of the second to `sum`.

@@ -30,7 +30,7 @@ struct Quads : Base {
       return __builtin_amdgcn_perm(rows[row + 1][column / 4], rows[row][column / 4], selectors);
     };
     const u32 upper = two_columns(0), lower = two_columns(2);
-    return column % 2 == 0 ? firsts(upper, lower) : seconds(upper, lower);
+    return pick_elements(upper, lower, column % 2 == 1);
   }
 };
 

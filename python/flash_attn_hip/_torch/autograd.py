@@ -13,7 +13,14 @@ from torch.autograd import forward_ad
 from .._arguments import invalid
 from .._call import ARRAYS, BIAS, DIFFERENTIABLE, Call
 from .expanded import cast
-from .operators import backward, forward, library, spread_gradients
+from .operators import (
+    backward,
+    forward,
+    forward_with_residual,
+    library,
+    spread_gradients,
+    wants_residual,
+)
 
 NO_GRADIENTS = "caches and fp8 have no backward pass, so use `torch.no_grad()`"
 _ALIBI_SLOPES = Call._fields.index("alibi_slopes")
@@ -40,8 +47,11 @@ class _Forward(torch.autograd.Function):
         if context.needs_input_grad[_ALIBI_SLOPES]:
             fix = "pass `alibi_slopes.detach()`, or learn a `bias`"
             raise ValueError(invalid("alibi_slopes", "they get no gradient, but require one", fix))
-        out, lse, state = _below_autograd(forward, call)
-        context.save_for_backward(out, state, *call[:ARRAYS])
+        if wants_residual(Call._make(call)):
+            out, lse, state, residual = _below_autograd(forward_with_residual, call)
+        else:
+            (out, lse, state), residual = _below_autograd(forward, call), None
+        context.save_for_backward(out, state, residual, *call[:ARRAYS])
         context.settings = call[ARRAYS:]
         context.mark_non_differentiable(state)
         context.set_materialize_grads(False)
@@ -49,10 +59,10 @@ class _Forward(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, *output_gradients: Any) -> Any:
-        (dout, dlse, _), (out, state, *arrays) = output_gradients, context.saved_tensors
+        (dout, dlse, _), (out, state, residual, *arrays) = output_gradients, context.saved_tensors
         call, with_dbias = (*arrays, *context.settings), context.needs_input_grad[BIAS]
         dout = torch.zeros_like(out) if dout is None else dout
-        gradients = backward(out, state, dout, dlse, with_dbias, *call)
+        gradients = backward(out, state, dout, dlse, residual, with_dbias, *call)
         return *spread_gradients(call, with_dbias, gradients), *[None] * len(call[DIFFERENTIABLE:])
 
 

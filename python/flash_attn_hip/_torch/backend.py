@@ -45,6 +45,16 @@ def forward(call: Call) -> tuple[Any, Any, Any]:
     return out, lse, state
 
 
+def forward_saving(call: Call) -> tuple[Any, Any, Any, Any]:
+    """Return those, and the residual if `backward` would use one."""
+    # Only `forward` has rules for autograd and autocast.
+    has_rules = is_compiling() or needs_autograd(call[:ARRAYS]) or torch.is_autocast_enabled()
+    if has_rules or not operators.wants_residual(call):
+        return *forward(call), None
+    out, lse, state, residual = operators.forward_with_residual(*call)
+    return out, lse, state, residual
+
+
 def output(call: Call) -> Any:
     """Return only the output."""
     if _is_direct(call[:ARRAYS]) and call.q.element_size() > 1:
@@ -77,8 +87,8 @@ def infer(caches: Caches, extras: Inference, call: Call) -> tuple[Any, Any]:
 
 
 def backward(call: Call, saved: tuple[Any, ...], with_dbias: bool) -> Sequence[Any]:
-    """From `(out, state, dout, dlse)`, return a gradient or None for each that can have one."""
-    _check_types(("dout", "dlse"), saved[2:])
+    """From `(out, state, dout, dlse, residual)`, return each input's gradient or None."""
+    _check_types(("dout", "dlse"), saved[2:4])
     return operators.spread_gradients(
         call, with_dbias, operators.backward(*saved, with_dbias, *call)
     )

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _native
+from .. import _native, _residual
 from .._arguments import invalid
 from .._call import (
     BIAS,
@@ -84,6 +84,33 @@ def _compute_forward(*fields: Any) -> tuple[Tensor, Tensor, Tensor]:
     return results
 
 
+def wants_residual(call: Call) -> bool:
+    """Whether the backward pass would use a residual. Either answer gives right results."""
+    q = call.q
+    if not q.is_cuda:
+        return False
+    device = f"{'hip' if torch.version.hip else 'cuda'}:{q.get_device()}"
+    dtype = str(q.dtype).removeprefix("torch.")
+    return _residual.wants_residual(call, dtype, device, lambda x: x.shape, _example_size)
+
+
+def _example_size(size: Any) -> int:
+    """Take a symbol's value in the traced call, without tying the graph to it."""
+    return size if isinstance(size, int) else int(size.node.hint or 0)
+
+
+def _allocate_with_residual(*fields: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    out, lse, state = _allocate_forward(*fields)
+    return out, lse, state, out.new_empty(_residual.residual_shape(out.shape), dtype=torch.uint8)
+
+
+def _compute_with_residual(*fields: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    call, results = Call._make(fields), _allocate_with_residual(*fields)
+    *lent, residual = lend(results)
+    _native.forward(lend_call(call), tuple(lent), queue(call.q), residual)
+    return results
+
+
 def compute_output(call: Call) -> Tensor:
     """Run the forward pass without the dispatcher, for its output alone."""
     out = _new(call.q, _result_shapes(call)[0], call.heads_first)
@@ -111,6 +138,7 @@ def _allocate_backward(
     _state: Tensor,
     _dout: Tensor,
     _dlse: Tensor | None,
+    _residual: Tensor | None,
     with_dbias: bool,
     *fields: Any,
 ) -> list[Tensor]:
@@ -122,12 +150,18 @@ def _allocate_backward(
 
 
 def _compute_backward(
-    out: Tensor, state: Tensor, dout: Tensor, dlse: Tensor | None, with_dbias: bool, *fields: Any
+    out: Tensor,
+    state: Tensor,
+    dout: Tensor,
+    dlse: Tensor | None,
+    residual: Tensor | None,
+    with_dbias: bool,
+    *fields: Any,
 ) -> list[Tensor]:
     saved, call = (out, state, dout, dlse), Call._make(fields)
-    results = _allocate_backward(*saved, with_dbias, *fields)
+    results = _allocate_backward(*saved, residual, with_dbias, *fields)
     gradients = lend(spread_gradients(call, with_dbias, results))
-    _native.backward(lend_call(call), lend(saved), gradients, queue(out))
+    _native.backward(lend_call(call), lend(saved), gradients, queue(out), *lend((residual,)))
     return results
 
 
@@ -181,9 +215,15 @@ def _compute_mask(
 forward = _define(
     f"forward({_CALL}) -> (Tensor, Tensor, Tensor)", _allocate_forward, _compute_forward
 )
+# Only autograd and `flash_attn_hip.forward` call this one, in place of `forward`.
+forward_with_residual = _define(
+    f"forward_with_residual({_CALL}) -> (Tensor, Tensor, Tensor, Tensor)",
+    _allocate_with_residual,
+    _compute_with_residual,
+)
 backward = _define(
-    f"backward(Tensor out, Tensor state, Tensor dout, Tensor? dlse, bool with_dbias, {_CALL})"
-    " -> Tensor[]",
+    "backward(Tensor out, Tensor state, Tensor dout, Tensor? dlse, Tensor? residual, "
+    f"bool with_dbias, {_CALL}) -> Tensor[]",
     _allocate_backward,
     _compute_backward,
 )

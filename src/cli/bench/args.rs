@@ -11,7 +11,7 @@ use crate::cli::device::DeviceFlag;
 use crate::cli::failure::{Failure, Result};
 use crate::conformance::{FLOAT_DTYPES, FP8_DTYPES};
 use crate::problem::GRANULE;
-use crate::{DType, Device, Workload};
+use crate::{BackwardAlgorithm, DType, Device, Workload};
 
 const AFTER_HELP: &str = "\
 Flags that take a LIST take values with commas between them; every combination is run.
@@ -60,6 +60,10 @@ pub struct Args {
     #[arg(long, value_name = "LIST", value_delimiter = ',')]
     pass: Vec<PassFlag>,
 
+    /// On a GPU, time this backward pass [default: the one that is estimated to be faster]
+    #[arg(long, value_name = "NAME")]
+    backward: Option<BackwardFlag>,
+
     /// CPU threads, for the device `cpu` and for the baseline [default: one per processor]
     #[arg(long, value_name = "N")]
     pub(super) threads: Option<NonZeroUsize>,
@@ -90,6 +94,12 @@ pub(super) enum PassFlag {
     Decode,
 }
 
+#[derive(Clone, Copy, ValueEnum)]
+enum BackwardFlag {
+    FiveProducts,
+    TwoPhases,
+}
+
 #[derive(clap::Args)]
 pub struct CacheFlags {
     /// Keep the cache in shuffled pages of N slots, a multiple of 16
@@ -106,6 +116,10 @@ impl Args {
     pub(super) fn check(&self) -> Result<()> {
         if self.variant.bias_gradient && !self.has(PassFlag::Backward) {
             let message = "--bias-gradient does nothing without the backward pass; drop it";
+            return Err(Failure::Input(message.into()));
+        }
+        if self.backward.is_some() && !self.has(PassFlag::Backward) {
+            let message = "--backward does nothing without the backward pass; drop it";
             return Err(Failure::Input(message.into()));
         }
         let CacheFlags { page_size, cache_dtype } = self.cache;
@@ -140,6 +154,14 @@ impl Args {
         }
     }
 
+    pub(super) fn algorithm(&self) -> BackwardAlgorithm {
+        match self.backward {
+            None => BackwardAlgorithm::Fastest,
+            Some(BackwardFlag::FiveProducts) => BackwardAlgorithm::FiveProducts,
+            Some(BackwardFlag::TwoPhases) => BackwardAlgorithm::TwoPhases,
+        }
+    }
+
     pub(super) fn passes(&self) -> Vec<Pass> {
         let all = [(PassFlag::Forward, Pass::Forward), (PassFlag::Backward, Pass::Backward)];
         all.into_iter().filter_map(|(flag, pass)| self.has(flag).then_some(pass)).collect()
@@ -164,6 +186,9 @@ impl Args {
         let mut dtypes = self.dtype.clone();
         if dtypes.is_empty() {
             dtypes.extend(FLOAT_DTYPES.iter().filter(|dtype| supports(dtype).is_ok()));
+            dtypes.retain(|&dtype| {
+                dtype != DType::F32 || self.algorithm() != BackwardAlgorithm::FiveProducts
+            });
         }
         let required = if dtypes.is_empty() { &FLOAT_DTYPES[..] } else { &dtypes };
         required.iter().try_for_each(supports)?;

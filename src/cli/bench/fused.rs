@@ -5,13 +5,14 @@ use std::time::Duration;
 use ndarray::{Array4, ArrayD, Slice, s};
 
 use super::accuracy::Accuracy;
-use super::variant::{Staged, Variant};
-use super::{Cost, Pass, timing};
+use super::args::PassFlag;
+use super::variant::Staged;
+use super::{Args, Cost, Pass, timing};
 use crate::conformance::{Random, Shape, download_part, round, upload_broadcast};
 use crate::reference::Reference;
 use crate::{
-    Attention, Backward, DType, DeviceId, Element, Forward, Result, Saved, Stream, Tensor, bf16,
-    f16,
+    Attention, Backward, BackwardAlgorithm, DType, DeviceId, Element, Forward, Result, Saved,
+    Stream, Tensor, bf16, f16,
 };
 
 /// The error is measured on this many queries. A row of `out` or `dq` depends on no other query.
@@ -27,6 +28,9 @@ pub struct Fused<'a> {
     options: Staged<'a>,
     out: Tensor,
     state: Tensor,
+    algorithm: BackwardAlgorithm,
+    /// If the backward pass is timed and uses one. The forward pass then saves it, as in training.
+    residual: Option<Tensor>,
     gradients: [Tensor; 3],
     dbias: Option<Tensor>,
     dsinks: Option<Tensor>,
@@ -34,12 +38,8 @@ pub struct Fused<'a> {
 
 impl<'a> Fused<'a> {
     /// Also runs the forward pass, for the backward pass to read.
-    pub fn new(
-        stream: &'a Stream,
-        shape: Shape,
-        dtype: DType,
-        variant: &'a Variant,
-    ) -> Result<Self> {
+    pub fn new(stream: &'a Stream, shape: Shape, dtype: DType, args: &'a Args) -> Result<Self> {
+        let (variant, algorithm) = (&args.variant, args.algorithm());
         let values = Shape { head_dim: variant.value_dim(shape.head_dim), ..shape };
         let shapes @ [like_q, like_k, like_v, like_out] =
             [shape.of_q(), shape.of_k(), values.of_k(), values.of_q()];
@@ -63,10 +63,36 @@ impl<'a> Fused<'a> {
             options.bias.as_ref().filter(|_| variant.bias_gradient).map(like).transpose()?;
         let dsinks = options.sinks.as_ref().map(like).transpose()?;
 
-        let mut fused =
-            Self { stream, shape, head, inputs, options, out, state, gradients, dbias, dsinks };
+        let attention = options
+            .apply(Attention::new(&inputs[0], &inputs[1], &inputs[2]))
+            .backward_algorithm(algorithm);
+        let residual_shape =
+            if args.has(PassFlag::Backward) { attention.residual_shape(stream)? } else { None };
+        let residual =
+            residual_shape.map(|shape| Tensor::zeros(stream, DType::U8, &shape)).transpose()?;
+
+        let mut fused = Self {
+            stream,
+            shape,
+            head,
+            inputs,
+            options,
+            out,
+            state,
+            algorithm,
+            residual,
+            gradients,
+            dbias,
+            dsinks,
+        };
         fused.time(Pass::Forward, 1)?;
         Ok(fused)
+    }
+
+    /// Which of a GPU's backward passes runs, as `--backward` names it.
+    pub fn backward_name(&self) -> Option<&'static str> {
+        let name = if self.residual.is_some() { "five-products" } else { "two-phases" };
+        (self.stream.device().id() != DeviceId::Cpu).then_some(name)
     }
 
     pub fn measure(&mut self, pass: Pass) -> Result<Cost> {
@@ -137,7 +163,10 @@ impl<'a> Fused<'a> {
     fn bytes(&mut self, pass: Pass) -> Result<usize> {
         let size = |x: &Tensor| x.shape().iter().product::<usize>() * x.dtype().size();
         let ([q, k, v, dout], [dq, dk, dv]) = (&self.inputs, &self.gradients);
-        let in_both = [q, k, v, &self.out, &self.state].into_iter().chain(self.options.tensors());
+        let in_both = [q, k, v, &self.out, &self.state]
+            .into_iter()
+            .chain(&self.residual)
+            .chain(self.options.tensors());
         let gradients = [dout, dq, dk, dv].into_iter().chain(&self.dbias).chain(&self.dsinks);
         let (in_both, gradients): (usize, usize) =
             (in_both.map(size).sum(), gradients.map(size).sum());
@@ -157,14 +186,17 @@ impl<'a> Fused<'a> {
     fn forward(&mut self) -> (Attention<'_>, Forward<'_>) {
         let [q, k, v, _] = &self.inputs;
         let pass = Forward::new(&mut self.out).state(&mut self.state);
-        (self.options.apply(Attention::new(q, k, v)), pass)
+        let pass = self.residual.iter_mut().fold(pass, Forward::residual);
+        (self.options.apply(Attention::new(q, k, v)).backward_algorithm(self.algorithm), pass)
     }
 
     fn backward(&mut self) -> (Attention<'_>, Backward<'_>) {
         let ([q, k, v, dout], [dq, dk, dv]) = (&self.inputs, &mut self.gradients);
-        let pass = Backward::new(Saved::new(&self.out, &self.state, dout), dq, dk, dv);
+        let saved =
+            self.residual.iter().fold(Saved::new(&self.out, &self.state, dout), Saved::residual);
+        let pass = Backward::new(saved, dq, dk, dv);
         let pass = self.dbias.iter_mut().fold(pass, Backward::dbias);
         let pass = self.dsinks.iter_mut().fold(pass, Backward::dsinks);
-        (self.options.apply(Attention::new(q, k, v)), pass)
+        (self.options.apply(Attention::new(q, k, v)).backward_algorithm(self.algorithm), pass)
     }
 }

@@ -79,14 +79,15 @@ pub fn main(args: &Args, console: &Console) -> Result<()> {
     for shape in shapes {
         let baseline = if args.has_baseline() { unfused::measure(shape, &passes)? } else { None };
         for &dtype in &dtypes {
-            let mut fused = Fused::new(&stream, shape, dtype, &args.variant)?;
+            let mut fused = Fused::new(&stream, shape, dtype, args)?;
             for (index, &pass) in passes.iter().enumerate() {
                 let step = format!("{dtype} {}, {shape}", pass.name());
                 let cost = console.step(step, || fused.measure(pass))?;
                 let accuracy =
                     if args.has_error() { fused.accuracy(pass)? } else { Accuracy::default() };
                 let unfused = baseline.as_ref().map(|costs| costs[index]);
-                report.add(Row { shape, dtype, pass, cost, accuracy, unfused })?;
+                let backward = fused.backward_name().filter(|_| pass == Pass::Backward);
+                report.add(Row { shape, dtype, pass, backward, cost, accuracy, unfused })?;
             }
         }
     }

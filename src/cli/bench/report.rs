@@ -5,6 +5,7 @@ use std::time::Duration;
 use serde_json::{Value, json};
 
 use super::accuracy::Accuracy;
+use super::args::PassFlag;
 use super::decode::DecodeRow;
 use super::fused::CHECKED_QUERIES;
 use super::{Args, Cost, Pass};
@@ -19,6 +20,8 @@ pub struct Row {
     pub shape: Shape,
     pub dtype: DType,
     pub pass: Pass,
+    /// Which backward pass ran, on a GPU.
+    pub backward: Option<&'static str>,
     pub cost: Cost,
     pub accuracy: Accuracy,
     pub unfused: Option<Cost>,
@@ -181,6 +184,9 @@ impl<'a> Report<'a> {
                 column(speed_up, 9, cell(self.speed_up(row), |factor| three_digits(factor) + "x")),
             ]);
         }
+        if self.device.id != DeviceId::Cpu && self.args.has(PassFlag::Backward) {
+            columns.push(column("algorithm", 14, row.backward.unwrap_or("-")));
+        }
         columns
     }
 
@@ -266,6 +272,7 @@ impl<'a> Report<'a> {
         let figures = json!({
             "dtype": row.dtype.name(),
             "pass": row.pass.name(),
+            "backward": row.backward,
             "seconds": row.cost.time.as_secs_f64(),
             "tflops": self.teraflops(row),
             "peak_tflops": self.peak_teraflops(row),
@@ -336,7 +343,15 @@ mod tests {
         let (pass, time) = (Pass::Forward, Duration::from_millis(1));
         let row = |heads_differ| {
             let accuracy = Accuracy { error: Some(1e-4), heads_differ };
-            Row { shape, dtype, pass, cost: Cost { time, bytes: 1 }, accuracy, unfused: None }
+            Row {
+                shape,
+                dtype,
+                pass,
+                backward: None,
+                cost: Cost { time, bytes: 1 },
+                accuracy,
+                unfused: None,
+            }
         };
         let mut report = Report::new(&console, Device::cpu().info(), &args, &[]);
         report.add(row(false)).unwrap();

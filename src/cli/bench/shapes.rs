@@ -35,7 +35,7 @@ impl Args {
         let mut lengths: Vec<_> = self.seq.iter().map(|length| length.get()).collect();
         if lengths.is_empty() {
             let widest = self.head_dim.iter().max().expect("the flag has a default");
-            let fused = |length| Fused::new(stream, shape(length, widest), dtype, &self.variant);
+            let fused = |length| Fused::new(stream, shape(length, widest), dtype, self);
             let length =
                 affordable_length(longest, |length| fused(length)?.time(Pass::Forward, 1))?;
             lengths = vec![length / 4, length];

@@ -101,7 +101,7 @@ impl Inputs {
 
     /// What the backward pass reads, if it is asked for.
     pub fn saved<'a>(&'a self, output: &'a Output) -> Option<Saved<'a>> {
-        let saved = Saved::new(&output.out, &output.state, self.dout.as_ref()?);
+        let saved = output.saved(self.dout.as_ref()?);
         Some(self.dlse.iter().fold(saved, Saved::dlse))
     }
 

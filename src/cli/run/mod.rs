@@ -13,7 +13,7 @@ use crate::cli::failure::{Failure, Result};
 use crate::cli::files;
 use crate::cli::options::{OptionFlags, parse_float};
 use crate::cli::tensor_file::{self, TensorFile};
-use crate::{Gradients, Stream};
+use crate::{Attention, Gradients, Stream};
 use inputs::Inputs;
 
 const AFTER_HELP: &str = "\
@@ -91,7 +91,8 @@ pub fn main(args: &Args, console: &Console) -> Result<()> {
         attention = attention.scale(scale);
     }
     console.start_progress(2 + usize::from(file.has("dout")));
-    let output = console.step("forward", || finished(&stream, attention.forward(&stream)?))?;
+    let forward = if file.has("dout") { Attention::forward } else { Attention::forward_only };
+    let output = console.step("forward", || finished(&stream, forward(&attention, &stream)?))?;
     let backward = |saved| finished(&stream, attention.backward_from(&stream, saved)?);
     let gradients = inputs.saved(&output).map(|saved| console.step("backward", || backward(saved)));
     let gradients = gradients.transpose()?;

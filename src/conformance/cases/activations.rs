@@ -37,7 +37,7 @@ pub(super) fn cases() -> Vec<Case> {
             Shape::new(128, 128, 64),
         )
         .dtypes(&[BF16])
-        .inputs(Realistic, cancel_over_equal_queries)
+        .inputs(Realistic, |x| cancel_over_like_queries(x, 0.02))
         .per_element(&[Dk, Dv]),
     ]
 }
@@ -54,10 +54,10 @@ fn repeat_with_opposite_offsets(x: &mut Inputs) {
     x.k.slice_mut(s![.., 64.., .., 0]).mapv_inplace(|element| element - 64.0);
 }
 
-/// All queries are the first one with 2% of noise, and dO sums to zero over them.
-fn cancel_over_equal_queries(x: &mut Inputs) {
+/// All queries are the first one with a little noise, and dO sums to zero over them.
+pub(super) fn cancel_over_like_queries(x: &mut Inputs, noise: f64) {
     let first = x.q.slice(s![.., ..1, .., ..]).to_owned();
-    x.q = &x.q * 0.02 + first;
+    x.q = &x.q * noise + first;
     let means = x.dout.sum_axis(Axis(1)).insert_axis(Axis(1)) / x.dout.dim().1 as f64;
     x.dout -= &means;
 }

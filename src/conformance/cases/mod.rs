@@ -2,6 +2,7 @@
 
 mod activations;
 mod causes;
+mod five_products;
 mod gradients;
 mod inference;
 mod sequences;
@@ -46,6 +47,7 @@ pub(super) fn all() -> Vec<Case> {
         variant_causes::cases(),
         inference::cases(),
         tails::cases(),
+        five_products::cases(),
     ]
     .concat()
 }

@@ -2,11 +2,12 @@
 
 use smallvec::SmallVec;
 
+use super::five_products::{Choice, FiveProducts};
 use super::grid::{Grid, tile_count};
-use super::params::{PATCH_KEYS, Params, or_null};
+use super::params::{CHUNK, PATCH_KEYS, Params, or_null};
 use super::staging::Staging;
 use crate::gpu::modules::Kernel;
-use crate::gpu::table::{Role, Utility};
+use crate::gpu::table::{FiveProductRole, Role, Utility};
 use crate::gpu::{Context, Stream};
 use crate::problem::{KeyGradients, Problem, Saved, Strided, Task, row_terms};
 use crate::{DType, Result};
@@ -17,13 +18,13 @@ pub(super) struct AttentionPlan<'a> {
     kernels: &'a [Kernel],
     pub staging: Staging<'a>,
     params: Params,
+    /// If there are any, they come before the other launches.
+    five_products: Option<FiveProducts<'a>>,
     launches: SmallVec<[(Kernel, Grid); 4]>,
 }
 
 impl<'a> AttentionPlan<'a> {
     pub fn new(context: &'a Context, problem: &'a Problem<'a>) -> Result<Self> {
-        let Problem { logits, dropout, .. } = problem;
-        let is_general = logits.are_scores() || logits.mask.is_some() || dropout.is_some();
         let mut staging = Staging::new(context)?;
         let params = Params {
             q: staging.input(&problem.q)?,
@@ -31,9 +32,16 @@ impl<'a> AttentionPlan<'a> {
             v: staging.input(&problem.v)?,
             ..Params::with_options(problem)
         };
-        let kernels = context.kernels_for(problem.workload(), is_general)?;
-        let mut plan =
-            Self { context, problem, kernels, staging, params, launches: SmallVec::new() };
+        let kernels = context.kernels_for(problem.workload(), problem.outline.is_general)?;
+        let mut plan = Self {
+            context,
+            problem,
+            kernels,
+            staging,
+            params,
+            five_products: None,
+            launches: SmallVec::new(),
+        };
         plan.add_task()?;
         Ok(plan)
     }
@@ -48,6 +56,7 @@ impl<'a> AttentionPlan<'a> {
         // index that they read from the device.
         unsafe {
             self.staging.around(stream, || {
+                self.five_products.iter().try_for_each(|pass| pass.launch(stream, &self.params))?;
                 self.launches.iter().try_for_each(|&(kernel, grid)| {
                     stream.launch(kernel, grid.dimensions(), Params { grid, ..self.params })
                 })
@@ -63,12 +72,24 @@ impl<'a> AttentionPlan<'a> {
     fn add_task(&mut self) -> Result<()> {
         let problem = self.problem;
         match &problem.task {
-            Task::Forward { out, lse, state } => {
+            Task::Forward { out, lse, state, residual } => {
                 self.params.out = self.staging.result(out)?;
                 (self.params.lse, self.params.state) = (or_null(lse), or_null(state));
-                self.add_launch_owning(self.kernel(Role::Forward), out)
+                let Some(residual) = residual else {
+                    return self.add_launch_owning(self.kernel(Role::Forward), out);
+                };
+                self.params.residual =
+                    self.staging.result_in_chunks(residual, 2 * CHUNK)?.in_pairs();
+                let kernels = self.context.five_product_kernels(problem.workload())?;
+                let kernels = kernels.expect("the checks admit a residual only beside these");
+                self.add_launch_owning(kernels[FiveProductRole::ForwardWithResidual as usize], out)
             }
             Task::Backward { saved, dq, keys } => {
+                if let Some(residual) = &saved.residual
+                    && let Some(choice) = Choice::of(self.context, &problem.outline)?
+                {
+                    return self.add_five_products(choice, saved, residual, dq, keys);
+                }
                 let shape = [problem.batch, problem.queries, problem.heads, row_terms::LEN];
                 let row_terms = self.staging.take(DType::F32, shape)?;
                 self.add_query_phase(saved, dq, &row_terms)?;
@@ -85,6 +106,26 @@ impl<'a> AttentionPlan<'a> {
                 self.add_key_value_phase(keys)
             }
         }
+    }
+
+    fn add_five_products(
+        &mut self,
+        choice: Choice<'a>,
+        saved: &Saved,
+        residual: &Strided,
+        dq: &Strided,
+        results: &KeyGradients,
+    ) -> Result<()> {
+        let Self { context, problem, staging, params, .. } = self;
+        (params.state, params.dlse) = ((&saved.state).into(), or_null(&saved.dlse));
+        params.dout = staging.input(&saved.dout)?;
+        params.out = staging.input(&saved.out)?;
+        params.residual = staging.input_in_chunks(residual, 2 * CHUNK)?.in_pairs();
+        params.dq = staging.result(dq)?;
+        params.dk = staging.result(&results.dk)?;
+        params.dv = staging.result(&results.dv)?;
+        self.five_products = Some(FiveProducts::new(context, problem, choice, staging, params)?);
+        self.add_sink_gradient(results)
     }
 
     fn add_backward_inputs(
@@ -114,11 +155,13 @@ impl<'a> AttentionPlan<'a> {
         if let Some(dbias) = &results.dbias {
             self.add_bias_gradient(dbias)?;
         }
-        if let Some(dsinks) = &results.dsinks {
-            self.params.dsinks = dsinks.into();
-            self.add_launch(self.context.utility(Utility::SinkGradient)?, dsinks, dsinks.shape)?;
-        }
-        Ok(())
+        self.add_sink_gradient(results)
+    }
+
+    fn add_sink_gradient(&mut self, results: &KeyGradients) -> Result<()> {
+        let Some(dsinks) = &results.dsinks else { return Ok(()) };
+        self.params.dsinks = dsinks.into();
+        self.add_launch(self.context.utility(Utility::SinkGradient)?, dsinks, dsinks.shape)
     }
 
     fn add_bias_gradient(&mut self, dbias: &Strided) -> Result<()> {

@@ -28,7 +28,7 @@ pub(super) struct CachePlan<'a> {
 
 impl<'a> CachePlan<'a> {
     pub fn new(context: &'a Context, problem: &'a Problem<'a>, cache: &Cache) -> Result<Self> {
-        let Task::Forward { out, lse, state } = &problem.task else {
+        let Task::Forward { out, lse, state, .. } = &problem.task else {
             unreachable!("the checks give a cache no other task")
         };
         let kernel = context.kernels_for(problem.workload(), true)?[Role::Forward as usize];

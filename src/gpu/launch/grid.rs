@@ -21,7 +21,7 @@ impl Grid {
     const MAX_WIDTH: usize = 1 << 21;
 
     /// `blocks` is from 1 to [`MAX_BLOCKS`](Self::MAX_BLOCKS).
-    fn new(blocks: usize) -> Self {
+    pub fn new(blocks: usize) -> Self {
         let height = blocks.div_ceil(Self::MAX_WIDTH);
         Self { width: blocks.div_ceil(height) as u32, blocks: blocks as u32 }
     }

@@ -1,15 +1,19 @@
 //! From a checked problem to kernel launches.
 
 mod attention;
+mod bands;
 mod cache;
 mod cache_params;
 mod dropout;
+mod estimate;
+mod five_products;
 mod grid;
 mod merge;
 mod params;
 mod staging;
 
 pub(crate) use dropout::write_dropout_mask;
+pub(crate) use five_products::takes_five_products;
 pub(crate) use merge::merge;
 
 use super::{Stream, Use};

@@ -48,6 +48,18 @@ impl Rows {
         relocate(&mut self.data, workspace);
     }
 
+    /// Bytes, seen as elements of 16 bits.
+    pub fn in_pairs(self) -> Self {
+        Self { columns: self.columns / 2, ..self }
+    }
+
+    /// A tensor that has a batch of 1 and only the heads from `first` on, addressed as if it had all
+    /// the heads of batches of `kv_heads`.
+    pub fn with_first_head(self, first: usize, kv_heads: usize) -> Self {
+        let data = self.data.wrapping_sub((first as i64).wrapping_mul(self.head_stride) as u64);
+        Self { data, batch_stride: (kv_heads as i64).wrapping_mul(self.head_stride), ..self }
+    }
+
     /// `None` if the tensor cannot be addressed in chunks of `chunk` elements.
     pub fn new(tensor: &Strided, chunk: usize) -> Option<Self> {
         let [_, rows, _, dim] = tensor.shape;
@@ -169,6 +181,19 @@ impl From<problem::Dropout<'_>> for DropoutParams {
     }
 }
 
+/// The part of the scores whose dS is in the workspace.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct BandParams {
+    pub ds: u64,
+    pub first_kv_head: u32,
+    pub first_tile: u32,
+    pub tiles: u32,
+    pub strip_patches: u32,
+    pub dk_so_far: Rows,
+    pub dv_so_far: Rows,
+}
+
 /// An element type that a kernel learns at run time.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -239,6 +264,8 @@ pub struct Params {
     pub q_descale: Elements,
     pub k_descale: Elements,
     pub v_descale: Elements,
+    pub residual: Rows,
+    pub band: BandParams,
 }
 
 impl Params {
@@ -281,10 +308,26 @@ impl Params {
 
     /// Relocates every tensor that a plan may put in the workspace.
     pub fn relocate(&mut self, workspace: u64) {
-        let Self { q, k, v, out, dout, dq, dk, dv, mean_key, state, row_terms, .. } = self;
-        for rows in [q, k, v, out, dout, dq, dk, dv, mean_key] {
+        let Self {
+            q, k, v, out, dout, dq, dk, dv, mean_key, state, row_terms, residual, band, ..
+        } = self;
+        for rows in [
+            q,
+            k,
+            v,
+            out,
+            dout,
+            dq,
+            dk,
+            dv,
+            mean_key,
+            residual,
+            &mut band.dk_so_far,
+            &mut band.dv_so_far,
+        ] {
             rows.relocate(workspace);
         }
+        relocate(&mut band.ds, workspace);
         state.relocate(workspace);
         row_terms.relocate(workspace);
     }
@@ -324,7 +367,7 @@ pub struct DropoutMaskParams {
 const _: () = {
     assert!(size_of::<Rows>() == 40 && size_of::<Elements>() == 40 && size_of::<Side>() == 40);
     assert!(offset_of!(Params, q) == 136 && offset_of!(Params, lse) == 496);
-    assert!(offset_of!(Params, dropout) == 752 && size_of::<Params>() == 1088);
+    assert!(offset_of!(Params, dropout) == 752 && size_of::<Params>() == 1232);
     assert!(offset_of!(DropoutMaskParams, grid) == 64 && size_of::<DropoutMaskParams>() == 104);
     assert!(offset_of!(CopyParams, sequence) == 96 && size_of::<CopyParams>() == 120);
 };

@@ -81,10 +81,14 @@ impl<'a> Staging<'a> {
     }
 
     pub fn result(&mut self, tensor: &Strided) -> Result<Rows> {
-        if let Some(rows) = direct(tensor, CHUNK) {
+        self.result_in_chunks(tensor, CHUNK)
+    }
+
+    pub fn result_in_chunks(&mut self, tensor: &Strided, chunk: usize) -> Result<Rows> {
+        if let Some(rows) = direct(tensor, chunk) {
             return Ok(rows);
         }
-        let (staged, rows) = self.stage(tensor.dtype, tensor.shape, CHUNK)?;
+        let (staged, rows) = self.stage(tensor.dtype, tensor.shape, chunk)?;
         self.copies_out.push(self.copy_params(&staged, tensor));
         Ok(rows)
     }

@@ -83,6 +83,7 @@ functions! {
     version = hipRuntimeGetVersion | cuDriverGetVersion(*mut c_int);
     device_count = hipGetDeviceCount | cuDeviceGetCount(*mut c_int);
     device_attribute = hipDeviceGetAttribute | cuDeviceGetAttribute(*mut c_int, c_int, c_int);
+    device_memory = hipDeviceTotalMem | cuDeviceTotalMem_v2(*mut usize, c_int);
     device_synchronize = hipDeviceSynchronize | cuCtxSynchronize();
     allocate = hipMalloc | cuMemAlloc_v2(*mut Handle, usize);
     free = hipFree | cuMemFree_v2(Handle);

@@ -108,7 +108,7 @@ impl Cuda {
         unsafe { call!(runtime, self.set_function_attribute, function, attribute, bytes as c_int) }
     }
 
-    fn device(&self, runtime: &Runtime, index: u32) -> Result<c_int> {
+    pub fn device(&self, runtime: &Runtime, index: u32) -> Result<c_int> {
         let mut device = 0;
         // SAFETY: `device` outlives the call that writes it.
         unsafe { call!(runtime, self.device, &mut device, index as c_int) }.map(|()| device)

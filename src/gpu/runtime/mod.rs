@@ -136,6 +136,18 @@ impl Runtime {
         }
     }
 
+    /// The bytes of memory that the GPU `index` has in all.
+    pub fn memory(&self, index: u32) -> Result<usize> {
+        let device = match &self.own {
+            Own::Hip(_) => index as c_int,
+            Own::Cuda(cuda) => cuda.device(self, index)?,
+        };
+        let mut bytes = 0;
+        // SAFETY: `bytes` outlives the call that writes it.
+        unsafe { call!(self, device_memory(&mut bytes, device))? };
+        Ok(bytes)
+    }
+
     /// Runs `work` with `index` as the thread's current device, then restores the caller's.
     pub fn on_device<T>(&self, index: u32, work: impl FnOnce() -> Result<T>) -> Result<T> {
         self.check_process()?;

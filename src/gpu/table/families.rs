@@ -1,5 +1,7 @@
 //! The chips that have kernels.
 
+use super::speeds::{self, Speeds};
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Vendor {
     Amd,
@@ -35,6 +37,8 @@ pub struct Family {
     pub header: &'static str,
     pub fp32_header: &'static str,
     pub fp8: Option<Fp8>,
+    /// Only with matrix instructions.
+    pub speeds: Option<&'static Speeds>,
     pub vendor: Vendor,
     pub chips: &'static [&'static str],
     /// The target whose code runs on all the chips, if there are several.
@@ -55,6 +59,7 @@ pub const FAMILIES: &[Family] = &[
         header: "gfx803",
         fp32_header: "gfx803",
         fp8: None,
+        speeds: None,
         vendor: Vendor::Amd,
         chips: &["gfx803"],
         generic: None,
@@ -68,6 +73,7 @@ pub const FAMILIES: &[Family] = &[
         header: "fma",
         fp32_header: "fma_fp32",
         fp8: None,
+        speeds: None,
         vendor: Vendor::Amd,
         chips: &["gfx900", "gfx902", "gfx904", "gfx909", "gfx90c"],
         generic: Some("gfx9-generic"),
@@ -81,6 +87,7 @@ pub const FAMILIES: &[Family] = &[
         header: "dot2",
         fp32_header: "fma_fp32",
         fp8: None,
+        speeds: None,
         vendor: Vendor::Amd,
         chips: &["gfx906"],
         generic: None,
@@ -94,6 +101,7 @@ pub const FAMILIES: &[Family] = &[
         header: "gfx90a",
         fp32_header: "gfx90a_fp32",
         fp8: None,
+        speeds: Some(&speeds::GFX90A),
         vendor: Vendor::Amd,
         chips: &["gfx90a"],
         generic: None,
@@ -107,6 +115,7 @@ pub const FAMILIES: &[Family] = &[
         header: "gfx942",
         fp32_header: "gfx942_fp32",
         fp8: Some(Fp8 { header: "gfx942_fp8", dtype: "fp8_e4m3fnuz" }),
+        speeds: Some(&speeds::GFX942),
         vendor: Vendor::Amd,
         chips: &["gfx942"],
         generic: None,
@@ -120,6 +129,7 @@ pub const FAMILIES: &[Family] = &[
         header: "gfx950",
         fp32_header: "gfx942_fp32",
         fp8: Some(Fp8 { header: "gfx950_fp8", dtype: "fp8_e4m3" }),
+        speeds: Some(&speeds::GFX950),
         vendor: Vendor::Amd,
         chips: &["gfx950"],
         generic: None,
@@ -133,6 +143,7 @@ pub const FAMILIES: &[Family] = &[
         header: "dot2",
         fp32_header: "fma_fp32",
         fp8: None,
+        speeds: None,
         vendor: Vendor::Amd,
         chips: &["gfx1030", "gfx1031", "gfx1032", "gfx1033", "gfx1034", "gfx1035", "gfx1036"],
         generic: Some("gfx10-3-generic"),
@@ -146,6 +157,7 @@ pub const FAMILIES: &[Family] = &[
         header: "gfx11",
         fp32_header: "fma_fp32",
         fp8: None,
+        speeds: Some(&speeds::GFX11),
         vendor: Vendor::Amd,
         // Not gfx117x: despite the name, its WMMA takes its operands as gfx12's does.
         chips: &[
@@ -162,6 +174,7 @@ pub const FAMILIES: &[Family] = &[
         header: "gfx12",
         fp32_header: "fma_fp32",
         fp8: Some(Fp8 { header: "gfx12_fp8", dtype: "fp8_e4m3" }),
+        speeds: Some(&speeds::GFX12),
         vendor: Vendor::Amd,
         chips: &["gfx1200", "gfx1201"],
         generic: Some("gfx12-generic"),
@@ -175,6 +188,7 @@ pub const FAMILIES: &[Family] = &[
         header: "sm80",
         fp32_header: "sm80_fp32",
         fp8: None,
+        speeds: Some(&speeds::SM80),
         vendor: Vendor::Nvidia,
         chips: &[PTX_TARGET],
         generic: Some(PTX_TARGET),

@@ -57,6 +57,16 @@ pub enum Role {
     BiasGradient,
 }
 
+/// The kernels of [`Unit::FiveProducts`], in their order.
+#[derive(Clone, Copy)]
+pub enum FiveProductRole {
+    ForwardWithResidual,
+    Prepare,
+    BandDkv,
+    BandDq,
+    FirstKey,
+}
+
 /// One run of the compiler, which gives one code object.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Unit {
@@ -66,6 +76,11 @@ pub enum Unit {
         dtype: &'static str,
         head_dim: usize,
         general: bool,
+    },
+    /// The five-product backward pass for plain calls, and the forward pass that it needs.
+    FiveProducts {
+        dtype: &'static str,
+        head_dim: usize,
     },
     /// The forward pass over a cache, which holds `dtype` or either fp8.
     Decode {
@@ -94,7 +109,11 @@ impl Unit {
         let decode =
             |dtype| INFERENCE_BUCKETS.iter().map(move |&head_dim| Self::Decode { dtype, head_dim });
         let fp8 = |_| INFERENCE_BUCKETS.iter().map(move |&head_dim| Self::Fp8 { head_dim });
+        let five_products = |dtype| {
+            HEAD_DIM_BUCKETS.iter().map(move |&head_dim| Self::FiveProducts { dtype, head_dim })
+        };
         (kinds.flat_map(buckets))
+            .chain(family.speeds.iter().flat_map(|_| PLAIN_DTYPES).flat_map(five_products))
             .chain(GENERAL_DTYPES.into_iter().flat_map(decode))
             .chain(family.fp8.iter().flat_map(fp8))
             .chain(Utility::ALL.map(Self::Utility))
@@ -105,6 +124,7 @@ impl Unit {
             Self::Attention { dtype, head_dim, general } => {
                 format!("{dtype}_d{head_dim}{}", if general { "_general" } else { "" })
             }
+            Self::FiveProducts { dtype, head_dim } => format!("{dtype}_d{head_dim}_five_products"),
             Self::Decode { dtype, head_dim } => format!("{dtype}_d{head_dim}_decode"),
             Self::Fp8 { head_dim } => format!("fp8_d{head_dim}"),
             Self::Utility(utility) => utility.name().into(),
@@ -115,6 +135,7 @@ impl Unit {
     pub fn source(self) -> String {
         match self {
             Self::Attention { .. } => "attention.hip".into(),
+            Self::FiveProducts { .. } => "five_products.hip".into(),
             Self::Decode { .. } => "decode.hip".into(),
             Self::Fp8 { .. } => "forward_fp8.hip".into(),
             Self::Utility(utility) => format!("utility/{}.hip", utility.name()),
@@ -124,9 +145,9 @@ impl Unit {
     /// The preprocessor flags that select this unit.
     pub fn defines(self, family: &Family) -> Vec<String> {
         let sizes = match self {
-            Self::Attention { dtype, head_dim, .. } | Self::Decode { dtype, head_dim } => {
-                Some((dtype, head_dim))
-            }
+            Self::Attention { dtype, head_dim, .. }
+            | Self::FiveProducts { dtype, head_dim }
+            | Self::Decode { dtype, head_dim } => Some((dtype, head_dim)),
             Self::Fp8 { head_dim } => Some(("fp8", head_dim)),
             Self::Utility(_) => None,
         };
@@ -149,11 +170,17 @@ impl Unit {
         defines
     }
 
-    /// Its kernels, by [`Role`].
+    /// Its kernels, by [`Role`] or [`FiveProductRole`].
     pub fn symbols(self) -> Vec<String> {
         let prefixes: &[_] = match self {
             Self::Attention { general: false, .. } => &["fwd_", "bwd_dq_", "bwd_dkv_"],
             Self::Attention { general: true, .. } => &["fwd_", "bwd_dq_", "bwd_dkv_", "bwd_dbias_"],
+            Self::FiveProducts { dtype, head_dim } => {
+                let forward = format!("flash_fwd_{dtype}_d{head_dim}_residual");
+                let backward = ["prepare", "dkv", "dq", "first_key"]
+                    .map(|name| format!("flash_bwd5_{name}_{dtype}_d{head_dim}"));
+                return [forward].into_iter().chain(backward).collect();
+            }
             Self::Decode { .. } | Self::Fp8 { .. } => &["fwd_"],
             Self::Utility(_) => &[""],
         };

@@ -64,6 +64,7 @@ inline u32x4 from_quad(u32x4 own, int source) { return SIM_EXECUTE(u32x4, kFromQ
 inline bool vote_any(bool vote) { return SIM_EXECUTE(u64, kBallot, u32(vote)) != 0; }
 
 inline void scheduling_fence() {}
+inline void compute_here(auto) {}
 
 inline float exp2(float x) { return sim::flushed(std::exp2(x)); }
 inline float log2(float x) { return std::log2(sim::flushed(x)); }
@@ -78,6 +79,10 @@ inline u32 f16_pair(float first, float second) {
 }
 
 inline float f16_of_pair(u32 pair, int index) { return sim::from_f16(pair >> 16 * index); }
+
+inline u32 pick_elements(u32 a, u32 b, bool second) {
+  return second ? a >> 16 | (b & 0xffff0000) : (a & 0xffff) | b << 16;
+}
 
 inline u32 bf16_pair(float first, float second) {
   const auto nearest_even = [](float x) -> u32 {
@@ -123,6 +128,14 @@ class Buffer {
 
   void store(u32 offset, Chunk value) const {
     if (const u32 count = reach(offset)) std::memcpy((void*)(address + offset), &value, count);
+  }
+
+  u32 load_word(u32 offset) const {
+    return offset < bytes ? global_load<u32>(address + offset) : 0;
+  }
+
+  void store_word(u32 offset, u32 value) const {
+    if (offset < bytes) global_store(address + offset, value);
   }
 
  private:

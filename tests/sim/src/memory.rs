@@ -8,7 +8,7 @@ use crate::sparse;
 
 /// Every byte set makes a NaN in fp16, bf16 and fp32.
 pub(crate) const NAN_BYTE: u8 = 0xff;
-const CAPACITY: usize = 64 << 30;
+pub const CAPACITY: usize = 64 << 30;
 const ALIGNMENT: usize = 256;
 
 /// The live allocations of one device. Their addresses are host addresses.

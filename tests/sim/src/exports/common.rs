@@ -48,6 +48,10 @@ export! {
         Ok(())
     }
 
+    fn hipDeviceTotalMem | cuDeviceTotalMem_v2(call, bytes: &mut usize, device: c_int) {
+        call.chip(device).map(|_| *bytes = crate::memory::CAPACITY)
+    }
+
     fn hipDeviceSynchronize | cuCtxSynchronize(call) {
         let device = call.blocking()?;
         call.spoil_capture_if(|_| true)?;

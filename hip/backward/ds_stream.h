@@ -1,0 +1,106 @@
+// What streams past the queries in the five-product pass's dQ kernel: K through LDS, and each
+// wave's own dS straight into its registers.
+#pragma once
+
+#include "backward/band.h"
+#include "block/stream.h"
+
+namespace flash {
+
+template <class C>
+class DsStream {
+  using Keys = StreamedTensor<C, kByColumns, 0>;
+  static_assert(C::kBlockRows == kBandTileRows && C::kStepRows == kPatchRows);
+  static constexpr int kSteps = C::kTileRows / C::kStepRows;
+  static constexpr int kValues = Scores<C>::kValues;
+  // In fp16, a wave also passes the scales of its patches through LDS: all lanes need the same
+  // ones.
+  static constexpr int kScaleLines = C::kIsFp16 ? C::kWaveRows / kRowsPerScale : 0;
+  static constexpr int kScaleLoads = ceil_div(kScaleLines * kPatchRows, Arch::kWaveSize);
+  static constexpr int kStepScaleBytes = kScaleLoads * Arch::kWaveSize * sizeof(float);
+
+ public:
+  static constexpr int kStageBytes = Keys::kEnd + C::kWaves * kSteps * kStepScaleBytes;
+
+  Keys k;
+  u32 head;
+  Span remaining;
+
+  FLASH_INLINE DsStream(const Params& p, const Work& work, Span keys)
+      : k(p.k, work, work.kv_head),
+        head(work.head),
+        remaining(keys),
+        band_(p, work.sequence),
+        first_query_(work.wave_rows.begin) {}
+
+  FLASH_INLINE void advance(bool) { remaining.begin += C::kTileRows; }
+
+  FLASH_INLINE void fetch(Lds stage, AllValues<C> at_once) {
+    k.fetch(stage, remaining, at_once, 0);
+    const u32 first_query = first_query_ % kPatchRows;
+    const u32 lane_offset = Patch<C>::value_at(first_query + C::row_in_wave(0), column_of(0));
+    FLASH_FOR(step, kSteps) {
+      const int first = remaining.begin + step * C::kStepRows;
+      const Buffer patch = band_.patch(head, first_query_, first, first < remaining.end);
+      FLASH_FOR(row, C::kLaneRows) FLASH_FOR(quad, kValues / 4) {
+        fetched_[step][row][quad] =
+            patch.load(lane_offset + Patch<C>::value_at(C::row_step(row), column_step(4 * quad)));
+      }
+      FLASH_FOR(n, kScaleLoads) {
+        fetched_scales_[step][n] =
+            patch.load_word(Patch<C>::scale_at(first_query, n * Arch::kWaveSize + Arch::lane()));
+      }
+    }
+  }
+
+  FLASH_INLINE void commit(Lds stage) {
+    k.commit(stage);
+    const bool is_second_query = C::row_in_wave(0) % 2;
+    FLASH_FOR(step, kSteps) {
+      FLASH_FOR(row, C::kLaneRows) FLASH_FOR(word, kValues / 2) {
+        const Chunk keys = fetched_[step][row][word / 2];
+        ds_[step].set_word(
+            row, 2 * word,
+            pick_elements(keys[word % 2 * 2], keys[word % 2 * 2 + 1], is_second_query));
+      }
+      FLASH_FOR(n, kScaleLoads) {
+        lds_store(scales(stage, step) + (n * Arch::kWaveSize + Arch::lane()) * 4,
+                  fetched_scales_[step][n]);
+      }
+    }
+  }
+
+  // A step's dS as it was stored. What the mask hides may never have been written.
+  FLASH_INLINE const RoundedScores<C>& stored(Step step) const {
+    return ds_[step.row_in_tile / C::kStepRows];
+  }
+
+  // The same in fp32, without the keys' scales.
+  FLASH_INLINE Scores<C> widened(Step step) const {
+    Scores<C> ds;
+    ds.assign([&](int row, int i) { return stored(step)(row, i); });
+    if constexpr (C::kIsFp16) {
+      FLASH_FOR(row, C::kLaneRows) FLASH_FOR(quad, kValues / 4) {
+        const int line = u32(C::row_in_wave(row)) / kRowsPerScale;
+        const f32x4 descales = lds_load<f32x4>(scales(step.stage, step.row_in_tile / C::kStepRows) +
+                                               (line * kPatchRows + column_of(4 * quad)) * 4);
+        FLASH_FOR(i, 4) ds.set(row, 4 * quad + i, ds(row, 4 * quad + i) * descales[i]);
+      }
+    }
+    return ds;
+  }
+
+ private:
+  FLASH_INLINE Lds scales(Lds stage, int step) const {
+    return stage + (Keys::kEnd + (wave_ * kSteps + step) * kStepScaleBytes);
+  }
+
+  SequenceInBand<C> band_;
+  u32 first_query_;
+  int wave_ = wave_index();
+  Chunk fetched_[kSteps][C::kLaneRows][kValues / 4];
+  u32 fetched_scales_[kSteps][max(kScaleLoads, 1)];
+  RoundedScores<C> ds_[kSteps];
+};
+
+}  // namespace flash

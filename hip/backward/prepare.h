@@ -1,0 +1,77 @@
+// The first kernel of the five-product backward pass. It takes linear time, and leaves in the row
+// terms all that the others need to know about each query.
+#pragma once
+
+#include "backward/delta.h"
+#include "block/residual.h"
+#include "block/unused_rows.h"
+#include "scores/scale_sign.h"
+
+namespace flash {
+
+// A row of dS sums to zero, unless a sink takes a share of P or a gradient arrives on the LSE.
+template <class C>
+FLASH_INLINE void store_prepared_terms(const Params& p, const Work& work, int row,
+                                       const QueryRow<C>& query, float delta) {
+  float sink_weight = 0;
+  if (p.sinks.data) {
+    sink_weight = query.exponent.weight(sink_score(p, work.head), p.logit_scale_log2) *
+                  power_of_two(-kLog2ProbabilityScale<C>);
+  }
+  const OwnedValues<C> terms(p.row_terms, work, row);
+  terms.store(kDeltaCorrection, 0);
+  terms.store(kTrueRowSum, sink_weight * delta + (1 - sink_weight) * query.ds_dlse);
+  terms.store(kKeyMass, 1 - sink_weight);
+  terms.store(kExponentOffset, query.exponent.offset);
+  terms.store(kExponentAddend, query.exponent.addend);
+}
+
+template <class C>
+using PrepareMemory = BlockMemory<C, KeyStream<C, kByRows, kByRows>>;
+
+template <class C>
+FLASH_INLINE void backward_prepare(const Params& p) {
+  const PrepareMemory<C> lds;
+  const Work work = find_work<C>(p);
+  if (const UnusedRows<C> unused(work); FLASH_RARELY(unused.exist())) {
+    FLASH_FOR(term, kPreparedTerms) unused.fill(p.row_terms, term, 0);
+  }
+  if (work.block_rows.is_empty()) return;
+
+  QueryRow<C> rows[C::kLaneRows];
+  Input<C> dout = OwnedRows<C>(p.dout, work).load();
+  FLASH_FOR(row, C::kLaneRows) {
+    const float bound = kScalesDout<C> ? dout_bound<C>(dout, row) : 0;
+    const float delta = canonical_nan(dot_with_precise_output<C>(p, work, row, dout));
+    rows[row] = begin_row<C>(p, work, row, bound, delta, dout);
+    store_prepared_terms<C>(p, work, row, rows[row], delta);
+  }
+
+  // The dS of key 0, for first_key.h. It takes the matrix instructions, although only one column is
+  // wanted: a huge score must have the very bits that it had in the forward pass.
+  Mask<C> mask(p, work);
+  mask.narrow_to({0, 1});
+  if (mask.streamed.is_empty()) return;
+  typename PrepareMemory<C>::Stream stream(p, work, mask.streamed);
+  stream.fetch(lds.stages, AllValues<C>{});
+  stream.commit(lds.stages);
+  barrier();
+  const Step step = {lds.stages, 0, 0, work.head};
+  Scores<C> scores, dp;
+  multiply_add(dp, dout, stream.v.by_rows(step));
+  dp.compute_here();
+  scheduling_fence();
+  multiply_add(scores, times_sign<C>(OwnedRows<C>(p.q, work).load(), p.scale_sign),
+               stream.k.by_rows(step));
+  scores.compute_here();
+  // This is wrong in the rows that do not see the key, and those are never read.
+  FLASH_FOR(row, C::kLaneRows) {
+    const QueryRow<C>& query = rows[row];
+    const float weight = query.exponent.weight(scores(row, 0), p.logit_scale_log2);
+    const float dlse = query.ds_dlse * power_of_two(query.dout_log2_scale);
+    const float ds = weight * (dp(row, 0) - query.delta + dlse) * query.ds_descale(p);
+    OwnedValues<C>(p.row_terms, work, row).store(kFirstKeyDs, ds);
+  }
+}
+
+}  // namespace flash

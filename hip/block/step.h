@@ -1,0 +1,24 @@
+// The unit of a main loop's work.
+#pragma once
+
+#include "tile/config.h"
+
+namespace flash {
+
+// A step is the part of a tile whose scores are in registers at once.
+struct Step {
+  Lds stage;        // The buffer in LDS that holds its tile.
+  int row_in_tile;  // Its first row in the tile.
+  int first;        // Its first row in the sequence.
+  u32 head;         // The query head.
+  // Whether it is known at compile time that the wave sees all of its tile.
+  bool is_whole = false;
+
+  // The same step, for a second product with one tile. Without this the compiler would keep all
+  // the fragments of the first in registers.
+  FLASH_INLINE Step for_reading_again() const {
+    return {stage + opaque(0), row_in_tile, first, head, is_whole};
+  }
+};
+
+}  // namespace flash

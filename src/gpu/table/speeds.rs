@@ -1,0 +1,41 @@
+//! What the plan knows of a family's speed. It only compares the two backward passes with this.
+//!
+//! None of it was measured on a GPU. `docs/performance.md` says where the figures come from.
+
+use super::busy::{self, BusyTable};
+
+/// Of a family that has matrix instructions, and so has the five-product backward pass.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Speeds {
+    /// GFLOP/s of one of the runtime's processors whose matrix units are never idle.
+    pub gflops: u32,
+    /// GB/s of memory for each processor: 70% of the peak of the family's most starved chip.
+    pub gbps: u32,
+    /// Whether the chips run at their power limit, where a busier kernel gets a lower clock.
+    pub is_power_limited: bool,
+    /// The most keys, in fp16 and bf16, for which the plan picks five products. Where the matrix
+    /// unit drifts in long sums, a longer output is not precise enough for that pass's delta.
+    pub most_keys: [usize; 2],
+    pub busy: BusyTable,
+}
+
+const ANY: [usize; 2] = [usize::MAX; 2];
+
+/// One die of an MI250X.
+pub const GFX90A: Speeds =
+    Speeds { gflops: 1740, gbps: 10, is_power_limited: false, most_keys: ANY, busy: busy::GFX90A };
+/// An MI300X.
+pub const GFX942: Speeds =
+    Speeds { gflops: 1820, gbps: 12, is_power_limited: true, most_keys: ANY, busy: busy::GFX942 };
+/// An MI355X.
+pub const GFX950: Speeds =
+    Speeds { gflops: 5140, gbps: 22, is_power_limited: true, most_keys: ANY, busy: busy::GFX950 };
+/// A processor is a pair of compute units. The memory is Strix Halo's.
+pub const GFX11: Speeds =
+    Speeds { gflops: 1500, gbps: 9, is_power_limited: false, most_keys: ANY, busy: busy::GFX11 };
+/// A processor is a pair of compute units, of an RX 9070 XT.
+pub const GFX12: Speeds =
+    Speeds { gflops: 3580, gbps: 14, is_power_limited: false, most_keys: ANY, busy: busy::GFX12 };
+/// An A100.
+pub const SM80: Speeds =
+    Speeds { gflops: 2890, gbps: 10, is_power_limited: false, most_keys: ANY, busy: busy::SM80 };

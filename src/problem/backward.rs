@@ -1,0 +1,40 @@
+//! What the choice between the two backward passes of a GPU depends on.
+
+use super::Band;
+use crate::Workload;
+
+/// How a GPU computes the gradients. Both ways keep the same accuracy contract, and each gives the
+/// same bits on every run. The CPU has one way of its own, and takes only `Fastest`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum BackwardAlgorithm {
+    /// Whichever is estimated to be faster, of those that can run the call.
+    #[default]
+    Fastest,
+    /// Computes the scores once, and passes their gradients through the workspace. It needs matrix
+    /// instructions, fp16 or bf16, no softcap, ALiBi, bias, mask or dropout, and the forward pass's
+    /// [residual](crate::Forward::residual).
+    FiveProducts,
+    /// Computes the scores for `dq`, and again for `dk` and `dv`: eight products. It runs every call.
+    TwoPhases,
+}
+
+/// A call without its tensors.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Outline {
+    pub workload: Workload,
+    /// The sizes of the tensors, as in [`Problem`](super::Problem).
+    pub batch: usize,
+    pub queries: usize,
+    pub keys: usize,
+    pub heads: usize,
+    pub kv_heads: usize,
+    /// How many sequences there are, if they are packed.
+    pub packed: Option<usize>,
+    pub band: Band,
+    /// Whether it has an option that touches every score.
+    pub is_general: bool,
+    pub algorithm: BackwardAlgorithm,
+    /// The caller's limit on the part of the workspace that is not linear in the lengths.
+    pub workspace_limit: usize,
+}
