@@ -40,8 +40,9 @@ FLASH_INLINE void backward_dq_from_ds(const Params& p) {
     });
     // These values have been rounded before, so this changes none but those that underflow.
     const auto rounded_ds = C::kIsFp16 || !step.is_whole ? rounded(ds) : stream.stored(step);
-    FLASH_FOR(row, C::kLaneRows)
-    row_sums[row] += C::kIsFp16 ? rounded_ds.lane_sum(row) : ds.lane_sum(row);
+    FLASH_FOR(row, C::kLaneRows) {
+      row_sums[row] += C::kIsFp16 ? rounded_ds.lane_sum(row) : ds.lane_sum(row);
+    }
     multiply_add(dq, rounded_ds, stream.k.by_columns(step));
   });
 

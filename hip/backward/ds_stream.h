@@ -13,8 +13,7 @@ class DsStream {
   static_assert(C::kBlockRows == kBandTileRows && C::kStepRows == kPatchRows);
   static constexpr int kSteps = C::kTileRows / C::kStepRows;
   static constexpr int kValues = Scores<C>::kValues;
-  // In fp16, a wave also passes the scales of its patches through LDS: all lanes need the same
-  // ones.
+  // In fp16, a wave passes its patches' scales through LDS, since all its lanes need the same ones.
   static constexpr int kScaleLines = C::kIsFp16 ? C::kWaveRows / kRowsPerScale : 0;
   static constexpr int kScaleLoads = ceil_div(kScaleLines * kPatchRows, Arch::kWaveSize);
   static constexpr int kStepScaleBytes = kScaleLoads * Arch::kWaveSize * sizeof(float);

@@ -75,8 +75,9 @@ struct FirstKey {
       FLASH_FOR(n, kChunk) global_store(row + (column + n) * sizeof(float), float(sums[n]));
     } else {
       Chunk pairs;
-      FLASH_FOR(j, 4)
-      pairs[j] = Arch::round(T{}, canonical_nan(sums[2 * j]), canonical_nan(sums[2 * j + 1]));
+      FLASH_FOR(j, 4) {
+        pairs[j] = Arch::round(T{}, canonical_nan(sums[2 * j]), canonical_nan(sums[2 * j + 1]));
+      }
       global_store(row + column * kElementBytes, pairs);
     }
   }

@@ -93,8 +93,9 @@ class GradientScale {
   }
 
   FLASH_INLINE void change(int first, auto rescale) {
-    FLASH_FOR(row, C::kLaneRows)
-    rescale(row, refit(row, max_across_row(largest_[row]), may_grow(first)));
+    FLASH_FOR(row, C::kLaneRows) {
+      rescale(row, refit(row, max_across_row(largest_[row]), may_grow(first)));
+    }
   }
 
   // Returns the new scale over the old one.

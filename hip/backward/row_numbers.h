@@ -35,8 +35,9 @@ class SavedNumbers {
     const int row = min(rows.begin + Arch::lane(), rows.end - 1);
     static_assert(kRowMax == 0 && kRowSum == 1 && kDelta == 0 && kDeltaCorrection == 1);
     const Elements& tensor = wave_ == 0 ? p_.state : p_.row_terms;
-    FLASH_FOR(column, 2)
-    fetched_[column] = global_load<float>(address_in(tensor, extent_, head_, row, column));
+    FLASH_FOR(column, 2) {
+      fetched_[column] = global_load<float>(address_in(tensor, extent_, head_, row, column));
+    }
   }
 
   // `dout_scale` is the factor that dO has in LDS, and so delta must have too.

@@ -88,9 +88,9 @@ constexpr bool is_memory_bound(Pass pass) {
   return pass == Pass::kPrepare || pass == Pass::kBandDq;
 }
 
-// Those two kernels of the five-product pass take the same policy on every family
-// with matrix instructions. The dQ kernel's blocks own one tile of a band. `buffers` is 2 where
-// tiles load straight into LDS, and otherwise 1.
+// The memory-bound kernels take the same policy on every family with matrix instructions. The dQ
+// kernel's blocks own one tile of a band. `buffers` is 2 where tiles load straight into LDS, and
+// otherwise 1.
 template <class Family>
 constexpr Policy memory_bound_policy(Pass pass, int head_dim, int buffers) {
   if (pass == Pass::kPrepare) {

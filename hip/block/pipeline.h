@@ -114,7 +114,7 @@ FLASH_INLINE void for_each_step(Lds stages, Stream& stream, const Masks<C>& mask
 }
 
 // Runs the five stages of the forward pass on each step, in the order of the arguments. The two
-// products take their right side, and work to do beside them. That work takes a Part.
+// products are given their streamed factor, and a function that does one Part of other work.
 //
 // A pipelined loop overlaps two tiles, so that each product has vector work beside it:
 //

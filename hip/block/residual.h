@@ -11,7 +11,8 @@
 
 namespace flash {
 
-// The two outputs are at most one and a half units in the last place apart, which just fits.
+// The rounded and the precise output are at most one and a half units in the last place apart,
+// which just fits 16 bits at this unit.
 template <class C>
 FLASH_INLINE int log2_residual_unit(float rounded_out) {
   constexpr int kLowestExponent = C::kIsFp16 ? -14 : -100;

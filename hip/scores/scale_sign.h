@@ -11,15 +11,16 @@ template <class C>
 FLASH_INLINE Input<C> times_sign(Input<C> matrix, float sign) {
   if (FLASH_RARELY(sign != 1)) {
     constexpr typename C::Element type;
-    FLASH_FOR(row, C::kLaneRows)
-    matrix.change_words(row, [&](u32 word) {
-      if constexpr (C::kIsFp8) {
-        return sign == 0 ? 0 : negated_fp8(word);
-      } else {
-        return Arch::round(type, sign * Arch::widen(type, word, 0),
-                           sign * Arch::widen(type, word, 1));
-      }
-    });
+    FLASH_FOR(row, C::kLaneRows) {
+      matrix.change_words(row, [&](u32 word) {
+        if constexpr (C::kIsFp8) {
+          return sign == 0 ? 0 : negated_fp8(word);
+        } else {
+          return Arch::round(type, sign * Arch::widen(type, word, 0),
+                             sign * Arch::widen(type, word, 1));
+        }
+      });
+    }
   }
   return matrix;
 }

@@ -53,8 +53,9 @@ struct Accumulator {
   // Before a branch, keeps the compiler from moving the last product past it, and holding all the
   // operands in registers meanwhile.
   FLASH_INLINE void compute_here() const {
-    FLASH_FOR(matrix, C::kStacked)
-    FLASH_FOR(part, kParts) flash::compute_here(parts[matrix][part][0]);
+    FLASH_FOR(matrix, C::kStacked) FLASH_FOR(part, kParts) {
+      flash::compute_here(parts[matrix][part][0]);
+    }
   }
 
   FLASH_INLINE void scale_row(int row, float factor) {

@@ -75,8 +75,9 @@ FLASH_KERNEL(flash_combine, CombineParams, kThreads, 1, 1, 1, kLdsBytes) {
 
   if (thread < p.columns) {
     float sum = 0;
-    FLASH_FOR(n, kTeams)
-    sum += lds_load<float>(lds + kSums + (n * kMaxColumns + thread) * sizeof(float));
+    FLASH_FOR(n, kTeams) {
+      sum += lds_load<float>(lds + kSums + (n * kMaxColumns + thread) * sizeof(float));
+    }
     store(p.format, p.out.address(batch, head, query, thread),
           all.row_sum == 0 ? 0 : sum / all.row_sum);
   }
