@@ -36,6 +36,7 @@ FLASH_INLINE void backward_dq_from_ds(const Params& p) {
     reference.consider(ds, step.first);
     ds_scale.fit(ds, step.first, [&](int row, float factor) {
       dq.scale_row(row, factor);
+      reference.scale_row(row, factor);
       row_sums[row] *= factor;
     });
     // These values have been rounded before, so this changes none but those that underflow.
@@ -44,20 +45,23 @@ FLASH_INLINE void backward_dq_from_ds(const Params& p) {
       row_sums[row] += C::kIsFp16 ? rounded_ds.lane_sum(row) : ds.lane_sum(row);
     }
     multiply_add(dq, rounded_ds, stream.k.by_columns(step));
+    reference.sample(rounded_ds, step, stream.k);
   });
 
   const Work done = work_after_loop<C>(p, work);
-  dq = in_chunks(dq);
+  float factors[C::kLaneRows];
   FLASH_FOR(row, C::kLaneRows) {
     const float descale = ds_scale.inverse(row) * power_of_two(-kLog2ProbabilityScale<C>);
     dq.scale_row(row, descale);
+    reference.scale_row(row, ds_scale.inverse(row));
     // The more weight a sink takes, the less the row cancels, and the less exact its true sum is.
     // So the correction fades with the keys' share.
     const OwnedValues<C> terms(p.row_terms, done, row);
     const float excess = sum_across_row(row_sums[row]) * descale - terms.load(kTrueRowSum);
-    reference.add_to(dq, row, canonical_nan(-excess * terms.load(kKeyMass)), p, done);
-    dq.scale_row(row, p.scale);
+    factors[row] = canonical_nan(-excess * terms.load(kKeyMass));
   }
+  reference.add_to(dq, factors, p, done);
+  FLASH_FOR(row, C::kLaneRows) dq.scale_row(row, p.scale);
   OwnedRows<C>(p.dq, done).store_in_chunks(dq);
 }
 

@@ -2,14 +2,19 @@
 //
 // Rounding leaves a row of dS with a sum that it should not have, and dQ = dS * K multiplies that
 // by any offset that the keys share. Subtracting that sum times a reference key removes it. Any key
-// near those that matter will do, so this needs neither P nor another product.
+// near those that matter will do, so this needs neither P nor a whole second product.
 //
-// The reference is a mean of four keys, weighted by |dS|: the one with the largest |dS| in each of
-// four interleaved classes. A single key would add as much noise as it removes, four add a quarter
-// of that, and all of them are keys that the row sees.
+// The reference is a mean of some of the keys that the row sees, weighted by |dS|:
+//
+// - The one with the largest |dS| in each of four interleaved classes. These serve a row that looks
+//   at few keys. A single key would add as much noise as it removes, and four add a quarter of that.
+// - All the keys of every so many steps. These serve a row that spreads over thousands, whose dQ is
+//   far smaller than any one key. A small error in delta, times the four alone, would swamp it.
 #pragma once
 
 #include "block/owned_rows.h"
+#include "block/step.h"
+#include "tile/product.h"
 
 namespace flash {
 
@@ -36,12 +41,41 @@ class ReferenceKey {
     }
   }
 
-  // Adds `factor` times a row's reference key to its dQ, which must have gone through in_chunks.
-  FLASH_INLINE void add_to(Accumulator<C, C::kSliceDim>& dq, int row, float factor, const Params& p,
+  // Adds the step's keys to the sample, if it is one of the few. `ds` has the row's GradientScale.
+  FLASH_INLINE void sample(RoundedScores<C> ds, Step step, const auto& keys) {
+    if (!FLASH_RARELY(u32(step.first) / C::kStepRows % C::kPolicy.steps_per_sample == 0)) return;
+    FLASH_FOR(row, C::kLaneRows) {
+      ds.change_words(row, [](u32 pair) { return pair & 0x7fff7fff; });
+      sample_weights_[row] += ds.lane_sum(row);
+    }
+    multiply_add(sample_, ds, keys.by_columns(step.for_reading_again()));
+  }
+
+  // Follows a change of the row's GradientScale.
+  FLASH_INLINE void scale_row(int row, float factor) {
+    sample_.scale_row(row, factor);
+    sample_weights_[row] *= factor;
+  }
+
+  // Adds factors[row] times each row's reference key to its dQ, and puts that in_chunks. The sample
+  // must be without its scale by now.
+  FLASH_INLINE void add_to(Accumulator<C, C::kSliceDim>& dq, const float* factors, const Params& p,
                            const Work& work) const {
-    float lane_total = 0;
-    FLASH_FOR(own_class, kLaneClasses) lane_total += tops_[row][own_class].weight();
-    const float per_weight = reciprocal(sum_across_row(lane_total));
+    float per_weight[C::kLaneRows];
+    FLASH_FOR(row, C::kLaneRows) {
+      float lane_total = sample_weights_[row];
+      FLASH_FOR(own_class, kLaneClasses) lane_total += tops_[row][own_class].weight();
+      const float total = sum_across_row(lane_total);
+      per_weight[row] = total >= __FLT_MIN__ ? factors[row] * reciprocal(total) : 0;
+    }
+    dq.assign([&](int row, int i) { return fma(per_weight[row], sample_(row, i), dq(row, i)); });
+    dq = in_chunks(dq);
+    FLASH_FOR(row, C::kLaneRows) add_tops(dq, row, per_weight[row], p, work);
+  }
+
+ private:
+  FLASH_INLINE void add_tops(Accumulator<C, C::kSliceDim>& dq, int row, float per_weight,
+                             const Params& p, const Work& work) const {
     const u64 start =
         head_start(p.k, work.streamed, work.kv_head) + work.slice_begin * kElementBytes;
     FLASH_FOR(own_class, kLaneClasses) {
@@ -52,7 +86,7 @@ class ReferenceKey {
         const u32 key = from_lane_of_row(top.key(), lane);
         // A class with no dS has no key that the row is known to see.
         const bool has_key = weight >= __FLT_MIN__ && key < u32(work.streamed.length);
-        const float share = has_key ? weight * per_weight * factor : 0;
+        const float share = has_key ? weight * per_weight : 0;
         const u64 address = start + u64(key) * p.k.row_stride + column_of(0) * kElementBytes;
         // A few loads are in flight at a time, since all of them would not fit the registers.
         using Columns = PackedMatrix<C, min(C::kSliceDim, 4 * kStrip)>;
@@ -75,7 +109,6 @@ class ReferenceKey {
     }
   }
 
- private:
   struct Top {
     u32 magnitude = 0;
     int first = 0;  // Of the step that it is in.
@@ -94,6 +127,9 @@ class ReferenceKey {
   }
 
   Top tops_[C::kLaneRows][kLaneClasses];
+  // The sums of |dS| * K and, over this lane's values, of |dS|.
+  Accumulator<C, C::kSliceDim> sample_;
+  float sample_weights_[C::kLaneRows] = {};
 };
 
 }  // namespace flash

@@ -80,6 +80,9 @@ struct Policy {
   // Whether the block's Work is computed again after the main loop. NVIDIA has no scalar registers,
   // so holding it would take vector registers.
   bool recomputes_work = false;
+  // The five-product pass's dQ kernel takes one step in so many into its reference key, for one
+  // more product. Where the matrix unit drifts, delta is less exact, and it must take more.
+  int steps_per_sample = 4;
   // The occupancy that the register allocator must leave room for.
   int waves_per_simd;
 };
@@ -112,6 +115,7 @@ constexpr Policy memory_bound_policy(Pass pass, int head_dim, int buffers) {
           .buffers = buffers,
           .slices = Family::kWaveSize == 32 ? ceil_div(head_dim, 128) : 1,
           .has_whole_tile_loop = true,
+          .steps_per_sample = Family::kWaveSize == 64 ? 32 : 4,
           .waves_per_simd = Family::kWaveSize == 64 && head_dim > 128 ? 1 : 2};
 }
 
