@@ -44,7 +44,7 @@ def test_opcheck(name):
     arguments = [x.detach() if isinstance(x, torch.Tensor) else x for x in arguments]
     out, lse, state = operators.forward(*arguments)
     saved = out, state, torch.randn_like(out), torch.randn_like(lse)
-    torch.library.opcheck(operators.backward, (*saved, None, True, *arguments))
+    torch.library.opcheck(operators.backward, (*saved, True, *arguments))
 
 
 def test_arrays_come_first_in_a_call_and_those_with_gradients_first_of_all():

@@ -62,7 +62,7 @@ class _Forward(torch.autograd.Function):
         (dout, dlse, _), (out, state, residual, *arrays) = output_gradients, context.saved_tensors
         call, with_dbias = (*arrays, *context.settings), context.needs_input_grad[BIAS]
         dout = torch.zeros_like(out) if dout is None else dout
-        gradients = backward(out, state, dout, dlse, residual, with_dbias, *call)
+        gradients = backward(out, state, dout, dlse, with_dbias, *call, residual)
         return *spread_gradients(call, with_dbias, gradients), *[None] * len(call[DIFFERENTIABLE:])
 
 

@@ -90,7 +90,7 @@ def backward(call: Call, saved: tuple[Any, ...], with_dbias: bool) -> Sequence[A
     """From `(out, state, dout, dlse, residual)`, return each input's gradient or None."""
     _check_types(("dout", "dlse"), saved[2:4])
     return operators.spread_gradients(
-        call, with_dbias, operators.backward(*saved, with_dbias, *call)
+        call, with_dbias, operators.backward(*saved[:4], with_dbias, *call, saved[4])
     )
 
 

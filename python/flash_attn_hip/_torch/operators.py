@@ -134,34 +134,24 @@ def spread_gradients(
 
 
 def _allocate_backward(
-    _out: Tensor,
-    _state: Tensor,
-    _dout: Tensor,
-    _dlse: Tensor | None,
-    _residual: Tensor | None,
-    with_dbias: bool,
-    *fields: Any,
+    _out: Tensor, _state: Tensor, _dout: Tensor, _dlse: Tensor | None, with_dbias: bool, *rest: Any
 ) -> list[Tensor]:
-    heads_first = Call._make(fields).heads_first
+    heads_first = Call._make(rest[: len(Call._fields)]).heads_first
     return [
-        _new(fields[index], fields[index].shape, heads_first and index < BIAS)
-        for index in _with_gradients(fields, with_dbias)
+        _new(rest[index], rest[index].shape, heads_first and index < BIAS)
+        for index in _with_gradients(rest, with_dbias)
     ]
 
 
 def _compute_backward(
-    out: Tensor,
-    state: Tensor,
-    dout: Tensor,
-    dlse: Tensor | None,
-    residual: Tensor | None,
-    with_dbias: bool,
-    *fields: Any,
+    out: Tensor, state: Tensor, dout: Tensor, dlse: Tensor | None, with_dbias: bool, *rest: Any
 ) -> list[Tensor]:
-    saved, call = (out, state, dout, dlse), Call._make(fields)
-    results = _allocate_backward(*saved, residual, with_dbias, *fields)
+    """`rest` is a call's fields and then the residual, which PyTorch leaves out if it is None."""
+    saved, fields = (out, state, dout, dlse), len(Call._fields)
+    call, residual = Call._make(rest[:fields]), rest[fields:]
+    results = _allocate_backward(*saved, with_dbias, *call)
     gradients = lend(spread_gradients(call, with_dbias, results))
-    _native.backward(lend_call(call), lend(saved), gradients, queue(out), *lend((residual,)))
+    _native.backward(lend_call(call), lend(saved), gradients, queue(out), *lend(residual))
     return results
 
 
@@ -222,8 +212,8 @@ forward_with_residual = _define(
     _compute_with_residual,
 )
 backward = _define(
-    "backward(Tensor out, Tensor state, Tensor dout, Tensor? dlse, Tensor? residual, "
-    f"bool with_dbias, {_CALL}) -> Tensor[]",
+    "backward(Tensor out, Tensor state, Tensor dout, Tensor? dlse, bool with_dbias, "
+    f"{_CALL}, Tensor? residual=None) -> Tensor[]",
     _allocate_backward,
     _compute_backward,
 )
