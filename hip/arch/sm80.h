@@ -97,13 +97,24 @@ struct Arch {
   // With `stacked` at 1, a warp reads 256 bytes of LDS per instruction, which would hold an H100 to
   // half its peak. So it is 2 wherever ptxas then does not spill.
   static constexpr Policy policy(Pass pass, int head_dim, bool general) {
-    if (is_memory_bound(pass)) return memory_bound_policy<Arch>(pass, head_dim, 2);
+    if (is_memory_bound(pass)) {
+      // All of this saves registers.
+      Policy policy = memory_bound_policy<Arch>(pass, head_dim, 2);
+      if (pass == Pass::kBandDq && head_dim == 64) {
+        policy.waves = 8;
+        policy.stacked = 1;
+      }
+      policy.read_ahead = 1;
+      policy.has_whole_tile_loop = false;
+      policy.recomputes_work = true;
+      return policy;
+    }
     Policy policy = {.waves = 4,
                      .tile_rows = 32,
                      .buffers = 2,
                      .read_ahead = 1,
                      .has_whole_tile_loop = !general && (head_dim < 128 || pass == Pass::kDq),
-                     .recomputes_work = head_dim >= 128,
+                     .recomputes_work = true,
                      .waves_per_simd = 2};
     if (pass == Pass::kDecode) {
       if (head_dim <= 64) policy.tile_rows = 64;

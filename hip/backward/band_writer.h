@@ -29,7 +29,8 @@ class BandWriter {
     if constexpr (part.kIsFirst)
       patch_ = band_.patch(step.head, step.first, first_key_, is_storing_slice_);
     const u32 first_query = C::kStepRows == kPatchRows ? 0 : u32(step.first) % kPatchRows;
-    const u32 key = (C::kWaveRows == kPatchRows ? 0 : first_key_ % kPatchRows) + C::row_in_wave(0);
+    const int own_row = C::kIsFp16 ? C::row_in_wave(0) : held_alone<C>(C::row_in_wave(0));
+    const u32 key = (C::kWaveRows == kPatchRows ? 0 : first_key_ % kPatchRows) + own_row;
     const u32 lane_offset = Patch<C>::value_at(first_query + column_of(0), key);
     part.for_each([&](int row, int i) {
       if (i % 2 == 0) return;

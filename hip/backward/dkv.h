@@ -111,6 +111,8 @@ FLASH_INLINE void backward_dkv(const Params& p) {
           [&](int row, int i) { return ds_scale.scaled(row, ds(row, i)) - rounded_ds(row, i); });
       multiply_add(dk_sum, rounded(ds), stream.q.by_columns(step.for_reading_again()));
     }
+    // With a band, the branch above does this.
+    if constexpr (!C::kWorksOnBand) end_basic_block(step.first);
     multiply_add(dk_sum, rounded_ds, q_by_columns, [&](auto part) {
       next_tile.commit_early(step, part);
       band.store(step, rounded_ds, key_descale, part);

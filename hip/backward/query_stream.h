@@ -28,7 +28,7 @@ class QueryStream {
         remaining(queries),
         p_(p),
         extent_(work.streamed),
-        first_query_(queries.begin),
+        first_query_(held_alone<C>(queries.begin)),
         last_head_(head + group_size(p) - 1),
         numbers_(p, work.streamed, head) {}
 
@@ -64,7 +64,7 @@ class QueryStream {
   FLASH_INLINE void fetch(Lds stage, auto part) {
     q.fetch(stage, remaining, part, 0);
     dout.fetch(stage, remaining, part, 1);
-    if (part.is_at(2, 8)) numbers_.fetch(remaining);
+    if (part.is_at(2, 8)) numbers_.fetch(head, remaining);
   }
 
   FLASH_INLINE void commit(Lds stage) {

@@ -7,7 +7,8 @@
 // The reference is a mean of some of the keys that the row sees, weighted by |dS|:
 //
 // - The one with the largest |dS| in each of four interleaved classes. These serve a row that looks
-//   at few keys. A single key would add as much noise as it removes, and four add a quarter of that.
+//   at few keys. A single key would add as much noise as it removes, and four add a quarter of
+//   that.
 // - All the keys of every so many steps. These serve a row that spreads over thousands, whose dQ is
 //   far smaller than any one key. A small error in delta, times the four alone, would swamp it.
 #pragma once

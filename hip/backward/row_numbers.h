@@ -24,19 +24,18 @@ class SavedNumbers {
  public:
   static constexpr int kBytes = kRowNumbers * C::kTileRows * sizeof(float);
 
-  FLASH_INLINE SavedNumbers(const Params& p, Extent extent, u32 head)
-      : p_(p), extent_(extent), head_(head) {}
+  FLASH_INLINE SavedNumbers(const Params& p, Extent extent, u32) : p_(p), extent_(extent) {}
 
-  FLASH_INLINE void next_head(const Params&) { ++head_; }
+  FLASH_INLINE void next_head(const Params&) {}
 
-  FLASH_INLINE void fetch(Span rows) {
+  FLASH_INLINE void fetch(u32 head, Span rows) {
     if (wave_ >= 2) return;
     // Rows past the end are masked, so they can take the last row's numbers.
     const int row = min(rows.begin + Arch::lane(), rows.end - 1);
     static_assert(kRowMax == 0 && kRowSum == 1 && kDelta == 0 && kDeltaCorrection == 1);
     const Elements& tensor = wave_ == 0 ? p_.state : p_.row_terms;
     FLASH_FOR(column, 2) {
-      fetched_[column] = global_load<float>(address_in(tensor, extent_, head_, row, column));
+      fetched_[column] = global_load<float>(address_in(tensor, extent_, head, row, column));
     }
   }
 
@@ -63,7 +62,6 @@ class SavedNumbers {
  private:
   const Params& p_;
   Extent extent_;
-  u32 head_;
   int wave_ = wave_index();
   float fetched_[2] = {};
 };
@@ -89,7 +87,7 @@ class PreparedNumbers {
 
   FLASH_INLINE void next_head(const Params& p) { start_ += p.row_terms.head_stride; }
 
-  FLASH_INLINE void fetch(Span rows) {
+  FLASH_INLINE void fetch(u32, Span rows) {
     fetched_ = buffer_over(start_, kRowBytes, rows, C::kTileRows).load_word(offset_);
   }
 

@@ -111,4 +111,10 @@ FLASH_INLINE Work work_after_loop(const Params& p, const Work& work) {
   return work;
 }
 
+// Where the policy asks, keeps the compiler from holding what it derives from `value` in registers.
+template <class C>
+FLASH_INLINE int held_alone(int value) {
+  return C::kPolicy.recomputes_work ? opaque(value) : value;
+}
+
 }  // namespace flash

@@ -61,6 +61,8 @@ FLASH_INLINE int wave_index() { return uniform(thread_index() / kLanesPerWave); 
 
 // The compiler moves no instruction across this.
 FLASH_INLINE void scheduling_fence() { __builtin_amdgcn_sched_barrier(0); }
+// Only ptxas needs this stronger fence.
+FLASH_INLINE void end_basic_block(int) {}
 
 // Keeps memory and matrix instructions in their order, and lets other arithmetic move among them.
 FLASH_INLINE void matrix_scheduling_fence() {

@@ -42,6 +42,12 @@ FLASH_INLINE void matrix_scheduling_fence() { __nvvm_bar_warp_sync(~0u); }
 // but not from ptxas. All lanes must call this.
 FLASH_INLINE int opaque(int value) { return __nvvm_shfl_sync_bfly_i32(~0u, value, 0, 31); }
 
+// Ends a basic block, by a branch that is never taken. Within one, ptxas may put off matrix
+// instructions while their fragments pile up in registers.
+FLASH_INLINE void end_basic_block(int not_negative) {
+  if (FLASH_RARELY(opaque(not_negative) < 0)) asm volatile("trap;");
+}
+
 // The bare instructions: two ulps, and subnormals count as zero.
 FLASH_INLINE float exp2(float x) { return __nvvm_ex2_approx_ftz_f(x); }
 FLASH_INLINE float log2(float x) { return __nvvm_lg2_approx_ftz_f(x); }

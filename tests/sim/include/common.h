@@ -64,6 +64,9 @@ inline u32x4 from_quad(u32x4 own, int source) { return SIM_EXECUTE(u32x4, kFromQ
 inline bool vote_any(bool vote) { return SIM_EXECUTE(u64, kBallot, u32(vote)) != 0; }
 
 inline void scheduling_fence() {}
+inline void end_basic_block(int not_negative) {
+  if (not_negative < 0) __builtin_trap();
+}
 inline void compute_here(auto) {}
 
 inline float exp2(float x) { return sim::flushed(std::exp2(x)); }
