@@ -1,7 +1,7 @@
 //! The flags of an attention call that `run` and `bench` share.
 
 use crate::cli::failure::{Failure, Result};
-use crate::{Alignment, Attention, Dropout};
+use crate::{Alignment, Attention, BackwardAlgorithm, Dropout};
 
 /// The keys to the left and to the right; `None` is no limit.
 pub type Window = [Option<usize>; 2];
@@ -63,6 +63,22 @@ impl OptionFlags {
 
     pub fn dropout(&self) -> Option<Dropout<'static>> {
         self.dropout.map(|probability| Dropout::new(probability, self.seed.unwrap_or(0)))
+    }
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+pub enum BackwardFlag {
+    FiveProducts,
+    TwoPhases,
+}
+
+impl BackwardFlag {
+    pub fn algorithm(flag: Option<Self>) -> BackwardAlgorithm {
+        match flag {
+            None => BackwardAlgorithm::Fastest,
+            Some(Self::FiveProducts) => BackwardAlgorithm::FiveProducts,
+            Some(Self::TwoPhases) => BackwardAlgorithm::TwoPhases,
+        }
     }
 }
 

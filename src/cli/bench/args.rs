@@ -9,6 +9,7 @@ use super::Pass;
 use super::variant::Variant;
 use crate::cli::device::DeviceFlag;
 use crate::cli::failure::{Failure, Result};
+use crate::cli::options::BackwardFlag;
 use crate::conformance::{FLOAT_DTYPES, FP8_DTYPES};
 use crate::problem::GRANULE;
 use crate::{BackwardAlgorithm, DType, Device, Workload};
@@ -94,12 +95,6 @@ pub(super) enum PassFlag {
     Decode,
 }
 
-#[derive(Clone, Copy, ValueEnum)]
-enum BackwardFlag {
-    FiveProducts,
-    TwoPhases,
-}
-
 #[derive(clap::Args)]
 pub struct CacheFlags {
     /// Keep the cache in shuffled pages of N slots, a multiple of 16
@@ -155,11 +150,7 @@ impl Args {
     }
 
     pub(super) fn algorithm(&self) -> BackwardAlgorithm {
-        match self.backward {
-            None => BackwardAlgorithm::Fastest,
-            Some(BackwardFlag::FiveProducts) => BackwardAlgorithm::FiveProducts,
-            Some(BackwardFlag::TwoPhases) => BackwardAlgorithm::TwoPhases,
-        }
+        BackwardFlag::algorithm(self.backward)
     }
 
     pub(super) fn passes(&self) -> Vec<Pass> {

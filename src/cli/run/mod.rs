@@ -11,7 +11,7 @@ use crate::cli::console::Console;
 use crate::cli::device::{self, DeviceFlag};
 use crate::cli::failure::{Failure, Result};
 use crate::cli::files;
-use crate::cli::options::{OptionFlags, parse_float};
+use crate::cli::options::{BackwardFlag, OptionFlags, parse_float};
 use crate::cli::tensor_file::{self, TensorFile};
 use crate::{Attention, Gradients, Stream};
 use inputs::Inputs;
@@ -65,6 +65,10 @@ pub struct Args {
     #[arg(long, value_name = "X", allow_hyphen_values = true, value_parser = parse_float)]
     scale: Option<f32>,
 
+    /// On a GPU, take this backward pass [default: the one that is estimated to be faster]
+    #[arg(long, value_name = "NAME")]
+    backward: Option<BackwardFlag>,
+
     #[command(flatten)]
     device: DeviceFlag,
 }
@@ -75,6 +79,10 @@ pub fn main(args: &Args, console: &Console) -> Result<()> {
     let console = &console.avoiding(&args.output);
     let file = TensorFile::parse(&args.input, &bytes)?;
     args.options.check(file.has("alibi_slopes"))?;
+    if args.backward.is_some() && !file.has("dout") {
+        let message = "--backward does nothing without a tensor `dout`; drop it, or add one";
+        return Err(Failure::Input(message.into()));
+    }
     let mut unused = file.names();
     unused.retain(|name| !inputs::NAMES.contains(name));
 
@@ -86,7 +94,10 @@ pub fn main(args: &Args, console: &Console) -> Result<()> {
         console.note(format_args!("warning: not using {unused}; `run` reads {known}"));
     }
 
-    let mut attention = args.options.apply(inputs.attention());
+    let mut attention = args
+        .options
+        .apply(inputs.attention())
+        .backward_algorithm(BackwardFlag::algorithm(args.backward));
     if let Some(scale) = args.scale {
         attention = attention.scale(scale);
     }

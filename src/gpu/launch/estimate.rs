@@ -75,8 +75,20 @@ impl<'a> Estimate<'a> {
             + self.owning_keys(dkv, self.busy.dkv, kv_heads, part, bytes)
     }
 
+    /// The fastest bands that take at most `limit` bytes, and the seconds of five products in them.
+    pub fn best_bands(
+        &self,
+        limit: usize,
+        dkv: &KernelInfo,
+        dq: &KernelInfo,
+    ) -> Option<(f64, Bands)> {
+        Bands::within(self.outline, limit, self.so_far_bytes())
+            .map(|bands| (self.five_products(bands, dkv, dq), bands))
+            .min_by(|a, b| a.0.total_cmp(&b.0))
+    }
+
     /// With what saving the residual adds to the forward pass.
-    pub fn five_products(&self, bands: Bands, dkv: &KernelInfo, dq: &KernelInfo) -> f64 {
+    fn five_products(&self, bands: Bands, dkv: &KernelInfo, dq: &KernelInfo) -> f64 {
         let (whole, kv_heads) = (self.whole(), self.kv_heads());
         let forward_flops =
             kv_heads * self.group() * whole.sequences * whole.scores * 4.0 * self.dim;
@@ -233,3 +245,6 @@ impl<'a> Estimate<'a> {
         (self.outline.heads / self.outline.kv_heads) as f64
     }
 }
+
+#[cfg(test)]
+mod tests;

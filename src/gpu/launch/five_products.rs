@@ -53,9 +53,7 @@ impl<'a> Choice<'a> {
         let own_limit = MOST_BYTES.min(context.memory_bytes / MOST_OF_MEMORY);
         let [dkv, dq] = [FiveProductRole::BandDkv, FiveProductRole::BandDq]
             .map(|role| kernels[role as usize].info);
-        let best = Bands::within(outline, outline.workspace_limit.min(own_limit), so_far_bytes)
-            .map(|bands| (estimate.five_products(bands, dkv, dq), bands))
-            .min_by(|a, b| a.0.total_cmp(&b.0));
+        let best = estimate.best_bands(outline.workspace_limit.min(own_limit), dkv, dq);
         let Some((seconds, bands)) = best else {
             return if is_asked_for {
                 Err(too_little_room(outline, own_limit, so_far_bytes))

@@ -1,0 +1,61 @@
+//! The estimate for a long call on each family, which `docs/performance.md` quotes.
+
+use super::*;
+use crate::gpu::table::{Family, FiveProductRole, Role};
+use crate::problem::Band;
+use crate::{BackwardAlgorithm, Workload, code_objects};
+
+/// A chip, its name, its processors, the MiB of its workspace, and the least gain of five products.
+const CHIPS: [(&str, &str, usize, usize, f64); 5] = [
+    ("gfx90a", "MI250X, one die", 110, 1024, 1.0),
+    ("gfx942", "MI300X", 304, 1024, 1.0),
+    ("gfx950", "MI355X", 256, 1024, 1.0),
+    ("gfx1100", "RX 7900 XTX", 48, 384, 1.0),
+    ("gfx1201", "RX 9070 XT", 32, 256, 1.0),
+];
+
+fn long_call(causal: bool) -> Outline {
+    let right = if causal { 0 } else { Band::UNLIMITED };
+    Outline {
+        workload: Workload::new(DType::BF16, 128),
+        batch: 1,
+        queries: 8192,
+        keys: 8192,
+        heads: 32,
+        kv_heads: 32,
+        packed: None,
+        band: Band { left: Band::UNLIMITED, right, bottom_right: true },
+        is_general: false,
+        algorithm: BackwardAlgorithm::Fastest,
+        workspace_limit: usize::MAX,
+    }
+}
+
+#[test]
+#[ignore = "needs FLASH_ATTN_HIP_ARCHS=all"]
+fn five_products_keep_their_modelled_gain() {
+    println!("| Chip | Mask | Two phases, ms | Five products, ms | Bands | Gain |");
+    println!("|---|---|---|---|---|---|");
+    for (arch, name, processors, mebibytes, least_gain) in CHIPS {
+        let family = Family::of(arch).unwrap();
+        let [phases, five] = ["bf16_d128", "bf16_d128_five_products"].map(|unit| {
+            let mut objects = code_objects().iter();
+            let object = objects.find(|x| x.arch.starts_with(family.name) && x.name == unit);
+            object.expect("build with FLASH_ATTN_HIP_ARCHS=all").kernels
+        });
+        for (mask, outline) in [("none", long_call(false)), ("causal", long_call(true))] {
+            let estimate = Estimate::new(&outline, family.speeds.unwrap(), processors);
+            let [dq, dkv] = [Role::QueryPhase, Role::KeyValuePhase].map(|x| &phases[x as usize]);
+            let two_phases = estimate.two_phases(dq, dkv);
+            let [dkv, dq] =
+                [FiveProductRole::BandDkv, FiveProductRole::BandDq].map(|x| &five[x as usize]);
+            let (five_products, bands) = estimate.best_bands(mebibytes << 20, dkv, dq).unwrap();
+            let (gain, count) = (two_phases / five_products, bands.count(0) * bands.count(1));
+            let [two_phases, five_products] = [two_phases, five_products].map(|x| x * 1e3);
+            println!(
+                "| {name} | {mask} | {two_phases:.1} | {five_products:.1} | {count} | {gain:.2} |"
+            );
+            assert!(gain >= least_gain);
+        }
+    }
+}
