@@ -127,6 +127,7 @@ cases![
     cached_tail,
     fp8_tail,
     late_peak,
+    spread_rows,
     first_key,
     cut_steps,
     bands,

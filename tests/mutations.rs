@@ -148,6 +148,7 @@ mutations! {
     residual_left_out_of_delta fails "value-offset": [("block/residual.h", "bulk + rest", "bulk")];
     precise_output_from_the_unrounded_sum fails "late-peak": [("forward.h", "softmax.rounding_gap(row)", "0.0f")];
     no_reference_key fails "key-offset": [("backward/dq_from_ds.h", "-excess *", "0 *")];
+    reference_key_without_the_sample fails "spread-rows": [("backward/dq_from_ds.h", "reference.sample(rounded_ds, step, stream.k);", "")];
     reference_key_that_ignores_the_sink fails "sink-key-offset": [("backward/prepare.h", "sink_weight * delta +", "")];
     reference_key_that_ignores_the_lse fails "dlse-key-offset": [("backward/prepare.h", " + (1 - sink_weight) * query.ds_dlse", "")];
     first_key_from_the_rounded_ds fails "first-key": [("backward/first_key.h", "sequence.keys.length == 0", "true")];

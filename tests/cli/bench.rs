@@ -107,6 +107,20 @@ fn threads_are_refused_on_a_gpu_without_the_baseline() {
 }
 
 #[test]
+fn either_backward_pass_can_be_timed() {
+    let Some(gpu) = common::simulated("gfx90a") else { return };
+    let shape = "--batch 1 --heads 1 --seq 64 --head-dim 32 --dtype bf16 --no-baseline";
+    let bench = format!("bench --device {} {shape}", gpu.id());
+    for name in ["five-products", "two-phases"] {
+        let report = Shell::new().json(&format!("{bench} --pass backward --backward {name}"));
+        let result = &report["results"][0];
+        assert!(result["backward"] == name && number(&result["error"]) < 0.0034, "{report}");
+    }
+    let forward = format!("{bench} --pass forward --backward two-phases");
+    Shell::new().refuses(&forward, 2, &["--backward does nothing"]);
+}
+
+#[test]
 fn fp8_has_only_its_forward_pass_timed() {
     let Some(gpu) = common::simulated("gfx950") else { return };
     let flags = "--seq 64 --head-dim 128 --dtype fp8_e4m3 --no-baseline";

@@ -276,6 +276,26 @@ fn wrong_options_are_refused() {
 }
 
 #[test]
+fn either_backward_pass_can_be_chosen_on_a_gpu() {
+    let Some(gpu) = common::simulated("gfx90a") else { return };
+    let (shell, mut inputs) = (Shell::new(), small_inputs());
+    save_inputs(&shell, "in", &inputs);
+    let run = |device, name| format!("run in -o out --device {device} --backward {name}");
+    let [five_products, two_phases] = ["five-products", "two-phases"].map(|name| {
+        shell.text(&run(gpu.id(), name));
+        let bytes = fs::read(shell.path("out")).unwrap();
+        results(&SafeTensors::deserialize(&bytes).unwrap(), Dtype::BF16)
+    });
+    assert_eq!(five_products.out, two_phases.out);
+    assert_ne!(five_products.dk, two_phases.dk);
+
+    shell.refuses(&run(Device::cpu().id(), "five-products"), 2, &["backward_algorithm", "CPU"]);
+    inputs.remove("dout");
+    save_inputs(&shell, "in", &inputs);
+    shell.refuses(&run(gpu.id(), "two-phases"), 2, &["--backward does nothing", "`dout`"]);
+}
+
+#[test]
 fn results_go_through_a_link_and_replace_earlier_ones() {
     let shell = Shell::new();
     save_inputs(&shell, "in", &small_inputs());

@@ -3,7 +3,7 @@
 use ndarray::s;
 
 use super::activations::cancel_over_like_queries;
-use crate::DType::BF16;
+use crate::DType::{BF16, F16};
 use crate::conformance::Kind::Realistic;
 use crate::conformance::Quantity::{Dk, Dv};
 use crate::conformance::{Case, Inputs, Shape};
@@ -17,6 +17,16 @@ pub(super) fn cases() -> Vec<Case> {
         )
         .dtypes(&[BF16])
         .inputs(Realistic, add_late_peak),
+        Case::new(
+            "spread-rows",
+            "a reference key of so few keys that it magnifies the error of delta",
+            Shape::new(16, 4096, 32),
+        )
+        .dtypes(&[F16])
+        .inputs(Realistic, |x| {
+            x.q /= 4.0;
+            x.v += 32.0;
+        }),
         Case::new(
             "first-key",
             "the rounding of dS in the dk of an attention sink",
