@@ -23,7 +23,11 @@ fn copy_folder(from: &Path, to: &Path) {
 
 /// Expects the command to print `complaint` and exit with 1.
 fn assert_caught(arguments: &str, complaint: &str, edits: &[Edit]) {
-    let Some(gpu) = common::simulated("gfx90a") else { return };
+    assert_caught_on("gfx90a", arguments, complaint, edits);
+}
+
+fn assert_caught_on(arch: &str, arguments: &str, complaint: &str, edits: &[Edit]) {
+    let Some(gpu) = common::simulated(arch) else { return };
     let folder = tempfile::tempdir().unwrap();
     let source = folder.path().join("hip");
     copy_folder(&Path::new(env!("CARGO_MANIFEST_DIR")).join("hip"), &source);
@@ -148,7 +152,6 @@ mutations! {
     residual_left_out_of_delta fails "value-offset": [("block/residual.h", "bulk + rest", "bulk")];
     precise_output_from_the_unrounded_sum fails "late-peak": [("forward.h", "softmax.rounding_gap(row)", "0.0f")];
     no_reference_key fails "key-offset": [("backward/dq_from_ds.h", "-excess *", "0 *")];
-    reference_key_without_the_sample fails "spread-rows": [("backward/dq_from_ds.h", "reference.sample(rounded_ds, step, stream.k);", "")];
     reference_key_that_ignores_the_sink fails "sink-key-offset": [("backward/prepare.h", "sink_weight * delta +", "")];
     reference_key_that_ignores_the_lse fails "dlse-key-offset": [("backward/prepare.h", " + (1 - sink_weight) * query.ds_dlse", "")];
     first_key_from_the_rounded_ds fails "first-key": [("backward/first_key.h", "sequence.keys.length == 0", "true")];
@@ -170,4 +173,11 @@ fn bench_notices_a_fault_in_one_head() {
         "unequal results: bf16 backward",
         &[in_first_head],
     );
+}
+
+/// It takes a matrix unit that drifts to give delta an error worth magnifying.
+#[test]
+fn reference_key_without_the_sample() {
+    let edit = ("backward/dq_from_ds.h", "reference.sample(rounded_ds, step, stream.k);", "");
+    assert_caught_on("sm_80", "check --only spread-rows", "FAIL spread-rows", &[edit]);
 }

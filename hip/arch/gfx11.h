@@ -77,7 +77,6 @@ struct Arch : Wmma {
   }
 
   static constexpr Policy policy(Pass pass, int head_dim, bool general) {
-    if (is_memory_bound(pass)) return memory_bound_policy<Arch>(pass, head_dim, 1);
     Policy policy = sizes(pass, head_dim, general);
     // Elsewhere a second loop costs more registers than its branches cost time.
     const bool is_common_forward = pass == Pass::kForward && (head_dim == 64 || head_dim == 128);

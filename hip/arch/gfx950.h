@@ -11,6 +11,7 @@ struct Arch : Mfma {
   static constexpr int kXcds = 8;
   static constexpr bool kFlushesSubnormals = false;
 
+  static constexpr bool kLoadsStraightIntoLds = true;
   template <class C, Reading>
   using StreamedTile = DirectTile<Mfma, C>;
 
@@ -44,7 +45,6 @@ struct Arch : Mfma {
   }
 
   static constexpr Policy policy(Pass pass, int head_dim, bool general) {
-    if (is_memory_bound(pass)) return memory_bound_policy<Arch>(pass, head_dim, 2);
     if (pass == Pass::kDecode) {
       return {.waves = 4,
               .tile_rows = head_dim <= 128 ? 64 : 32,

@@ -29,6 +29,7 @@ struct Arch {
     u32x4 halves[2];
   };
 
+  static constexpr bool kLoadsStraightIntoLds = true;
   template <class C, Reading>
   using StreamedTile = AsyncTile<C>;
 
@@ -97,18 +98,6 @@ struct Arch {
   // With `stacked` at 1, a warp reads 256 bytes of LDS per instruction, which would hold an H100 to
   // half its peak. So it is 2 wherever ptxas then does not spill.
   static constexpr Policy policy(Pass pass, int head_dim, bool general) {
-    if (is_memory_bound(pass)) {
-      // All of this saves registers.
-      Policy policy = memory_bound_policy<Arch>(pass, head_dim, 2);
-      if (pass == Pass::kBandDq && head_dim == 64) {
-        policy.waves = 8;
-        policy.stacked = 1;
-      }
-      policy.read_ahead = 1;
-      policy.has_whole_tile_loop = false;
-      policy.recomputes_work = true;
-      return policy;
-    }
     Policy policy = {.waves = 4,
                      .tile_rows = 32,
                      .buffers = 2,

@@ -26,9 +26,11 @@ class BandWriter {
 
   // Stores a Part of a step's dS. descale_of(row) is the factor that undoes a key's scale.
   FLASH_INLINE void store(Step step, const RoundedScores<C>& ds, auto descale_of, auto part) {
-    if constexpr (part.kIsFirst)
+    if constexpr (part.kIsFirst) {
       patch_ = band_.patch(step.head, step.first, first_key_, is_storing_slice_);
+    }
     const u32 first_query = C::kStepRows == kPatchRows ? 0 : u32(step.first) % kPatchRows;
+    // ptxas needs that hint in bf16, and spills with it in fp16.
     const int own_row = C::kIsFp16 ? C::row_in_wave(0) : held_alone<C>(C::row_in_wave(0));
     const u32 key = (C::kWaveRows == kPatchRows ? 0 : first_key_ % kPatchRows) + own_row;
     const u32 lane_offset = Patch<C>::value_at(first_query + column_of(0), key);

@@ -5,6 +5,7 @@
 
 #include "backward/ds_stream.h"
 #include "backward/fp16_scaling.h"
+#include "backward/memory_bound.h"
 #include "backward/reference_key.h"
 #include "block/pipeline.h"
 #include "block/unused_rows.h"

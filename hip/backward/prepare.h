@@ -3,6 +3,7 @@
 #pragma once
 
 #include "backward/delta.h"
+#include "backward/memory_bound.h"
 #include "block/residual.h"
 #include "block/unused_rows.h"
 #include "scores/scale_sign.h"

@@ -87,36 +87,9 @@ struct Policy {
   int waves_per_simd;
 };
 
-constexpr bool is_memory_bound(Pass pass) {
-  return pass == Pass::kPrepare || pass == Pass::kBandDq;
-}
-
-// The memory-bound kernels take the same policy on every family with matrix instructions. The dQ
-// kernel's blocks own one tile of a band. `buffers` is 2 where tiles load straight into LDS, and
-// otherwise 1.
+// Two kernels of the five-product pass wait for memory and not for the matrix unit, so one policy
+// suits every family. backward/memory_bound.h has it.
 template <class Family>
-constexpr Policy memory_bound_policy(Pass pass, int head_dim, int buffers) {
-  if (pass == Pass::kPrepare) {
-    // Only one key is wanted, so the tile is the smallest that all threads can share.
-    return {.waves = 4,
-            .tile_rows = head_dim == 32    ? 64
-                         : head_dim <= 128 ? 32
-                                           : Family::kMatrixColumns,
-            .step_rows = Family::kMatrixColumns,
-            .buffers = buffers,
-            .read_ahead = 1,
-            .waves_per_simd = 1};
-  }
-  const int stacked = head_dim <= 64 ? 32 / Family::kMatrixRows : 1;
-  return {.waves = 128 / (stacked * Family::kMatrixRows),
-          .stacked = stacked,
-          .tile_rows = Family::kWaveSize == 64 && head_dim <= 128 ? 64 : 32,
-          .step_rows = 32,
-          .buffers = buffers,
-          .slices = Family::kWaveSize == 32 ? ceil_div(head_dim, 128) : 1,
-          .has_whole_tile_loop = true,
-          .steps_per_sample = Family::kWaveSize == 64 ? 32 : 4,
-          .waves_per_simd = Family::kWaveSize == 64 && head_dim > 128 ? 1 : 2};
-}
+constexpr Policy memory_bound_policy(Pass pass, int head_dim, bool is_fp16);
 
 }  // namespace flash

@@ -157,8 +157,9 @@ class OnlineSoftmax {
     if constexpr (C::kIsPipelined) add_to_row_sums(weights, part);
     if constexpr (C::kSavesResidual) {
       rounded_step_sums_.add(rounded, part);
-      if constexpr (part.kIsLast)
+      if constexpr (part.kIsLast) {
         FLASH_FOR(row, C::kLaneRows) rows_[row].rounded_sum += rounded_step_sums_[row];
+      }
     }
   }
 

@@ -45,7 +45,13 @@ struct Config {
   static constexpr bool kWorksOnBand = kPass == Pass::kBandDkv || kPass == Pass::kBandDq;
   static constexpr bool kIsGeneral = kGeneral;
 
-  static constexpr Policy kPolicy = Arch::policy(loop_of(kPass), kDim, kGeneral);
+  static constexpr Policy kPolicy = [] {
+    if constexpr (kPass == Pass::kPrepare || kPass == Pass::kBandDq) {
+      return memory_bound_policy<Arch>(kPass, kDim, kIsFp16);
+    } else {
+      return Arch::policy(loop_of(kPass), kDim, kGeneral);
+    }
+  }();
   // Whether a tile's second product runs one trip of the loop after its first.
   static constexpr bool kIsPipelined = loop_of(kPass) == Pass::kForward && kPolicy.interleaves;
   static constexpr int kWaves = kPolicy.waves;

@@ -29,8 +29,9 @@ class LaneSums {
   // A dot product adds two elements in one instruction. On CDNA it waits for the matrix unit to
   // fall idle, so all of them come together at the end.
   static constexpr bool adds_at_once() {
-    if constexpr (C::kPolicy.interleaves)
+    if constexpr (C::kPolicy.interleaves) {
       return C::Family::adds_by_dot_product(typename C::Element{});
+    }
     return true;
   }
 

@@ -33,7 +33,6 @@ struct Mfma32x32x8 : Mfma {
   }
 
   static constexpr Policy policy(Pass pass, int head_dim, bool general) {
-    if (is_memory_bound(pass)) return memory_bound_policy<Mfma32x32x8>(pass, head_dim, 1);
     if (pass == Pass::kDecode) {
       return {.waves = 4,
               .tile_rows = head_dim <= 64 ? 64 : 32,

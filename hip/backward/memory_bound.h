@@ -1,0 +1,42 @@
+// The policy of the five-product pass's prepare and dQ kernels.
+#pragma once
+
+#include "tile/config.h"
+
+namespace flash {
+
+template <class Family>
+constexpr Policy memory_bound_policy(Pass pass, int head_dim, bool is_fp16) {
+  constexpr int kBuffers = requires { Family::kLoadsStraightIntoLds; } ? 2 : 1;
+  constexpr bool kIsWave64 = Family::kWaveSize == 64;
+  const bool recomputes_work = Family::policy(Pass::kDq, head_dim, false).recomputes_work;
+  if (pass == Pass::kPrepare) {
+    // Only one key is wanted, so the tile is the smallest that all threads can share.
+    return {.waves = 4,
+            .tile_rows = head_dim == 32    ? 64
+                         : head_dim <= 128 ? 32
+                                           : Family::kMatrixColumns,
+            .step_rows = Family::kMatrixColumns,
+            .buffers = kBuffers,
+            .read_ahead = 1,
+            .recomputes_work = recomputes_work,
+            .waves_per_simd = 1};
+  }
+  // A block owns one tile of a band, and holds two sums as wide as its slice: dQ, and the sample
+  // for the reference key. Where that leaves the registers, longer tiles keep more dS in flight.
+  const int stacked = head_dim == 32 ? 32 / Family::kMatrixRows : 1;
+  const bool has_room = head_dim <= 64 || (head_dim == 128 && (!is_fp16 || kBuffers == 2));
+  return {.waves = 128 / (stacked * Family::kMatrixRows),
+          .stacked = stacked,
+          .tile_rows = kIsWave64 && has_room ? 64 : 32,
+          .step_rows = 32,
+          .buffers = kBuffers,
+          .slices = ceil_div(head_dim, 128),
+          .read_ahead = kIsWave64 ? 2 : 1,
+          .has_whole_tile_loop = !recomputes_work,
+          .recomputes_work = recomputes_work,
+          .steps_per_sample = kIsWave64 ? 32 : 4,
+          .waves_per_simd = 2};
+}
+
+}  // namespace flash
