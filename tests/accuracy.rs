@@ -131,5 +131,6 @@ cases![
     first_key,
     cut_steps,
     bands,
+    folded_strips,
     packed_bands,
 ];

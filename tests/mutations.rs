@@ -158,6 +158,7 @@ mutations! {
     no_remainder_along_the_edge fails "cut-steps": [("backward/dkv.h", "C::kWorksOnBand && mask.cuts(step)", "false")];
     stored_ds_without_its_scales fails "random": [("backward/ds_stream.h", " * descales[i]", "")];
     sums_not_carried_between_bands fails "bands": [("backward/band_writer.h", "work, has_earlier_band_)", "work, false)")];
+    folded_strips_that_overlap fails "folded-strips": [("backward/band.h", "shelf_patches_ - 1 - index", "shelf_patches_ - 2 - index")];
     unused_rows_left_unwritten fails "used-lengths": [("forward.h", "unused.clear(p.out);", "")];
 }
 

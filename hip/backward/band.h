@@ -4,6 +4,11 @@
 // some key heads, and some tiles of the queries of all their heads. Within it, each 32 queries have
 // a strip of patches: one for every 32 keys, from the first that the mask lets them see.
 //
+// A strip lies on a shelf, and all shelves are equally long. Under a causal mask the strips grow
+// from the first to the last, which would leave half the room empty. So they can be folded: the
+// first and the last share a shelf, from its two ends, then the second and the last but one, and so
+// on.
+//
 // A word of a patch is one key's dS for two neighbouring queries, and a line has these words for
 // all 32 keys. So the dK/dV kernel, where a lane has one key, stores whole lines. And the dQ
 // kernel, where a lane has one query, loads runs of keys and picks its half of each word. Neither
@@ -42,9 +47,9 @@ class SequenceInBand {
  public:
   FLASH_INLINE SequenceInBand(const Params& p, const Sequence& sequence)
       : ds_(p.band.ds),
-        strip_patches_(p.band.strip_patches),
-        strip_bytes_(strip_patches_ * Patch<C>::kBytes),
-        head_bytes_(strip_bytes_ * p.band.tiles * kTileStrips),
+        shelf_patches_(p.band.shelf_patches),
+        head_shelves_(p.band.head_shelves),
+        last_folded_(p.band.folded_strips - 1),
         first_seen_(sequence.diagonal(p) - p.left) {
     const Extent extent = sequence.queries;
     const u32 own_first_tile =
@@ -56,21 +61,26 @@ class SequenceInBand {
     queries = {row_of(tiles_before), row_of(tiles_before + p.band.tiles)};
     const u32 heads_before =
         uniform(p.band.first_kv_head * (p.heads / p.kv_heads)) - extent.batch * p.heads;
-    origin_ = -(heads_before * head_bytes_ + tiles_before * kTileStrips * strip_bytes_);
+    origin_ = -(heads_before * head_shelves_ + tiles_before * kTileStrips);
   }
 
   // Those of its queries that the band has.
   Span queries;
 
-  // The patch that holds a score, which must be of one of those queries. If the strip has no such
+  // The patch that holds a score, which must be of one of those queries. If the shelf has no such
   // patch, or it is not `wanted`, the Buffer is empty.
   FLASH_INLINE Buffer patch(u32 head, u32 query, u32 key, bool wanted) const {
     const u32 strip = query / kPatchRows;
     const u32 index =
         key / kPatchRows - u32(max(int(strip * kPatchRows) + first_seen_, 0)) / kPatchRows;
-    const u32 offset =
-        origin_ + head * head_bytes_ + strip * strip_bytes_ + index * Patch<C>::kBytes;
-    return {ds_ + offset, wanted && index < strip_patches_ ? u32(Patch<C>::kBytes) : 0};
+    // Without folding, the partner is past every strip.
+    const u32 partner = last_folded_ - strip;
+    const u32 shelf = origin_ + head * head_shelves_ + min(strip, partner);
+    // A strip that starts at the far end of its shelf runs backwards.
+    const u32 place =
+        shelf * shelf_patches_ + (partner < strip ? shelf_patches_ - 1 - index : index);
+    return {ds_ + place * Patch<C>::kBytes,
+            wanted && index < shelf_patches_ ? u32(Patch<C>::kBytes) : 0};
   }
 
  private:
@@ -78,9 +88,9 @@ class SequenceInBand {
 
   u64 ds_;
   // A band is under 4 GiB, so its offsets may wrap around on their way.
-  u32 strip_patches_, strip_bytes_, head_bytes_;
+  u32 shelf_patches_, head_shelves_, last_folded_;
   int first_seen_;  // Query i sees no key before i plus this.
-  u32 origin_;      // Where the strip of query 0 in head 0 would be.
+  u32 origin_;      // The shelf that query 0 in head 0 would have.
 };
 
 }  // namespace flash

@@ -103,7 +103,9 @@ struct BandParams {
   u32 first_kv_head;  // Counted over the whole batch.
   u32 first_tile;
   u32 tiles;
-  u32 strip_patches;
+  u32 shelf_patches;
+  u32 head_shelves;   // Of one query head.
+  u32 folded_strips;  // Those of a head if two share each shelf, and otherwise 0.
   // fp32 sums over the earlier bands, if a head's queries take several.
   Rows dk_so_far, dv_so_far;
 };
@@ -188,7 +190,7 @@ struct Geometry {
 
 static_assert(sizeof(Rows) == 40 && sizeof(Elements) == 40 && sizeof(Side) == 40);
 static_assert(__builtin_offsetof(Params, q) == 136 && __builtin_offsetof(Params, lse) == 496);
-static_assert(__builtin_offsetof(Params, dropout) == 752 && sizeof(Params) == 1232);
+static_assert(__builtin_offsetof(Params, dropout) == 752 && sizeof(Params) == 1240);
 static_assert(__builtin_offsetof(CopyParams, sequence) == 96 && sizeof(CopyParams) == 120);
 static_assert(__builtin_offsetof(DropoutMaskParams, grid) == 64);
 static_assert(sizeof(DropoutMaskParams) == 104);

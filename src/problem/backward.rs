@@ -31,6 +31,8 @@ pub(crate) struct Outline {
     pub kv_heads: usize,
     /// How many sequences there are, if they are packed.
     pub packed: Option<usize>,
+    /// Whether the device may hold a count of used queries, which can move the diagonal up.
+    pub has_used_queries: bool,
     pub band: Band,
     /// Whether it has an option that touches every score.
     pub is_general: bool,

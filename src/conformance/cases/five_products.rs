@@ -58,6 +58,11 @@ pub(super) fn cases() -> Vec<Case> {
         )
         .in_smallest_bands(),
         Case::new(
+            "folded-strips",
+            "two strips of dS that overlap on their shelf",
+            Shape::new(250, 275, 32).heads(2, 1).causal(),
+        ),
+        Case::new(
             "packed-bands",
             "a band that misplaces a sequence or a window",
             Shape::new(400, 420, 32).heads(2, 2),

@@ -99,9 +99,9 @@ impl<'a> Estimate<'a> {
             2.0 * LAUNCH_SECONDS + self.memory_seconds(kv_heads * self.row_bytes(whole, 6.0, 0.0));
 
         // A few bands along the queries stand for all.
-        let (count, heads) = (bands.count(1), bands.size[0] as f64);
+        let count = bands.count(1);
         let samples = count.min(8);
-        let sample = |n: usize| {
+        let sample = |n: usize, heads: f64| {
             let part =
                 self.in_tiles(bands.range(1, (2 * n + 1) * count / (2 * samples)), bands.all[1]);
             let score_bytes = if self.outline.workload.dtype == DType::F16 { 2.25 } else { 2.0 };
@@ -120,8 +120,14 @@ impl<'a> Estimate<'a> {
                     dq_bytes,
                 )
         };
-        let mean = (0..samples).map(sample).sum::<f64>() / samples as f64;
-        forward_flops * slowdown / self.processors + linear + mean * (bands.count(0) * count) as f64
+        let of_heads = |heads: usize| {
+            (0..samples).map(|n| sample(n, heads as f64)).sum::<f64>() * count as f64
+                / samples as f64
+        };
+        let (full, rest) = (bands.all[0] / bands.size[0], bands.all[0] % bands.size[0]);
+        let in_bands =
+            full as f64 * of_heads(bands.size[0]) + if rest > 0 { of_heads(rest) } else { 0.0 };
+        forward_flops * slowdown / self.processors + linear + in_bands
     }
 
     fn owning_queries(

@@ -72,10 +72,7 @@ impl<'a> Choice<'a> {
 }
 
 fn too_little_room(outline: &Outline, own_limit: usize, so_far_bytes: usize) -> Error {
-    let fewest = Bands::within(outline, usize::MAX, so_far_bytes)
-        .map(|bands| bands.of_one_head().bytes(so_far_bytes))
-        .min()
-        .unwrap_or(usize::MAX);
+    let fewest = Bands::fewest_bytes(outline, so_far_bytes);
     if fewest > own_limit {
         let reason = format!(
             "it is `FiveProducts`, which needs {fewest} bytes here, and this GPU allows {own_limit}"
@@ -118,7 +115,9 @@ impl<'a> FiveProducts<'a> {
             (&staging.take(DType::F32, [batch, queries, heads, PREPARED_TERMS])?).into();
         let ds = staging.take(DType::U8, [1, 1, 1, bands.ds_bytes() + DS_ALIGNMENT])?;
         params.band.ds = ds.data.expose_provenance() as u64;
-        params.band.strip_patches = bands.strip_patches as u32;
+        params.band.shelf_patches = bands.shelf_patches as u32;
+        params.band.head_shelves = bands.head_shelves() as u32;
+        params.band.folded_strips = if bands.is_folded { 2 * params.band.head_shelves } else { 0 };
         if bands.split_queries() {
             let shape = [1, keys, bands.size[0], so_far_bytes / 2 / keys / size_of::<f32>()];
             params.band.dk_so_far = staging.stage(DType::F32, shape, CHUNK)?.1;

@@ -189,7 +189,9 @@ pub struct BandParams {
     pub first_kv_head: u32,
     pub first_tile: u32,
     pub tiles: u32,
-    pub strip_patches: u32,
+    pub shelf_patches: u32,
+    pub head_shelves: u32,
+    pub folded_strips: u32,
     pub dk_so_far: Rows,
     pub dv_so_far: Rows,
 }
@@ -367,7 +369,7 @@ pub struct DropoutMaskParams {
 const _: () = {
     assert!(size_of::<Rows>() == 40 && size_of::<Elements>() == 40 && size_of::<Side>() == 40);
     assert!(offset_of!(Params, q) == 136 && offset_of!(Params, lse) == 496);
-    assert!(offset_of!(Params, dropout) == 752 && size_of::<Params>() == 1232);
+    assert!(offset_of!(Params, dropout) == 752 && size_of::<Params>() == 1240);
     assert!(offset_of!(DropoutMaskParams, grid) == 64 && size_of::<DropoutMaskParams>() == 104);
     assert!(offset_of!(CopyParams, sequence) == 96 && size_of::<CopyParams>() == 120);
 };

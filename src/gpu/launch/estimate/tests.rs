@@ -24,6 +24,7 @@ fn long_call(causal: bool) -> Outline {
         heads: 32,
         kv_heads: 32,
         packed: None,
+        has_used_queries: false,
         band: Band { left: Band::UNLIMITED, right, bottom_right: true },
         is_general: false,
         algorithm: BackwardAlgorithm::Fastest,
