@@ -44,6 +44,15 @@ fn the_plan_takes_five_products_for_long_plain_calls_and_not_for_tiny_ones() {
 }
 
 #[test]
+fn where_the_matrix_unit_drifts_long_rows_keep_to_two_phases() {
+    let Some(stream) = stream_on("sm_80") else { return };
+    let x = zeros(&stream, DType::BF16, [1, 16_384, 32, 128]);
+    let causal = Attention::new(&x, &x, &x).causal(true);
+    assert!(causal.residual_shape(&stream).unwrap().is_none());
+    assert!(causal.window(Some(4096), None).residual_shape(&stream).unwrap().is_some());
+}
+
+#[test]
 fn the_workspace_is_linear_but_for_its_limit() {
     let Some(stream) = stream_on("gfx942") else { return };
     for (seq, limit) in [(2048, GIB), (8192, GIB), (8192, GIB / 16), (65_536, 8 * GIB)] {

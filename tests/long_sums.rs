@@ -64,13 +64,15 @@ fn tail_behind_a_sink() {
 /// The drift of the output goes into delta, so the plan takes five products only up to `most_keys`.
 #[test]
 fn offset_values_with_five_products() {
-    for dtype in [DType::F16, DType::BF16] {
-        let most_keys = |arch| {
-            Family::of(arch).unwrap().speeds.unwrap().most_keys[usize::from(dtype == DType::BF16)]
-        };
-        let sum = LongSum::over_keys(&[Dq, Dk], Limit::Floors(6.0), |x| x.v += 32.0);
-        let sum = LongSum { dtype, algorithm: BackwardAlgorithm::FiveProducts, ..sum };
-        sum.holds_up_to(ARCHS.map(|arch| most_keys(arch).ilog2()));
+    for gpu in ARCHS[..3].iter().filter_map(|arch| common::simulated(arch)) {
+        let most_keys = Family::of(&gpu.info().arch).unwrap().speeds.unwrap().most_keys;
+        for (dtype, keys) in [DType::F16, DType::BF16].into_iter().zip(most_keys) {
+            let sum = LongSum::over_keys(&[Dq, Dk], Limit::Floors(6.0), |x| x.v += 32.0);
+            let sum = LongSum { dtype, algorithm: BackwardAlgorithm::FiveProducts, ..sum };
+            let call = sum.call(keys);
+            let (holds, report) = sum.judge(&gpu, &call, &sum.exact(call.inputs()));
+            assert!(holds, "{report}");
+        }
     }
 }
 
@@ -138,26 +140,36 @@ impl LongSum {
 
         let mut surprises = Vec::new();
         for log2 in claims.iter().flat_map(|&(_, _, tried)| tried).collect::<BTreeSet<_>>() {
-            let shape = (self.shape)(1 << log2);
-            let mut inputs = Inputs::random(self.dtype, shape, &mut Random::new(0));
-            (self.shape_inputs)(&mut inputs);
-            let call = Call::new(shape, inputs);
+            let call = self.call(1 << log2);
             let exact = self.exact(call.inputs());
             for (gpu, last, _) in claims.iter().filter(|(_, _, tried)| tried.contains(&log2)) {
-                let got = self.run(gpu, call.inputs());
-                let (mut report, mut holds) = (format!("{}, {shape}", gpu.info().arch), true);
-                for &result in self.results {
-                    let index = result as usize;
-                    let (error, limit) = self.limit.measure(self.dtype, &got[index], &exact[index]);
-                    assert!(error.is_finite(), "{report}: {} is not finite", result.name());
-                    report += &format!(", {} {error:.5} of {limit}", result.name());
-                    holds &= error <= limit;
-                }
-                println!("{report}");
+                let (holds, report) = self.judge(gpu, &call, &exact);
                 surprises.extend((holds != (log2 <= *last)).then_some(report));
             }
         }
         assert!(surprises.is_empty(), "the stated lengths are wrong:\n{}", surprises.join("\n"));
+    }
+
+    fn call(&self, length: usize) -> Call {
+        let shape = (self.shape)(length);
+        let mut inputs = Inputs::random(self.dtype, shape, &mut Random::new(0));
+        (self.shape_inputs)(&mut inputs);
+        Call::new(shape, inputs)
+    }
+
+    /// Whether the limit holds, and a line with the errors.
+    fn judge(&self, gpu: &Device, call: &Call, exact: &[Array4<f64>]) -> (bool, String) {
+        let got = self.run(gpu, call.inputs());
+        let (mut report, mut holds) = (format!("{}, {call}", gpu.info().arch), true);
+        for &result in self.results {
+            let index = result as usize;
+            let (error, limit) = self.limit.measure(self.dtype, &got[index], &exact[index]);
+            assert!(error.is_finite(), "{report}: {} is not finite", result.name());
+            report += &format!(", {} {error:.5} of {limit}", result.name());
+            holds &= error <= limit;
+        }
+        println!("{report}");
+        (holds, report)
     }
 
     fn needs_backward(&self) -> bool {

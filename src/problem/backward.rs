@@ -13,7 +13,8 @@ pub enum BackwardAlgorithm {
     Fastest,
     /// Computes the scores once, and passes their gradients through the workspace. It needs matrix
     /// instructions, fp16 or bf16, no softcap, ALiBi, bias, mask or dropout, and the forward pass's
-    /// [residual](crate::Forward::residual).
+    /// [residual](crate::Forward::residual). On NVIDIA and RDNA it keeps the contract only for rows
+    /// up to a length, past which `Fastest` does not take it; see `docs/numerics.md`.
     FiveProducts,
     /// Computes the scores for `dq`, and again for `dk` and `dv`: eight products. It runs every call.
     TwoPhases,

@@ -20,7 +20,7 @@ pub(super) fn cases() -> Vec<Case> {
         Case::new(
             "spread-rows",
             "a reference key of so few keys that it magnifies the error of delta",
-            Shape::new(64, 1024, 64),
+            Shape::new(64, 512, 64),
         )
         .dtypes(&[F16])
         .inputs(Realistic, |x| {

@@ -66,7 +66,8 @@ impl<'a> Choice<'a> {
         let [dq, dkv] =
             [Role::QueryPhase, Role::KeyValuePhase].map(|role| phases[role as usize].info);
         let most_keys = speeds.most_keys[usize::from(outline.workload.dtype == DType::BF16)];
-        let is_better = outline.keys <= most_keys && seconds < estimate.two_phases(dq, dkv);
+        let row_keys = outline.keys.min(outline.band.left + outline.band.right + 1);
+        let is_better = row_keys <= most_keys && seconds < estimate.two_phases(dq, dkv);
         Ok((is_asked_for || is_better).then_some(Self { kernels, bands, so_far_bytes }))
     }
 }

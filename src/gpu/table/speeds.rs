@@ -13,7 +13,7 @@ pub struct Speeds {
     pub gbps: u32,
     /// Whether the chips run at their power limit, where a busier kernel gets a lower clock.
     pub is_power_limited: bool,
-    /// The most keys, in fp16 and bf16, for which the plan picks five products. Where the matrix
+    /// The most keys in a row, in fp16 and bf16, for which the plan picks five products. Where the matrix
     /// unit drifts in long sums, a longer output is not precise enough for that pass's delta.
     pub most_keys: [usize; 2],
     pub busy: BusyTable,
@@ -31,11 +31,26 @@ pub const GFX942: Speeds =
 pub const GFX950: Speeds =
     Speeds { gflops: 5140, gbps: 22, is_power_limited: true, most_keys: ANY, busy: busy::GFX950 };
 /// A processor is a pair of compute units. The memory is Strix Halo's.
-pub const GFX11: Speeds =
-    Speeds { gflops: 1500, gbps: 9, is_power_limited: false, most_keys: ANY, busy: busy::GFX11 };
+pub const GFX11: Speeds = Speeds {
+    gflops: 1500,
+    gbps: 9,
+    is_power_limited: false,
+    most_keys: [2048, 16_384],
+    busy: busy::GFX11,
+};
 /// A processor is a pair of compute units, of an RX 9070 XT.
-pub const GFX12: Speeds =
-    Speeds { gflops: 3580, gbps: 14, is_power_limited: false, most_keys: ANY, busy: busy::GFX12 };
+pub const GFX12: Speeds = Speeds {
+    gflops: 3580,
+    gbps: 14,
+    is_power_limited: false,
+    most_keys: [4096, 32_768],
+    busy: busy::GFX12,
+};
 /// An A100.
-pub const SM80: Speeds =
-    Speeds { gflops: 2890, gbps: 10, is_power_limited: false, most_keys: ANY, busy: busy::SM80 };
+pub const SM80: Speeds = Speeds {
+    gflops: 2890,
+    gbps: 10,
+    is_power_limited: false,
+    most_keys: [512, 8192],
+    busy: busy::SM80,
+};
