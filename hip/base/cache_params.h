@@ -67,7 +67,7 @@ struct CombineParams {
   float logit_scale, logit_scale_log2;
 };
 
-static_assert(sizeof(CacheLayout) == 112 && sizeof(DecodeParams) == 1352);
+static_assert(sizeof(CacheLayout) == 112 && sizeof(DecodeParams) == 1360);
 static_assert(__builtin_offsetof(AppendParams, k) == 208 && sizeof(AppendParams) == 584);
 static_assert(__builtin_offsetof(CombineParams, grid) == 200 && sizeof(CombineParams) == 240);
 

@@ -146,7 +146,7 @@ pub struct CombineParams {
 }
 
 const _: () = {
-    assert!(size_of::<CacheLayout>() == 112 && size_of::<DecodeParams>() == 1352);
+    assert!(size_of::<CacheLayout>() == 112 && size_of::<DecodeParams>() == 1360);
     assert!(offset_of!(AppendParams, k) == 208 && size_of::<AppendParams>() == 584);
     assert!(offset_of!(CombineParams, grid) == 200 && size_of::<CombineParams>() == 240);
 };
