@@ -46,7 +46,7 @@ impl Attention<'_> {
             heads,
             kv_heads,
             packed: checker.is_packed.then_some(checker.score_shape[0]),
-            has_used_queries: options.used_queries.is_some(),
+            has_used_queries: options.sequences.has_used_queries(),
             band: options.band(),
             is_general: options.are_general(),
             algorithm: options.algorithm,

@@ -64,6 +64,10 @@ impl<'a> Attention<'a> {
 }
 
 impl Sequences<'_> {
+    pub fn has_used_queries(&self) -> bool {
+        self.queries.used.is_some()
+    }
+
     /// How many sequences there are, if they are packed.
     pub fn count_packed(&self, batch: usize) -> Result<Option<usize>> {
         let Some(starts) = &self.queries.starts else { return Ok(None) };
