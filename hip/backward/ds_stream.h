@@ -63,7 +63,7 @@ class DsStream {
             pick_elements(keys[word % 2 * 2], keys[word % 2 * 2 + 1], is_second_query));
       }
       FLASH_FOR(n, kScaleLoads) {
-        lds_store(scales(stage, step) + (n * Arch::kWaveSize + Arch::lane()) * 4,
+        lds_store(scales(stage, step) + scale_offset(n * Arch::kWaveSize + Arch::lane()),
                   fetched_scales_[step][n]);
       }
     }
@@ -81,8 +81,9 @@ class DsStream {
     if constexpr (C::kIsFp16) {
       FLASH_FOR(row, C::kLaneRows) FLASH_FOR(quad, kValues / 4) {
         const int line = u32(C::row_in_wave(row)) / kRowsPerScale;
-        const f32x4 descales = lds_load<f32x4>(scales(step.stage, step.row_in_tile / C::kStepRows) +
-                                               (line * kPatchRows + column_of(4 * quad)) * 4);
+        const f32x4 descales =
+            lds_load<f32x4>(scales(step.stage, step.row_in_tile / C::kStepRows) +
+                            scale_offset(line * kPatchRows + column_of(4 * quad)));
         FLASH_FOR(i, 4) ds.set(row, 4 * quad + i, ds(row, 4 * quad + i) * descales[i]);
       }
     }
@@ -90,6 +91,11 @@ class DsStream {
   }
 
  private:
+  // Where a wave has two lines, the second has its quads swapped in pairs, to use other banks.
+  static FLASH_INLINE u32 scale_offset(u32 index) {
+    return (kScaleLines > 1 ? index ^ index / kPatchRows * 4 : index) * sizeof(float);
+  }
+
   FLASH_INLINE Lds scales(Lds stage, int step) const {
     return stage + (Keys::kEnd + (wave_ * kSteps + step) * kStepScaleBytes);
   }

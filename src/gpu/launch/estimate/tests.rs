@@ -7,11 +7,11 @@ use crate::{BackwardAlgorithm, Workload, code_objects};
 
 /// A chip, its name, its processors, the MiB of its workspace, and the least gain of five products.
 const CHIPS: [(&str, &str, usize, usize, f64); 5] = [
-    ("gfx90a", "MI250X, one die", 110, 1024, 1.0),
-    ("gfx942", "MI300X", 304, 1024, 1.0),
-    ("gfx950", "MI355X", 256, 1024, 1.0),
-    ("gfx1100", "RX 7900 XTX", 48, 384, 1.0),
-    ("gfx1201", "RX 9070 XT", 32, 256, 1.0),
+    ("gfx90a", "MI250X, one die", 110, 1024, 1.4),
+    ("gfx942", "MI300X", 304, 1024, 1.4),
+    ("gfx950", "MI355X", 256, 1024, 1.3),
+    ("gfx1100", "RX 7900 XTX", 48, 384, 1.5),
+    ("gfx1201", "RX 9070 XT", 32, 256, 1.3),
 ];
 
 fn long_call(causal: bool) -> Outline {
