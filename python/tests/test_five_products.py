@@ -41,7 +41,7 @@ def test_arrays_save_a_residual_unless_the_limit_is_zero(limit):
 
 @pytest.mark.parametrize("value", [-1, 0.5, "1 GiB"])
 def test_a_limit_must_be_a_number_of_bytes(limit, value):
-    with pytest.raises((TypeError, ValueError), match="`limit`.*number of bytes"):
+    with pytest.raises((TypeError, ValueError), match=r"`limit`.*number of bytes"):
         limit(value)
 
 

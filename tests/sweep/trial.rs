@@ -81,7 +81,7 @@ impl Trial {
         let is_flat = self.scale == Some(0.0);
         let limits = Limits::new(if is_flat { Kind::Extreme } else { Kind::Random });
         let call = self.call(dtype, seed).expect("the options fit the shape");
-        let bands = if seed % 2 == 0 { BandSize::Smallest } else { BandSize::Planned };
+        let bands = if seed.is_multiple_of(2) { BandSize::Smallest } else { BandSize::Planned };
         let five_products = call.with_five_products(stream.device(), bands);
         [call].into_iter().chain(five_products).find_map(|call| {
             let problem = match call.run(stream).and_then(|results| limits.judge(&call, &results)) {
