@@ -144,6 +144,10 @@ fn what_cannot_take_five_products_says_why() {
         );
     }
 
+    let [q, kv] = [2, 1].map(|heads| zeros(&matrix, DType::F16, [1, 40, heads, 32]));
+    let grouped = Attention::new(&q, &kv, &kv).backward_algorithm(FiveProducts);
+    assert_refused(grouped.forward(&matrix), "backward_algorithm", "grouped");
+
     let x = zeros(&cpu, DType::BF16, shape);
     assert_refused(
         Attention::new(&x, &x, &x).backward_algorithm(TwoPhases).forward(&cpu),

@@ -155,6 +155,7 @@ mutations! {
     reference_key_that_ignores_the_sink fails "sink-key-offset": [("backward/prepare.h", "sink_weight * delta +", "")];
     reference_key_that_ignores_the_lse fails "dlse-key-offset": [("backward/prepare.h", " + (1 - sink_weight) * query.ds_dlse", "")];
     first_key_from_the_rounded_ds fails "first-key": [("backward/first_key.h", "sequence.keys.length == 0", "true")];
+    saturated_first_key_from_delta fails "sink-tail": [("backward/prepare.h", "> kSaturated", "> 2")];
     no_remainder_along_the_edge fails "cut-steps": [("backward/dkv.h", "C::kWorksOnBand && mask.cuts(step)", "false")];
     stored_ds_without_its_scales fails "random": [("backward/ds_stream.h", " * descales[i]", "")];
     sums_not_carried_between_bands fails "bands": [("backward/band_writer.h", "work, has_earlier_band_)", "work, false)")];

@@ -59,7 +59,16 @@ FLASH_INLINE void backward_dq_from_ds(const Params& p) {
     // So the correction fades with the keys' share.
     const OwnedValues<C> terms(p.row_terms, done, row);
     const float excess = sum_across_row(row_sums[row]) * descale - terms.load(kTrueRowSum);
-    factors[row] = canonical_nan(-excess * terms.load(kKeyMass));
+    const float key_mass = terms.load(kKeyMass);
+    factors[row] = canonical_nan(-excess * fabs(key_mass));
+    // Where the first key has nearly all the weight, the excess is the error of its dS.
+    const bool is_saturated = key_mass < 0;
+    if (!vote_any(is_saturated)) continue;
+    const float stored = stream.of_first_key(row) * power_of_two(-kLog2ProbabilityScale<C>);
+    if (is_saturated) {
+      reference.keep_to_first_key(row);
+      terms.store(kFirstKeyDs, stored - excess);
+    }
   }
   reference.add_to(dq, factors, p, done);
   FLASH_FOR(row, C::kLaneRows) dq.scale_row(row, p.scale);

@@ -90,6 +90,16 @@ class DsStream {
     return ds;
   }
 
+  // Reads a row's dS for key 0 again, without that key's scale. It is garbage if the row does
+  // not see the key.
+  FLASH_INLINE float of_first_key(int row) const {
+    const Buffer patch = band_.patch(head, first_query_, 0, true);
+    const u32 query = first_query_ % kPatchRows + C::row_in_wave(row);
+    const u32 pair = patch.load_word(Patch<C>::value_at(query, 0));
+    const float ds = Arch::widen(typename C::Element{}, pair >> query % 2 * 16, 0);
+    return C::kIsFp16 ? ds * bit_cast<float>(patch.load_word(Patch<C>::scale_at(query, 0))) : ds;
+  }
+
  private:
   // Where a wave has two lines, the second has its quads swapped in pairs, to use other banks.
   static FLASH_INLINE u32 scale_offset(u32 index) {

@@ -34,11 +34,13 @@ struct FirstKey {
         FLASH_FOR(n, kChunk) lds_store(own + n * kThreads * 4, float(sums[n]));
       }
       barrier();
-      if (thread_index() < half)
+      if (thread_index() < half) {
         FLASH_FOR(n, kChunk) sums[n] += lds_load<float>(own + (n * kThreads + half) * 4);
+      }
     }
-    if (thread_index() < kAcross && has_column)
+    if (thread_index() < kAcross && has_column) {
       store(p.dk, head_start(p.dk, sequence.keys, kv_head), column, sums * p.scale);
+    }
   }
 
  private:

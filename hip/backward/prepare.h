@@ -65,13 +65,18 @@ FLASH_INLINE void backward_prepare(const Params& p) {
   multiply_add(scores, times_sign<C>(OwnedRows<C>(p.q, work).load(), p.scale_sign),
                stream.k.by_rows(step));
   scores.compute_here();
-  // This is wrong in the rows that do not see the key, and those are never read.
+  mask.apply(scores, step);
   FLASH_FOR(row, C::kLaneRows) {
     const QueryRow<C>& query = rows[row];
     const float weight = query.exponent.weight(scores(row, 0), p.logit_scale_log2);
     const float dlse = query.ds_dlse * power_of_two(query.dout_log2_scale);
     const float ds = weight * (dp(row, 0) - query.delta + dlse) * query.ds_descale(p);
-    OwnedValues<C>(p.row_terms, work, row).store(kFirstKeyDs, ds);
+    const OwnedValues<C> terms(p.row_terms, work, row);
+    terms.store(kFirstKeyDs, ds);
+    // If the key has nearly all the weight, its dP and delta cancel, and the error of delta is much
+    // of what is left. The dQ kernel then takes this dS from the rest of the row instead.
+    constexpr float kSaturated = 1 - (C::kIsFp16 ? 0x1p-6f : 0x1p-9f);
+    if (weight * power_of_two(-kLog2ProbabilityScale<C>) > kSaturated) terms.store(kKeyMass, -1);
   }
 }
 

@@ -58,6 +58,13 @@ class ReferenceKey {
     sample_weights_[row] *= factor;
   }
 
+  // Makes key 0 the row's reference, all alone.
+  FLASH_INLINE void keep_to_first_key(int row) {
+    scale_row(row, 0);
+    FLASH_FOR(own_class, kLaneClasses) tops_[row][own_class] = {};
+    if (Arch::chunk_in_strip() == 0) tops_[row][0].magnitude = bit_cast<u32>(1.0f);
+  }
+
   // Adds factors[row] times each row's reference key to its dQ, and puts that in_chunks. The sample
   // must be without its scale by now.
   FLASH_INLINE void add_to(Accumulator<C, C::kSliceDim>& dq, const float* factors, const Params& p,

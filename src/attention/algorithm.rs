@@ -100,6 +100,9 @@ fn why_no_five_products(device: &Device, outline: &Outline) -> Option<String> {
         _ if !matches!(dtype, DType::F16 | DType::BF16) => {
             Some(format!("the inputs are {dtype}, not fp16 or bf16"))
         }
+        _ if outline.has_groups_in_fp16() => {
+            Some("the heads are grouped, which it takes in bf16 and not in fp16".into())
+        }
         _ => outline
             .is_general
             .then(|| "the call has a softcap, ALiBi, a bias, a mask or dropout".into()),

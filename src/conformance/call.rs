@@ -188,7 +188,13 @@ impl Call {
             && dropout.is_none();
         let has_kernels =
             device.gpu().is_some_and(|gpu| gpu.speeds.is_some()) && self.inputs.dtype.size() == 2;
-        (has_kernels && is_plain && !self.is_inference() && !self.runs_in_phases)
+        let has_groups_in_fp16 =
+            self.inputs.dtype == DType::F16 && self.inputs.q.dim().2 != self.inputs.k.dim().2;
+        (has_kernels
+            && is_plain
+            && !has_groups_in_fp16
+            && !self.is_inference()
+            && !self.runs_in_phases)
             .then(|| Self { five_products: Some(bands), ..self.clone() })
     }
 

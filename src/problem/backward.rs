@@ -1,7 +1,7 @@
 //! What the choice between the two backward passes of a GPU depends on.
 
 use super::Band;
-use crate::Workload;
+use crate::{DType, Workload};
 
 /// How a GPU computes the gradients. Both ways keep the same accuracy contract, and each gives the
 /// same bits on every run. The CPU has one way of its own, and takes only `Fastest`.
@@ -12,9 +12,10 @@ pub enum BackwardAlgorithm {
     #[default]
     Fastest,
     /// Computes the scores once, and passes their gradients through the workspace. It needs matrix
-    /// instructions, fp16 or bf16, no softcap, ALiBi, bias, mask or dropout, and the forward pass's
-    /// [residual](crate::Forward::residual). On NVIDIA and RDNA it keeps the contract only for rows
-    /// up to a length, past which `Fastest` does not take it; see `docs/numerics.md`.
+    /// instructions, bf16 or ungrouped heads in fp16, no softcap, ALiBi, bias, mask or dropout, and
+    /// the forward pass's [residual](crate::Forward::residual). On NVIDIA and RDNA it keeps the
+    /// contract only for rows up to a length, past which `Fastest` does not take it; see
+    /// `docs/numerics.md`.
     FiveProducts,
     /// Computes the scores for `dq`, and again for `dk` and `dv`: eight products. It runs every call.
     TwoPhases,
@@ -40,4 +41,13 @@ pub(crate) struct Outline {
     pub algorithm: BackwardAlgorithm,
     /// The caller's limit on the part of the workspace that is not linear in the lengths.
     pub workspace_limit: usize,
+}
+
+impl Outline {
+    /// In fp16, the heads of a group share the scales that keep dO and dS in range. That suits `dk`
+    /// and `dv`, which sum over the heads. But a `dq` from that dS would be wrong in a head whose
+    /// gradient is far smaller than its neighbour's.
+    pub fn has_groups_in_fp16(&self) -> bool {
+        self.workload.dtype == DType::F16 && self.heads != self.kv_heads
+    }
 }

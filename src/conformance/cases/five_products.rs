@@ -60,7 +60,7 @@ pub(super) fn cases() -> Vec<Case> {
         Case::new(
             "folded-strips",
             "two strips of dS that overlap on their shelf",
-            Shape::new(250, 275, 32).heads(2, 1).causal(),
+            Shape::new(250, 275, 32).heads(2, 2).causal(),
         ),
         Case::new(
             "packed-bands",
