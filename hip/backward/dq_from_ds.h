@@ -64,7 +64,8 @@ FLASH_INLINE void backward_dq_from_ds(const Params& p) {
     // Where the first key has nearly all the weight, the excess is the error of its dS.
     const bool is_saturated = key_mass < 0;
     if (!vote_any(is_saturated)) continue;
-    const float stored = stream.of_first_key(row) * power_of_two(-kLog2ProbabilityScale<C>);
+    const float stored =
+        stream.of_first_key(p, done, row) * power_of_two(-kLog2ProbabilityScale<C>);
     if (is_saturated) {
       reference.keep_to_first_key(row);
       terms.store(kFirstKeyDs, stored - excess);

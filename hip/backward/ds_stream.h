@@ -92,9 +92,10 @@ class DsStream {
 
   // Reads a row's dS for key 0 again, without that key's scale. It is garbage if the row does
   // not see the key.
-  FLASH_INLINE float of_first_key(int row) const {
-    const Buffer patch = band_.patch(head, first_query_, 0, true);
-    const u32 query = first_query_ % kPatchRows + C::row_in_wave(row);
+  static FLASH_INLINE float of_first_key(const Params& p, const Work& work, int row) {
+    const u32 first_query = work.wave_rows.begin;
+    const Buffer patch = SequenceInBand<C>(p, work.sequence).patch(work.head, first_query, 0, true);
+    const u32 query = first_query % kPatchRows + opaque(C::row_in_wave(row));
     const u32 pair = patch.load_word(Patch<C>::value_at(query, 0));
     const float ds = Arch::widen(typename C::Element{}, pair >> query % 2 * 16, 0);
     return C::kIsFp16 ? ds * bit_cast<float>(patch.load_word(Patch<C>::scale_at(query, 0))) : ds;
