@@ -35,7 +35,12 @@ fn assert_reports(arch: &str, expected_code: i32, texts: &[&str]) {
     let Some(gpu) = common::simulated(arch) else { return };
     let (code, report, _) = gpu_check(&gpu.id().to_string());
     let report = report.unwrap();
-    let always = ["rehearsal", "ok   random", "| 2, 1, 64, 128 | causal | backward | ran |"];
+    let always = [
+        "rehearsal",
+        "ok   random",
+        "| 2, 1, 64, 128 | causal | backward | ran |",
+        "| 1, 64, 128 | causal | ran | ran |",
+    ];
     assert!(always.iter().chain(texts).all(|text| report.contains(text)), "{report}");
     assert_eq!(code, Some(expected_code), "{report}");
     if report.contains("Skipped: they need the wheel") {
