@@ -64,6 +64,7 @@ def test_pytorch_asks_the_plan_by_shapes_alone(limit):
 def residuals(monkeypatch):
     """Sends the operators' work to a simulated GPU, and lists what their backward passes get."""
     gpu, seen = Gpu("gfx90a"), []
+    queue = None, gpu.stream, lambda size: Array(gpu, torch.empty(size, dtype=torch.uint8))
 
     def on_gpu(native, call, *groups):
         copies = {}
@@ -74,7 +75,7 @@ def residuals(monkeypatch):
 
         *groups, written, residual = groups
         lent = Call._make(lend(call[:ARRAYS]) + call[ARRAYS:])
-        native(lent, *map(lend, groups), lend(written), (None, gpu.stream, None), *lend(residual))
+        native(lent, *map(lend, groups), lend(written), queue, *lend(residual))
         gpu.call("synchronize", gpu.stream)
         for x in (*written, *residual * (native is _native.forward)):
             if x is not None:
