@@ -101,7 +101,7 @@ TEST_KERNEL(varying_quad) { from_quad(Chunk{}, p.broken ? thread_index() % 4 : 0
 
 TEST_KERNEL(partial_matrix_product) {
   if (!p.broken || thread_index() % 2)
-    Arch::multiply_add(fp16{}, Arch::Operand{}, Arch::Fragment{}, Arch::Accumulator{});
+    Arch::multiply_add(fp16{}, Arch::Operand{}, Arch::Fragment{}, Arch::Accumulator{}, 0);
 }
 
 TEST_KERNEL(unrepeated_operand) {
