@@ -10,7 +10,7 @@ from cluster import on_ranks
 from seeds import seeds
 from torch.utils.checkpoint import checkpoint
 
-from flash_attn_hip._torch import lending
+from flash_attn_hip._call import ARRAYS, Call
 from flash_attn_hip.distributed import _passes, ring_attention, shard, ulysses_attention, unshard
 
 both = pytest.mark.parametrize("attend", [ring_attention, ulysses_attention])
@@ -78,7 +78,7 @@ def test_the_ring_keeps_the_contract_on_the_gpu_kernels(arch):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(_passes, "lend", lend)
-        patch.setattr(lending, "lend", lend)
+        patch.setattr(_passes, "lend_call", lambda x: Call(*lend(x[:ARRAYS]), *x[ARRAYS:]))
         patch.setattr(_passes, "queue", lambda _: (None, None, None))
         patch.setattr(_passes, "_run", run)
         for dtype, window in ((torch.bfloat16, -1), (torch.float16, 70)):

@@ -99,9 +99,21 @@ TEST_KERNEL(varying_scalar) { uniform(thread_index() / (p.broken ? 32 : 64)); }
 
 TEST_KERNEL(varying_quad) { from_quad(Chunk{}, p.broken ? thread_index() % 4 : 0); }
 
+// One product in fp16, in however many instructions the family takes.
+template <class Family = Arch>
+FLASH_INLINE Arch::Accumulator product(auto owned, auto streamed) {
+  Arch::Accumulator sums = {};
+  if constexpr (kInstructionsOf<Family> > 1) {
+    FLASH_FOR(n, kInstructionsOf<Family>)
+    sums = Family::multiply_add(fp16{}, owned, streamed, sums, n);
+    return sums;
+  } else {
+    return Family::multiply_add(fp16{}, owned, streamed, sums);
+  }
+}
+
 TEST_KERNEL(partial_matrix_product) {
-  if (!p.broken || thread_index() % 2)
-    Arch::multiply_add(fp16{}, Arch::Operand{}, Arch::Fragment{}, Arch::Accumulator{}, 0);
+  if (!p.broken || thread_index() % 2) product(Arch::Operand{}, Arch::Fragment{});
 }
 
 TEST_KERNEL(unrepeated_operand) {
@@ -116,7 +128,7 @@ TEST_KERNEL(read_fresh_lds) { report(p, lds_load<u32>(lds_allocate<4>())); }
 // Every element of both operands is fp16's smallest subnormal, 2^-24.
 TEST_KERNEL(multiply_subnormals) {
   const Arch::Operand operand = Arch::Operand{} + 0x00010001;
-  report(p, bit_cast<u32>(Arch::multiply_add(fp16{}, operand, operand, Arch::Accumulator{})[0]));
+  report(p, bit_cast<u32>(product(operand, operand)[0]));
 }
 
 }  // namespace flash
