@@ -1,5 +1,6 @@
 """By the cycle model, no main loop falls back, and the forward pass stays ahead of Triton's."""
 
+import os
 import shutil
 import sys
 from pathlib import Path
@@ -11,6 +12,8 @@ sys.path.append(str(Path(__file__).parents[2] / "benches"))
 from main_loops import ours, peer
 from main_loops.chips import CHIPS, VARIATIONS
 
+IS_FULL = bool(os.environ.get("FLASH_ATTN_HIP_TEST_FULL"))
+UNITS = [x for x in ours.recorded() if IS_FULL or x[1:] in [("bf16", 128), ("fp16", 64)]]
 # Another build of the same compiler may order a few instructions differently.
 SLACK = 2
 # The least that the forward pass and the five-product dK/dV kernel reach in bf16 at head dim 128.
@@ -25,7 +28,7 @@ def folder(tmp_path_factory):
     return path
 
 
-@pytest.mark.parametrize("unit", ours.recorded(), ids=lambda unit: "-".join(map(str, unit)))
+@pytest.mark.parametrize("unit", UNITS, ids=lambda unit: "-".join(map(str, unit)))
 def test_no_kernel_is_less_busy_than_the_table_says(folder, unit):
     timings = zip(
         ours.KERNELS, ours.time_unit(folder, unit, {}), ours.recorded()[unit], strict=True
@@ -44,8 +47,16 @@ def test_the_targets_are_met(folder, family):
     assert forward.busy >= TARGETS[family][0] and band_dkv.busy >= TARGETS[family][1]
 
 
-@pytest.mark.parametrize("family", CHIPS)
+# Triton takes half a minute to compile for each family.
+@pytest.mark.parametrize("family", CHIPS if IS_FULL else ["gfx942"])
 def test_the_forward_pass_is_busier_than_tritons(folder, family):
-    for changes in [{}, *({name: value} for name, value in VARIATIONS.items())]:
+    for changes in [{}, *({name: value} for name, value in VARIATIONS.items() if IS_FULL)]:
         forward = ours.time_unit(folder, (family, "bf16", 128), changes)[0]
         assert forward.busy > peer.best_forward(family, folder, changes).busy, changes
+
+
+def test_the_model_sees_a_slower_chip(folder):
+    """A model that ignored its figures would pass the tests above for ever."""
+    unit = "gfx942", "bf16", 128
+    usual, slow = (ours.time_unit(folder, unit, x)[3] for x in ({}, {"load_latency": 20_000}))
+    assert slow.busy < usual.busy / 2 and slow.idle["loads"] > 50
