@@ -91,8 +91,10 @@ enum PreparedTerm {
   kTrueRowSum = kDqCorrection,  // What the row of dS would sum to without any rounding.
   kExponentOffset = kRowTerms,  // The row's Exponent.
   kExponentAddend,
-  kKeyMass,     // The sum of P over the keys: 1, less the sink's share.
-  kFirstKeyDs,  // The row's dS for key 0, before rounding.
+  // The sum of P over the keys: 1, less the sink's share. It is -1 if key 0 has nearly all.
+  kKeyMass,
+  // The row's dS for key 0, before rounding. Where kKeyMass is -1, the dQ kernel replaces it.
+  kFirstKeyDs,
   kPreparedTerms
 };
 
