@@ -35,7 +35,7 @@ IS_SLOW = re.compile(r"cargo |python (-m )?benches|tar |flash-attn-hip bench|fla
 SHORTENINGS = {
     r"(benches/distributed.py)": r"\1 --tokens 256",
     r"--suite --scaling --plot \S+": "--dtype bf16 --rounds 1",
-    r"cpu hip:0 hip:1 hip:2 cuda:0": "cpu",
+    r"(compare_accuracy.py cpu) hip:0": r"\1",
     # The tests have run it on the other chips, and the test of five products needs those.
     r"gfx1101,gfx1201,sm_80,(sm_90 cargo test.*)": r"\1 --skip five_products",
     r"(cargo test --test (sweep|errata)|cargo bench --manifest-path \S+)": r"\1 --no-run",
