@@ -39,6 +39,7 @@ fn the_plan_takes_five_products_for_long_plain_calls_and_not_for_tiny_ones() {
         assert_eq!(takes(Attention::new(&tiny, &tiny, &tiny)), None, "{arch}");
         assert_eq!(takes(plain.clone().softcap(30.0)), None);
         assert_eq!(takes(plain.clone().workspace_limit(0)), None);
+        assert_eq!(takes(plain.clone().batch_invariant(true)), None);
         assert_eq!(takes(plain.backward_algorithm(TwoPhases)), None);
     }
 }

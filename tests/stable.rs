@@ -192,9 +192,10 @@ fn in_place<'a>(stream: &Stream, x: &'a Tensor, to: impl Fn() -> &'a mut Tensor)
 
 fn five_products(attention: Attention, stream: &Stream, [x, y]: [&mut Tensor; 2]) -> Result<()> {
     use BackwardAlgorithm::{Fastest, FiveProducts, TwoPhases};
-    let attention = [Fastest, FiveProducts, TwoPhases]
-        .into_iter()
-        .fold(attention.workspace_limit(1usize), Attention::backward_algorithm);
+    let attention = [Fastest, FiveProducts, TwoPhases].into_iter().fold(
+        attention.workspace_limit(1usize).batch_invariant(false),
+        Attention::backward_algorithm,
+    );
     let _: Option<[usize; 4]> = attention.residual_shape(stream)?;
     let output: Output = attention.forward_only(stream)?;
     let _: Saved = output.saved(&*x).residual(&*y);

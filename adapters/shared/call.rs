@@ -66,8 +66,9 @@ impl<T> Call<T> {
 }
 
 impl<'a> Call<TensorView<'a>> {
-    /// The output, the log-sum-exp and the softmax state.
-    pub fn forward(&self) -> Result<[Buffer; 3], Error> {
+    /// The output, the log-sum-exp and the softmax state. Few queries are faster without a state,
+    /// so that is empty unless gradients are wanted.
+    pub fn forward(&self, wants_gradients: bool) -> Result<[Buffer; 3], Error> {
         let (q, v) = (&self.tensors[&Input::Query], &self.tensors[&Input::Value]);
         // The library refuses other ranks, before it looks at the results.
         let [batch, queries, heads, dim] = match (q.shape(), v.shape()) {
@@ -76,8 +77,12 @@ impl<'a> Call<TensorView<'a>> {
         };
         let mut out = Buffer::zeros(q.dtype(), &[batch, queries, heads, dim])?;
         let mut lse = Buffer::zeros(DType::F32, &[batch, heads, queries])?;
-        let mut state = Buffer::zeros(DType::F32, &[batch, heads, queries, 2])?;
-        let pass = Forward::new(out.view_mut()).lse(lse.view_mut()).state(state.view_mut());
+        let state_len = if wants_gradients { 2 } else { 0 };
+        let mut state = Buffer::zeros(DType::F32, &[batch, heads, queries, state_len])?;
+        let mut pass = Forward::new(out.view_mut()).lse(lse.view_mut());
+        if wants_gradients {
+            pass = pass.state(state.view_mut());
+        }
         self.attention().run(&Stream::new(&Device::cpu())?, pass)?;
         Ok([out, lse, state])
     }

@@ -12,6 +12,7 @@ pub struct Settings {
     scale: Option<f32>,
     softcap: Option<f32>,
     dropout: Option<(f32, u64)>,
+    is_batch_invariant: bool,
 }
 
 impl Attention {
@@ -52,6 +53,13 @@ impl Attention {
         self.call.settings.dropout = Some((probability, seed));
         self
     }
+
+    /// Gives each sequence the same bits in any batch, with or without gradients. Few queries are
+    /// then slower.
+    pub fn batch_invariant(mut self, is_invariant: bool) -> Self {
+        self.call.settings.is_batch_invariant = is_invariant;
+        self
+    }
 }
 
 impl Settings {
@@ -67,6 +75,6 @@ impl Settings {
         if let Some((probability, seed)) = self.dropout {
             attention = attention.dropout(Dropout::new(probability, seed));
         }
-        attention
+        attention.batch_invariant(self.is_batch_invariant)
     }
 }

@@ -17,6 +17,7 @@ impl Attention<'_> {
     /// or a 64th of the GPU's memory, whichever is less, and only
     /// [five products](BackwardAlgorithm::FiveProducts) use it. With less they take more launches,
     /// and may change the last bits of `dk` and `dv`. With too little the plan takes two phases.
+    #[inline]
     pub fn workspace_limit(mut self, bytes: usize) -> Self {
         self.options.workspace_limit = Some(bytes);
         self
@@ -50,6 +51,7 @@ impl Attention<'_> {
             band: options.band(),
             is_general: options.are_general(),
             algorithm: options.algorithm,
+            is_batch_invariant: options.is_batch_invariant,
             workspace_limit: options.workspace_limit.unwrap_or(usize::MAX),
         }
     }
@@ -99,6 +101,9 @@ fn why_no_five_products(device: &Device, outline: &Outline) -> Option<String> {
         _ if cache.is_some() => Some("a cache has no backward pass".into()),
         _ if !matches!(dtype, DType::F16 | DType::BF16) => {
             Some(format!("the inputs are {dtype}, not fp16 or bf16"))
+        }
+        _ if outline.is_batch_invariant => {
+            Some("the call is batch invariant, which its bands are not".into())
         }
         _ if outline.has_groups_in_fp16() => {
             Some("the heads are grouped, which it takes in bf16 and not in fp16".into())

@@ -43,12 +43,14 @@ pub(super) struct Options<'a> {
     pub descales: Descales<'a>,
     pub cache: Option<CacheLayout<'a>>,
     pub algorithm: BackwardAlgorithm,
+    pub is_batch_invariant: bool,
     pub workspace_limit: Option<usize>,
 }
 
 impl<'a> Attention<'a> {
     /// Hides the keys after each query's place on the diagonal: by default, query `i` sees the keys
     /// up to `i + keys - queries`. A query that sees no key has a zero output and gradient.
+    #[inline]
     pub fn causal(mut self, causal: bool) -> Self {
         self.options.causal = causal;
         self
@@ -56,18 +58,21 @@ impl<'a> Attention<'a> {
 
     /// Lets a query see only `left` keys before its place on the diagonal, the key there, and
     /// `right` keys after it. `None` sets no limit, and a causal mask applies as well.
+    #[inline]
     pub fn window(mut self, left: Option<usize>, right: Option<usize>) -> Self {
         self.options.window = [left, right];
         self
     }
 
     /// Moves the diagonal.
+    #[inline]
     pub fn alignment(mut self, alignment: Alignment) -> Self {
         self.options.alignment = alignment;
         self
     }
 
     /// Replaces the default scale. It may be zero or negative.
+    #[inline]
     pub fn scale(mut self, scale: f32) -> Self {
         self.options.scale = Some(scale);
         self
@@ -116,6 +121,18 @@ impl<'a> Attention<'a> {
     /// Drops weights after softmax. Give both passes the same dropout.
     pub fn dropout(mut self, dropout: Dropout<'a>) -> Self {
         self.options.dropout = Some(dropout);
+        self
+    }
+
+    /// Gives each sequence the same bits in both passes, whether it is alone, packed, or padded
+    /// past its used lengths, and whatever else the batch holds.
+    ///
+    /// Otherwise the plan picks kernels and splits sums by the size of the whole call, which is
+    /// faster and can change the last bits. Dropout, and gradients that sum over sequences, depend
+    /// on the batch either way.
+    #[inline]
+    pub fn batch_invariant(mut self, is_invariant: bool) -> Self {
+        self.options.is_batch_invariant = is_invariant;
         self
     }
 

@@ -110,6 +110,7 @@ pub struct Call {
     pub(super) parts: usize,
     pub(super) has_fp32_results: bool,
     pub(super) runs_in_phases: bool,
+    is_forward_only: bool,
     pub(super) five_products: Option<BandSize>,
 }
 
@@ -136,6 +137,7 @@ impl Call {
             parts: 1,
             has_fp32_results: false,
             runs_in_phases: false,
+            is_forward_only: false,
             five_products: None,
         }
     }
@@ -177,6 +179,11 @@ impl Call {
         Self { runs_in_phases: true, ..self }
     }
 
+    /// Runs only the forward pass, and saves no state.
+    pub fn forward_only(self) -> Self {
+        Self { is_forward_only: true, ..self }
+    }
+
     /// The same call with the five-product backward pass, if the device has that for it. Any other
     /// call takes two phases on a GPU.
     pub fn with_five_products(&self, device: &Device, bands: BandSize) -> Option<Self> {
@@ -204,7 +211,10 @@ impl Call {
     }
 
     pub(super) fn is_inference(&self) -> bool {
-        self.filled.is_some() || self.inputs.dtype.is_fp8() || self.parts > 1
+        self.is_forward_only
+            || self.filled.is_some()
+            || self.inputs.dtype.is_fp8()
+            || self.parts > 1
     }
 
     /// Merges the results over so many parts of the keys. No option may depend on their positions.

@@ -1,4 +1,4 @@
-//! The run of a call that has only a forward pass: through a cache, on fp8 inputs, or in parts.
+//! The run of a call that has only a forward pass: by choice, through a cache, on fp8, or in parts.
 
 use ndarray::{Array1, Array4, ArrayRef, ArrayView4, Axis, Dimension, Ix4, s};
 
@@ -26,6 +26,9 @@ impl Call {
         match &self.filled {
             Some(filled) => strays = self.run_cached(stream, filled, forward)?,
             None if self.parts > 1 => self.run_in_parts(stream, forward)?,
+            None if !dtype.is_fp8() => {
+                run_pass(stream, &self.stage(stream)?.attention()?, forward)?
+            }
             None => {
                 let inputs = [&self.inputs.q, &self.inputs.k, &self.inputs.v];
                 let stored = |n: usize| {

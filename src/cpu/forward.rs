@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 use super::arena::Arena;
-use super::cache::decode;
+use super::decode;
 use super::dropout::{self, Kept};
 use super::head::{Head, Reach};
 use super::kernels::{Counters, Left, Rescale, RunningSoftmax, Update, carry_one, rescale_between};
@@ -103,9 +103,8 @@ impl<'a> Forward<'a> {
         // SAFETY: the caller's promise.
         let mut workers = unsafe { Arena::carve(workspace, |arena| self.workers(arena))? };
         let problem = self.tiling.problem;
-        let is_ours = |index: &usize| !decode::takes(problem, index / problem.kv_heads);
-        let spans = (0..self.tiling.heads).filter(is_ours).flat_map(|index| {
-            let head = self.tiling.head(index);
+        let heads = (0..self.tiling.heads).map(|index| self.tiling.head(index));
+        let spans = heads.filter(|head| !decode::takes(problem, &head.sequence)).flat_map(|head| {
             head.spans(self.blocks_per_span).map(move |rows| (head.clone(), rows))
         });
         let run = self.tiling.heads_per_run();

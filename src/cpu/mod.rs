@@ -12,6 +12,7 @@
 mod arena;
 mod backward;
 mod cache;
+mod decode;
 mod dropout;
 mod forward;
 mod head;

@@ -2,7 +2,7 @@
 
 use super::backward::{self, Backward, Delta, QueryResults};
 use super::cache::append;
-use super::cache::decode::{self, Decode};
+use super::decode::{self, Decode};
 use super::forward::Forward;
 use super::kernels::Kernels;
 use super::overrides::Overrides;
@@ -24,14 +24,13 @@ pub(crate) struct Plan<'a> {
 
 #[expect(clippy::large_enum_variant, reason = "a call makes one, on the stack")]
 enum Pass<'a> {
-    Forward(Forward<'a>),
-    Backward(Backward<'a>),
-    Cached {
+    Forward {
         appending: &'static dyn Kernels,
         /// For the sequences with few queries, and for the others.
         few: Option<Decode<'a>>,
         many: Option<Forward<'a>>,
     },
+    Backward(Backward<'a>),
 }
 
 impl<'a> Plan<'a> {
@@ -67,9 +66,8 @@ impl<'a> Plan<'a> {
         float_mode::by_default_on(self.threads, |threads| unsafe {
             unused::fill(threads, self.workers, self.problem);
             match &self.pass {
-                Pass::Forward(pass) => pass.run(threads, workspace),
                 Pass::Backward(pass) => pass.run(threads, workspace),
-                Pass::Cached { appending, few, many } => {
+                Pass::Forward { appending, few, many } => {
                     let (q, rest) = append::run(threads, *appending, self.problem, workspace);
                     let rotated = &Problem { q, ..*self.problem };
                     few.iter().try_for_each(|x| x.with_queries_of(rotated).run(threads, rest))?;
@@ -94,13 +92,10 @@ impl<'a> Pass<'a> {
             Task::Forward { out, lse, state, .. } => {
                 let results = Results { out, lse, state };
                 let forward = || Forward::new(tiling, results, workers);
-                let Some(cache) = &problem.cache else { return Self::Forward(forward()) };
-                // Decoding multiplies the cache in place, so its dtype chooses the kernels.
-                let decoding = overrides.kernels(problem.k.dtype);
-                Self::Cached {
+                Self::Forward {
                     appending: overrides.kernels(DType::F32),
-                    few: Decode::new(problem, cache, results, decoding, workers),
-                    many: (!decode::takes_queries(problem, tiling.extent.queries)).then(forward),
+                    few: Decode::new(&tiling, results, workers),
+                    many: (!decode::takes_all(&tiling)).then(forward),
                 }
             }
             Task::Backward { saved, dq, keys } => {
@@ -117,9 +112,8 @@ impl<'a> Pass<'a> {
 
     fn workspace_size(&self) -> usize {
         match self {
-            Self::Forward(pass) => pass.workspace_size(),
             Self::Backward(pass) => pass.workspace_size(),
-            Self::Cached { few, many, .. } => (few.as_ref().map_or(0, Decode::workspace_size))
+            Self::Forward { few, many, .. } => (few.as_ref().map_or(0, Decode::workspace_size))
                 .max(many.as_ref().map_or(0, Forward::workspace_size)),
         }
     }

@@ -25,10 +25,10 @@ impl Selection {
 
     /// The position and the head of each row.
     #[inline(always)]
-    pub fn places(&self) -> impl Iterator<Item = (usize, usize)> {
-        let Self { heads, rows, .. } = self;
+    pub fn places(&self) -> impl Iterator<Item = (usize, usize)> + use<> {
+        let Self { heads, rows, .. } = self.clone();
         let (mut position, mut head) = (rows.start / heads.len(), rows.start % heads.len());
-        rows.clone().map(move |_| {
+        rows.map(move |_| {
             let place = (position, heads.start + head);
             head += 1;
             if head == heads.len() {

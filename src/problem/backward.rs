@@ -12,8 +12,8 @@ pub enum BackwardAlgorithm {
     #[default]
     Fastest,
     /// Computes the scores once, and passes their gradients through the workspace. It needs matrix
-    /// instructions, bf16 or ungrouped heads in fp16, no softcap, ALiBi, bias, mask or dropout, and
-    /// the forward pass's [residual](crate::Forward::residual). On NVIDIA and RDNA it keeps the
+    /// instructions, bf16 or ungrouped heads in fp16, no softcap, ALiBi, bias, mask or dropout, no
+    /// [batch invariance](crate::Attention::batch_invariant), and the forward pass's [residual](crate::Forward::residual). On NVIDIA and RDNA it keeps the
     /// contract only for rows up to a length, past which `Fastest` does not take it; see
     /// `docs/numerics.md`.
     FiveProducts,
@@ -39,6 +39,8 @@ pub(crate) struct Outline {
     /// Whether it has an option that touches every score.
     pub is_general: bool,
     pub algorithm: BackwardAlgorithm,
+    /// Whether a sequence must get the same bits in any batch.
+    pub is_batch_invariant: bool,
     /// The caller's limit on the part of the workspace that is not linear in the lengths.
     pub workspace_limit: usize,
 }

@@ -123,6 +123,16 @@ impl Problem<'_> {
         if self.cache.is_some() { workload.cached(self.k.dtype) } else { workload }
     }
 
+    /// Whether its sequences with few queries may take the decode kernels.
+    ///
+    /// Those add up a score in another order than the backward pass does, and a saved state fits
+    /// only scores with the very bits that it was made from.
+    pub fn may_decode(&self) -> bool {
+        let saves_nothing = matches!(self.task, Task::Forward { state: None, residual: None, .. });
+        self.cache.is_some()
+            || (saves_nothing && self.dropout.is_none() && !self.outline.is_batch_invariant)
+    }
+
     /// The logit of a score of 1.
     pub fn logit_scale(&self) -> f32 {
         if self.logits.are_scores() { 1.0 } else { self.scale.magnitude }

@@ -40,6 +40,8 @@ macro_rules! e4m3 {
 
         impl Fp8 for $name {
             const SMALL_F16_UNIT: f32 = (1 << (15 - Encoding::<$is_fnuz>::BIAS)) as f32;
+            const BF16_BYTES: [[u8; 128]; 2] = Encoding::<$is_fnuz>::BF16_BYTES;
+            const NEGATIVE_ZERO_IS_NAN: bool = $is_fnuz;
 
             #[inline(always)]
             fn to_small_f16(self) -> f16 {
@@ -83,9 +85,13 @@ e4m3! {
     F8E4M3Fnuz, is_fnuz: true
 }
 
-/// The way to fp32 that vector instructions can take.
+/// The ways to fp32 and to bf16 that vector instructions can take.
+#[cfg_attr(not(any(test, target_arch = "x86_64")), expect(dead_code))]
 pub(crate) trait Fp8: Copy {
     const SMALL_F16_UNIT: f32;
+    /// The low and the high byte of the bf16 that equals each code without a sign.
+    const BF16_BYTES: [[u8; 128]; 2];
+    const NEGATIVE_ZERO_IS_NAN: bool;
 
     /// The value over [`SMALL_F16_UNIT`](Self::SMALL_F16_UNIT), which only moves bits.
     fn to_small_f16(self) -> f16;
@@ -97,6 +103,18 @@ impl<const IS_FNUZ: bool> Encoding<IS_FNUZ> {
     const BIAS: i32 = if IS_FNUZ { 8 } else { 7 };
     const LARGEST: f32 = if IS_FNUZ { 240.0 } else { 448.0 };
     const NAN: u8 = if IS_FNUZ { 0x80 } else { 0x7f };
+    const BF16_BYTES: [[u8; 128]; 2] = {
+        let (mut bytes, mut code) = ([[0; 128]; 2], 0);
+        while code < 128 {
+            // In units of the smallest subnormal number.
+            let units = if code < 8 { code } else { (8 + code % 8) << (code / 8 - 1) };
+            let value = units as f32 / (1 << (Self::BIAS + 2)) as f32;
+            let value = if code == Self::NAN as usize { f32::NAN } else { value };
+            [_, _, bytes[0][code], bytes[1][code]] = value.to_le_bytes();
+            code += 1;
+        }
+        bytes
+    };
 
     fn round(value: f32) -> u8 {
         if !value.is_finite() {

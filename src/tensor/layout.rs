@@ -30,7 +30,7 @@ impl Layout {
             let reason = format!("{strides:?} with the shape {shape:?} leaves the address space");
             return Err(Error::invalid("strides", reason, "count strides in elements"));
         }
-        Ok(Self { shape: shape.into(), strides: strides.into() })
+        Ok(Self { shape: PerAxis::from_slice(shape), strides: PerAxis::from_slice(strides) })
     }
 
     /// The row-major layout of `shape`.

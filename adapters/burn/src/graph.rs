@@ -33,7 +33,9 @@ pub fn record(call: &Call<DispatchTensor>) -> Result<[DispatchTensor; 2], Error>
     if node(Input::AlibiSlopes).is_some_and(|slopes| slopes.is_tracked()) {
         return Err(Error::learned_slopes());
     }
-    let [out, lse, state] = plain.try_map(view)?.forward()?;
+    let is_tracked = |input| node(input).is_some_and(|node| node.is_tracked());
+    let wants_gradients = DIFFERENTIABLE.into_iter().any(is_tracked);
+    let [out, lse, state] = plain.try_map(view)?.forward(wants_gradients)?;
     let (out, lse) = (into_tensor(out), into_tensor(lse));
 
     let mut contexts = call.tensors.values().map(|tensor| tensor.autodiff);

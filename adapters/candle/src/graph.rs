@@ -25,9 +25,10 @@ const NAME: &str = "flash-attn-hip";
 
 /// Runs the forward pass, and returns the output and the log-sum-exp.
 pub fn record(call: Call<Tensor>) -> Result<(Tensor, Tensor)> {
-    let [out, lse, state] = Locked::new(call.tensors.values()).views(&call)?.forward()?;
     let is_tracked = |input: &Input| call.tensors.get(input).is_some_and(Tensor::track_op);
     let tracked: Vec<_> = DIFFERENTIABLE.into_iter().filter(is_tracked).collect();
+    let [out, lse, state] =
+        Locked::new(call.tensors.values()).views(&call)?.forward(!tracked.is_empty())?;
     if tracked.is_empty() {
         return Ok((into_tensor(out), into_tensor(lse)));
     }

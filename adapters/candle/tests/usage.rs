@@ -47,6 +47,19 @@ fn one_tensor_may_be_all_three_inputs_and_constants_get_no_gradient() -> Result<
 }
 
 #[test]
+fn few_queries_without_gradients_are_decoded_unless_the_call_is_batch_invariant() -> Result<()> {
+    let (q, keys) = (variable([1, 1, 2, 64]), wave([1, 300, 2, 64]));
+    let out = |q: &Tensor, is_invariant| {
+        Attention::new(q, &keys, &keys).batch_invariant(is_invariant).forward().map(|x| values(&x))
+    };
+    let (trained, decoded) = (out(&q, false)?, out(&q.detach(), false)?);
+    assert_ne!(decoded, trained);
+    assert!(decoded.iter().zip(&trained).all(|(a, b)| (a - b).abs() < 1e-5));
+    assert_eq!(out(&q.detach(), true)?, trained);
+    Ok(())
+}
+
+#[test]
 fn threads_may_go_back_through_one_graph_at_once() -> Result<()> {
     let x = variable([1, 9, 2, 8]);
     let (out, lse) = Attention::new(&x, &x, &x).forward_with_lse()?;

@@ -69,6 +69,10 @@ pub struct Args {
     #[arg(long, value_name = "NAME")]
     backward: Option<BackwardFlag>,
 
+    /// Give each sequence the same bits as in any other batch
+    #[arg(long)]
+    batch_invariant: bool,
+
     #[command(flatten)]
     device: DeviceFlag,
 }
@@ -97,6 +101,7 @@ pub fn main(args: &Args, console: &Console) -> Result<()> {
     let mut attention = args
         .options
         .apply(inputs.attention())
+        .batch_invariant(args.batch_invariant)
         .backward_algorithm(BackwardFlag::algorithm(args.backward));
     if let Some(scale) = args.scale {
         attention = attention.scale(scale);

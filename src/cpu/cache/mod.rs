@@ -1,7 +1,4 @@
-//! What the CPU does only for a cache: finding slots, appending, and decoding.
+//! What the CPU does only for a cache: finding slots, and appending.
 
 pub mod append;
-pub mod decode;
 pub mod slots;
-mod split;
-mod tile;

@@ -1,25 +1,25 @@
 //! Products and softmax for a few queries. A row is a query, and a column a key or a dimension.
 //!
-//! A tile's keys come in steps of one from each stream, and each step is taken for all the heads.
+//! A tile's keys come in steps of a few, and each step is taken for all the heads.
 
 #![expect(clippy::needless_range_loop, reason = "the indices name registers")]
 
 use std::marker::PhantomData;
 
-use bytemuck::{Pod, Zeroable, cast_slice, pod_read_unaligned};
+use bytemuck::{Pod, Zeroable, cast_slice};
 use half::{bf16, f16};
 
+use super::cached_rows::{CachedRows, Heads, Run};
 use super::convert::Widen;
 use super::exp::exp2;
 use super::format::Format;
-use crate::cpu::lookahead::LINE_BYTES;
 use crate::cpu::matrix::{View, ViewMut};
 use crate::cpu::simd::{MAX_LANES, Simd};
 use crate::{DType, F8E4M3, F8E4M3Fnuz};
 
 /// The keys in a tile, and in a step of it.
 pub const DECODE_TILE: usize = 64;
-pub const STREAMS: usize = 8;
+pub const STEP_KEYS: usize = 8;
 /// The most rows, and vectors of each, that are summed in registers at once.
 const ABREAST: usize = 4;
 
@@ -33,35 +33,6 @@ pub fn padded_rows(rows: usize) -> usize {
 pub struct Groups {
     pub rows: usize,
     pub pitch: usize,
-}
-
-/// A tile's keys or values in some heads, in their own dtype.
-pub struct CachedRows<'a> {
-    dtype: DType,
-    rows: [*const u8; DECODE_TILE],
-    /// For each row, a later one to prefetch.
-    ahead: [usize; DECODE_TILE],
-    width: usize,
-    heads: usize,
-    head_stride: isize,
-    borrow: PhantomData<&'a [u8]>,
-}
-
-impl CachedRows<'_> {
-    /// # Safety
-    ///
-    /// Each row, in each of `heads` that are `head_stride` bytes apart, must be `width` aligned
-    /// elements of `dtype`, which stay readable while this lives.
-    pub unsafe fn new(
-        dtype: DType,
-        rows: [*const u8; DECODE_TILE],
-        ahead: [usize; DECODE_TILE],
-        width: usize,
-        heads: usize,
-        head_stride: isize,
-    ) -> Self {
-        Self { dtype, rows, ahead, width, heads, head_stride, borrow: PhantomData }
-    }
 }
 
 /// One row's online softmax.
@@ -86,7 +57,8 @@ trait StepProduct {
         &self,
         row: usize,
         key: usize,
-        step: [*const T; STREAMS],
+        step: [*const T; STEP_KEYS],
+        ahead: Run,
     );
 }
 
@@ -107,36 +79,40 @@ fn for_each_step<S: Simd, F: Format<S>>(
         groups: Groups,
         cached: &CachedRows,
     ) {
-        assert!(padded_rows(groups.rows) <= groups.pitch && cached.heads * groups.pitch <= rows);
-        for (step, addresses) in cached.rows.as_chunks::<STREAMS>().0.iter().enumerate() {
-            for head in 0..cached.heads {
-                let mut rows = [std::ptr::null(); STREAMS];
-                let (offset, ahead) = (
-                    head as isize * cached.head_stride,
-                    &cached.ahead[step * STREAMS..][..STREAMS],
-                );
-                for i in 0..STREAMS {
-                    rows[i] = addresses[i].wrapping_offset(offset).cast();
-                }
-                for i in 0..STREAMS {
-                    for line in 0..(cached.width * size_of::<T>()).div_ceil(LINE_BYTES) {
-                        simd.prefetch_far(
-                            ahead[i].wrapping_add_signed(offset).wrapping_add(line * LINE_BYTES),
-                        );
+        let CachedRows { steps, ref ahead, width, heads, .. } = *cached;
+        assert!(padded_rows(groups.rows) <= groups.pitch && heads.count * groups.pitch <= rows);
+        // With one row, the loops over heads and rows would take as long as the arithmetic.
+        if heads.count == 1 && groups.rows == 1 && ahead.has_runs {
+            let heads = Heads { count: 1, ..heads };
+            for (step, addresses) in steps.iter().enumerate() {
+                let later = ahead.step(step).unwrap_or(addresses);
+                let ahead = ahead.share(simd, later, 0, heads, width * size_of::<T>());
+                // SAFETY: the assertion above, and the promise of `CachedRows::new`.
+                unsafe {
+                    product.run::<T, 1>(0, step * STEP_KEYS, heads.rows(addresses, 0), ahead)
+                };
+            }
+            return;
+        }
+        for (step, addresses) in steps.iter().enumerate() {
+            // At the split's end there is nothing left to prefetch but this very step.
+            let later = ahead.step(step).unwrap_or(addresses);
+            for head in 0..heads.count {
+                let ahead = ahead.share(simd, later, head, heads, width * size_of::<T>());
+                let rows = heads.rows(addresses, head);
+                let (mut row, key) = (head * groups.pitch, step * STEP_KEYS);
+                let end = row + groups.rows;
+                // SAFETY: the assertion above, and the promise of `CachedRows::new`.
+                unsafe {
+                    while row + 2 < end {
+                        product.run::<T, ABREAST>(row, key, rows, ahead);
+                        row += ABREAST;
                     }
-                }
-                let (mut row, end, key) =
-                    (head * groups.pitch, head * groups.pitch + groups.rows, step * STREAMS);
-                while row < end {
-                    // SAFETY: the assertion above, and the promise of `CachedRows::new`.
-                    unsafe {
-                        match end - row {
-                            1 => product.run::<T, 1>(row, key, rows),
-                            2 => product.run::<T, 2>(row, key, rows),
-                            _ => product.run::<T, ABREAST>(row, key, rows),
-                        }
+                    match end.saturating_sub(row) {
+                        0 => {}
+                        1 => product.run::<T, 1>(row, key, rows, ahead),
+                        _ => product.run::<T, 2>(row, key, rows, ahead),
                     }
-                    row += ABREAST;
                 }
             }
         }
@@ -144,11 +120,11 @@ fn for_each_step<S: Simd, F: Format<S>>(
     assert!(cached.width.is_multiple_of(elements_per_vector::<S, F>()));
     match cached.dtype {
         DType::BF16 => of::<bf16>(simd, product, rows, groups, cached),
-        _ if F::PAIRED => unreachable!("only bf16 is multiplied in pairs"),
-        DType::F16 => of::<f16>(simd, product, rows, groups, cached),
-        DType::F32 => of::<f32>(simd, product, rows, groups, cached),
         DType::F8E4M3 => of::<F8E4M3>(simd, product, rows, groups, cached),
         DType::F8E4M3Fnuz => of::<F8E4M3Fnuz>(simd, product, rows, groups, cached),
+        _ if F::PAIRED => unreachable!("only what bf16 holds is multiplied in pairs"),
+        DType::F16 => of::<f16>(simd, product, rows, groups, cached),
+        DType::F32 => of::<f32>(simd, product, rows, groups, cached),
         other => unreachable!("no cache holds {other}"),
     }
 }
@@ -171,7 +147,7 @@ unsafe fn operand<S: Simd, F: Format<S>, T: Widen>(
     let count = elements_per_vector::<S, F>();
     // SAFETY: the caller's promise.
     let elements = unsafe { std::slice::from_raw_parts(row.add(vector * count), count) };
-    if F::PAIRED { pod_read_unaligned(cast_slice(elements)) } else { T::load(simd, elements) }
+    F::operand(simd, elements)
 }
 
 /// A matrix without its bounds, whose checks would take as long as a step's arithmetic.
@@ -235,56 +211,55 @@ impl<S: Simd, F: Format<S>> StepProduct for Score<S, F> {
         &self,
         first: usize,
         key: usize,
-        keys: [*const T; STREAMS],
+        keys: [*const T; STEP_KEYS],
+        mut ahead: Run,
     ) {
         let simd = self.simd;
-        for group in 0..STREAMS / S::TILE_VECTORS {
+        // As many keys at a time as there are registers for their sums.
+        let count = STEP_KEYS.min(ABREAST * S::TILE_VECTORS / ROWS);
+        for group in 0..STEP_KEYS / count {
             // By row and then by key, so that one round of `totals` gives them all.
-            let (stream, mut sums) =
-                (group * S::TILE_VECTORS, [simd.splat(0.0); ABREAST * ABREAST]);
+            let (in_step, mut sums) = (group * count, [simd.splat(0.0); ABREAST * ABREAST]);
             for vector in 0..self.vectors {
-                let mut loaded = [simd.splat(0.0); ABREAST];
-                for i in 0..S::TILE_VECTORS {
-                    // SAFETY: the caller's promise, and a row has so many vectors.
-                    loaded[i] = unsafe { operand::<S, F, T>(simd, keys[stream + i], vector) };
-                }
+                ahead.advance(simd, count * elements_per_vector::<S, F>() * size_of::<T>());
+                let mut queries = [simd.splat(0.0); ROWS];
                 for row in 0..ROWS {
+                    let query = self.queries.at::<S::Vector>(first + row, vector * S::LANES);
                     // SAFETY: the caller's promise, and `score` has checked the columns.
-                    let query = unsafe {
-                        self.queries
-                            .at::<S::Vector>(first + row, vector * S::LANES)
-                            .read_unaligned()
-                    };
-                    for i in 0..S::TILE_VECTORS {
-                        let sum = &mut sums[row * S::TILE_VECTORS + i];
-                        *sum = F::mul_add(simd, query, loaded[i], *sum);
+                    queries[row] = unsafe { query.read_unaligned() };
+                }
+                for i in 0..count {
+                    // SAFETY: the caller's promise, and a row has so many vectors.
+                    let loaded = unsafe { operand::<S, F, T>(simd, keys[in_step + i], vector) };
+                    for row in 0..ROWS {
+                        let sum = &mut sums[row * count + i];
+                        *sum = F::mul_add(simd, queries[row], loaded, *sum);
                     }
                 }
             }
-            let mut scores = [0.0; ABREAST * ABREAST];
-            for n in 0..(ROWS * S::TILE_VECTORS).div_ceil(S::LANES) {
-                simd.store(&mut scores[n * S::LANES..], totals(simd, &sums[n * S::LANES..]));
+            let (mut scores, abreast) = ([0.0; ABREAST * ABREAST], S::LANES.min(ROWS * count));
+            for n in 0..ROWS * count / abreast {
+                totals(simd, &sums[n * abreast..][..abreast], &mut scores[n * abreast..]);
             }
             for row in 0..ROWS {
-                let own = scores[row * S::TILE_VECTORS..].as_ptr();
-                // SAFETY: as above, and `own` has so many left.
+                let to = self.scores.at::<f32>(first + row, key + in_step);
+                // SAFETY: as above, and the slice has so many.
                 unsafe {
-                    self.scores
-                        .at::<f32>(first + row, key + stream)
-                        .copy_from_nonoverlapping(own, S::TILE_VECTORS)
+                    to.copy_from_nonoverlapping(scores[row * count..][..count].as_ptr(), count)
                 };
             }
         }
     }
 }
 
-/// Lane `i` gets the sum of the lanes of vector `i`.
+/// Writes the sum of each vector's lanes. There are as many vectors as lanes, or half as many, and
+/// the order of the additions is the same for both.
 #[inline(always)]
-fn totals<S: Simd>(simd: S, vectors: &[S::Vector]) -> S::Vector {
-    let mut sums = [simd.splat(0.0); MAX_LANES];
-    sums[..S::LANES].copy_from_slice(&vectors[..S::LANES]);
-    for round in 0..S::LANES.ilog2() {
-        let half = (S::LANES / 2) >> round;
+fn totals<S: Simd>(simd: S, vectors: &[S::Vector], to: &mut [f32]) {
+    let (count, mut sums) = (vectors.len(), [simd.splat(0.0); MAX_LANES]);
+    sums[..count].copy_from_slice(vectors);
+    for round in 0..count.ilog2() {
+        let half = (count / 2) >> round;
         for i in 0..MAX_LANES / 2 {
             if i < half {
                 let [low, high] = simd.interleave(sums[i], sums[i + half]);
@@ -292,7 +267,10 @@ fn totals<S: Simd>(simd: S, vectors: &[S::Vector]) -> S::Vector {
             }
         }
     }
-    sums[0]
+    let lanes: &[f32] = cast_slice(&sums[..1]);
+    for i in 0..count {
+        to[i] = if count == S::LANES { lanes[i] } else { lanes[i] + lanes[count + i] };
+    }
 }
 
 /// Turns a tile's scores into weights, and brings `out` to their maximum.
@@ -403,17 +381,23 @@ impl<S: Simd, F: Format<S>> StepProduct for Add<S, F> {
         &self,
         row: usize,
         key: usize,
-        values: [*const T; STREAMS],
+        values: [*const T; STEP_KEYS],
+        mut ahead: Run,
     ) {
         let mut vector = 0;
         // SAFETY: the caller's promise, and a row has whole words of vectors.
         unsafe {
             while vector + S::TILE_VECTORS <= self.vectors {
-                self.add_vectors::<T, ROWS>([row, key, vector], S::TILE_VECTORS, values);
+                self.add_vectors::<T, ROWS>(
+                    [row, key, vector],
+                    S::TILE_VECTORS,
+                    values,
+                    &mut ahead,
+                );
                 vector += S::TILE_VECTORS;
             }
             while vector < self.vectors {
-                self.add_vectors::<T, ROWS>([row, key, vector], Self::PER_WORD, values);
+                self.add_vectors::<T, ROWS>([row, key, vector], Self::PER_WORD, values, &mut ahead);
                 vector += Self::PER_WORD;
             }
         }
@@ -431,13 +415,15 @@ impl<S: Simd, F: Format<S>> Add<S, F> {
         &self,
         [first, key, vector]: [usize; 3],
         count: usize,
-        values: [*const T; STREAMS],
+        values: [*const T; STEP_KEYS],
+        ahead: &mut Run,
     ) {
         let (simd, per_word) = (self.simd, Self::PER_WORD);
         let mut sums = [[simd.splat(0.0); ABREAST]; ROWS];
         // SAFETY: the caller's promise, and `add` has checked the columns.
         unsafe {
-            for word in 0..STREAMS / per_word {
+            for word in 0..STEP_KEYS / per_word {
+                ahead.advance(simd, per_word * count * S::LANES * size_of::<T>());
                 let mut loaded = [simd.splat(0.0); ABREAST];
                 for i in 0..count / per_word {
                     let rows = &values[word * per_word..];

@@ -1,12 +1,20 @@
 //! What the words of a product's operands hold.
 
+use bytemuck::{cast_slice, pod_read_unaligned};
+
+use super::convert::Widen;
+use crate::DType;
 use crate::cpu::simd::{PairSimd, Simd};
+use crate::{F8E4M3, F8E4M3Fnuz};
 
 pub trait Format<S: Simd>: Sync + 'static {
     /// Whether a word is two bf16 values, neighbours along the sum, instead of one fp32.
     const PAIRED: bool;
 
     fn mul_add(simd: S, a: S::Vector, b: S::Vector, sum: S::Vector) -> S::Vector;
+
+    /// One vector of words, from exactly the elements that it holds. In pairs they are bf16 or fp8.
+    fn operand<T: Widen>(simd: S, elements: &[T]) -> S::Vector;
 
     /// Words that each hold a lane of `first` and the same lane of `second`, if they can.
     fn pair_lanes(simd: S, first: S::Vector, second: S::Vector) -> Option<S::Vector>;
@@ -27,6 +35,11 @@ impl<S: Simd> Format<S> for Floats {
     #[inline(always)]
     fn mul_add(simd: S, a: S::Vector, b: S::Vector, sum: S::Vector) -> S::Vector {
         simd.mul_add(a, b, sum)
+    }
+
+    #[inline(always)]
+    fn operand<T: Widen>(simd: S, elements: &[T]) -> S::Vector {
+        T::load(simd, elements)
     }
 
     #[inline(always)]
@@ -54,6 +67,16 @@ impl<S: PairSimd> Format<S> for Pairs {
     #[inline(always)]
     fn mul_add(simd: S, a: S::Vector, b: S::Vector, sum: S::Vector) -> S::Vector {
         simd.dot_add(a, b, sum)
+    }
+
+    #[inline(always)]
+    fn operand<T: Widen>(simd: S, elements: &[T]) -> S::Vector {
+        let bytes = cast_slice(elements);
+        match T::DTYPE {
+            DType::F8E4M3 => simd.load_fp8_pairs::<F8E4M3>(bytes),
+            DType::F8E4M3Fnuz => simd.load_fp8_pairs::<F8E4M3Fnuz>(bytes),
+            _ => pod_read_unaligned(bytes),
+        }
     }
 
     #[inline(always)]

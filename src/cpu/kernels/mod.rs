@@ -1,6 +1,7 @@
 //! The operations on tiles.
 
 mod arrange;
+mod cached_rows;
 mod carry;
 mod compiled;
 mod convert;
@@ -13,9 +14,10 @@ mod product;
 mod row_wise;
 mod softmax;
 
+pub use cached_rows::{Ahead, CachedRows, Heads, Step};
 pub use carry::{Rescale, carry_one, rescale_between};
 pub use compiled::{available, fastest};
-pub use decode::{CachedRows, DECODE_TILE, Groups, RowSoftmax, STREAMS, padded_rows};
+pub use decode::{DECODE_TILE, Groups, RowSoftmax, STEP_KEYS, padded_rows};
 pub use dropout::Counters;
 pub use logits::{Alibi, Softcap};
 pub use product::{Left, Update};

@@ -7,6 +7,7 @@ use std::sync::LazyLock;
 use half::f16;
 
 use super::{PairSimd, Simd};
+use crate::tensor::fp8::Fp8;
 
 #[derive(Clone, Copy)]
 pub struct Avx512<const BF16: bool>(());
@@ -16,7 +17,7 @@ fn with_avx512(kernel: impl FnOnce()) {
     kernel();
 }
 
-#[target_feature(enable = "avx512f,avx512bw,avx512vl,avx512bf16")]
+#[target_feature(enable = "avx512f,avx512bw,avx512vl,avx512bf16,avx512vbmi")]
 fn with_avx512_bf16(kernel: impl FnOnce()) {
     kernel();
 }
@@ -43,7 +44,9 @@ unsafe impl<const BF16: bool> Simd for Avx512<BF16> {
         let present = is_x86_feature_detected!("avx512f")
             && is_x86_feature_detected!("avx512bw")
             && is_x86_feature_detected!("avx512vl")
-            && (!BF16 || is_x86_feature_detected!("avx512bf16"));
+            && (!BF16
+                || is_x86_feature_detected!("avx512bf16")
+                    && is_x86_feature_detected!("avx512vbmi"));
         present.then_some(Self(()))
     }
 
@@ -158,6 +161,30 @@ impl PairSimd for Avx512<true> {
     fn round_to_pairs(self, first: __m512, second: __m512) -> __m512 {
         // SAFETY: as above. The instruction's last operand fills the low half.
         unsafe { transmute::<__m512bh, __m512>(_mm512_cvtne2ps_pbh(second, first)) }
+    }
+
+    /// By table, since `vdpbf16ps` would flush the subnormal numbers that moving bits would leave.
+    #[inline(always)]
+    fn load_fp8_pairs<T: Fp8>(self, from: &[u8]) -> __m512 {
+        const A_OR_B_AND_C: i32 = 0xf8;
+        const LOW_BYTES: u64 = 0x5555_5555_5555_5555;
+        let [low, high]: [[__m512i; 2]; 2] = bytemuck::cast(T::BF16_BYTES);
+        // SAFETY: `self` proves the instruction set, and the slice has a value for each half lane.
+        unsafe {
+            let codes = _mm512_castsi256_si512(_mm256_loadu_si256(from[..32].as_ptr().cast()));
+            let each_twice = bytemuck::cast(std::array::from_fn::<u8, 64, _>(|i| i as u8 / 2));
+            let codes = _mm512_permutexvar_epi8(each_twice, codes);
+            // A lookup ignores the sign of its index, and keeps the index where its mask is 0.
+            let pairs = _mm512_mask2_permutex2var_epi8(low[0], codes, LOW_BYTES, low[1]);
+            let pairs = _mm512_mask2_permutex2var_epi8(high[0], pairs, !LOW_BYTES, high[1]);
+            let signs = _mm512_set1_epi16(i16::MIN);
+            let mut pairs = _mm512_ternarylogic_epi32::<A_OR_B_AND_C>(pairs, codes, signs);
+            if T::NEGATIVE_ZERO_IS_NAN {
+                let are_nan = _mm512_cmpeq_epi16_mask(pairs, signs);
+                pairs = _mm512_mask_mov_epi16(pairs, are_nan, _mm512_set1_epi16(-1));
+            }
+            _mm512_castsi512_ps(pairs)
+        }
     }
 
     #[inline(always)]

@@ -13,6 +13,8 @@ pub mod portable;
 use bytemuck::Pod;
 use half::f16;
 
+use crate::tensor::fp8::Fp8;
+
 /// The most lanes that any vector has.
 pub const MAX_LANES: usize = 16;
 
@@ -92,6 +94,8 @@ pub trait PairSimd: Simd {
     fn dot_add(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector;
     /// Rounds the values of `first` and then `second` to nearest even, and pairs neighbours.
     fn round_to_pairs(self, first: Self::Vector, second: Self::Vector) -> Self::Vector;
+    /// Widens the first `2 · LANES` values of `from` to bf16, which holds them exactly.
+    fn load_fp8_pairs<T: Fp8>(self, from: &[u8]) -> Self::Vector;
     /// As [`interleave`](Simd::interleave), for the halves of the lanes.
     fn interleave_halves(self, a: Self::Vector, b: Self::Vector) -> [Self::Vector; 2];
 }

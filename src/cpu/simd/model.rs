@@ -6,6 +6,7 @@ use std::array::from_fn;
 use half::{bf16, f16};
 
 use super::{PairSimd, Simd};
+use crate::tensor::fp8::Fp8;
 
 #[derive(Clone, Copy)]
 pub struct Avx512Model;
@@ -78,6 +79,18 @@ unsafe impl Simd for Avx512Model {
 }
 
 impl PairSimd for Avx512Model {
+    fn load_fp8_pairs<T: Fp8>(self, from: &[u8]) -> Vector {
+        let widen = |code: u8| {
+            let [low, high] = T::BF16_BYTES.map(|bytes| bytes[usize::from(code & 0x7f)]);
+            if T::NEGATIVE_ZERO_IS_NAN && code == 0x80 {
+                [0xff; 2]
+            } else {
+                [low, high | code & 0x80]
+            }
+        };
+        bytemuck::cast::<[[u8; 2]; 32], _>(from_fn(|i| widen(from[i])))
+    }
+
     fn interleave_halves(self, a: Self::Vector, b: Self::Vector) -> [Self::Vector; 2] {
         let [a, b]: [[u16; 32]; 2] = bytemuck::cast([a, b]);
         bytemuck::cast::<[[u16; 2]; 32], _>(std::array::from_fn(|i| [a[i], b[i]]))

@@ -12,15 +12,20 @@ use crate::cpu::sizes::{BLOCK, TILE};
 
 const LENGTHS: [usize; 9] = [0, 1, 7, 16, BLOCK - 1, BLOCK + 1, TILE, TILE + 9, 2 * TILE + 21];
 
-fn mixture(seed: u64) -> Call {
+/// Around the limits of decoding, and its steps, tiles and splits.
+const FEW_QUERIES: [usize; 9] = [0, 1, 1, 2, 3, 5, 9, 16, 33];
+const KEYS_FOR_FEW: [usize; 9] = [0, 1, 7, 9, 64, 65, 255, 300, 777];
+
+/// `lengths` has those to draw from, for the queries and for the keys.
+fn mixture(seed: u64, lengths: [[usize; 9]; 2]) -> Call {
     let (rng, mut random) = (&mut Rng::with_seed(seed), Random::new(seed));
-    let length = |rng: &mut Rng| rng.choice(LENGTHS).unwrap();
     let (count, is_packed) = (rng.usize(0..4), rng.bool());
     let (kv_heads, group) = (rng.usize(1..3), rng.usize(1..4));
     let heads = kv_heads * group;
 
     // For the queries and the keys: the rows of the tensor, the longest sequence, and the indices.
-    let [queries, keys] = [(); 2].map(|()| {
+    let [queries, keys] = lengths.map(|lengths| {
+        let length = |rng: &mut Rng| rng.choice(lengths).unwrap();
         let padded = length(rng);
         let rooms: Vec<_> =
             (0..count).map(|_| if is_packed { length(rng) } else { padded }).collect();
@@ -44,7 +49,7 @@ fn mixture(seed: u64) -> Call {
         };
     let per_score = [count, heads, queries.1, keys.1];
     let options = Options {
-        window: [(); 2].map(|()| rng.bool().then(|| length(rng))),
+        window: [(); 2].map(|()| rng.bool().then(|| rng.choice(LENGTHS).unwrap())),
         alignment: if rng.bool() { Alignment::TopLeft } else { Alignment::BottomRight },
         packed: is_packed.then_some([queries.2, keys.2]),
         used_queries: queries.3,
@@ -66,14 +71,32 @@ fn mixture(seed: u64) -> Call {
 }
 
 fn tensors(x: &Results) -> impl Iterator<Item = Vec<f64>> {
+    // The LSE comes first, since a forward pass has none of those at the end.
     let large = [&x.out, &x.dq, &x.dk, &x.dv].into_iter().chain(&x.dbias).map(|x| x.flatten());
-    large.chain([x.lse.flatten()]).chain(x.dsinks.iter().map(|x| x.flatten())).map(|x| x.to_vec())
+    [x.lse.flatten()]
+        .into_iter()
+        .chain(large)
+        .chain(x.dsinks.iter().map(|x| x.flatten()))
+        .map(|x| x.to_vec())
 }
 
 #[test]
 fn mixtures_are_right_in_every_element_at_any_thread_count() {
-    for seed in seeds(50) {
-        let call = mixture(seed);
+    assert_right(seeds(50).map(|seed| (seed, mixture(seed, [LENGTHS; 2]))));
+}
+
+#[test]
+fn so_are_mixtures_of_few_queries_that_save_no_state() {
+    let few = |seed| {
+        let call = mixture(seed, [FEW_QUERIES, KEYS_FOR_FEW]);
+        let options = Options { dropout: None, ..call.options().clone() };
+        (seed, call.with(options).unwrap().forward_only())
+    };
+    assert_right(seeds(200).map(few));
+}
+
+fn assert_right(calls: impl Iterator<Item = (u64, Call)>) {
+    for (seed, call) in calls {
         let set = Rng::with_seed(!seed).choice(sets_for(&call).collect::<Vec<_>>()).unwrap();
         let got = run(&call, set, 1);
         let verdict = Limits::new(Kind::Extreme).judge(&call, &got).unwrap();

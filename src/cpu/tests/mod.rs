@@ -2,7 +2,7 @@
 //! of its blocks, tiles and vectors, its threads and its workspace. [`conformance`](crate::conformance)
 //! runs the calls and judges them.
 
-mod cache;
+mod decode;
 mod float_mode;
 mod growth;
 mod long_sums;

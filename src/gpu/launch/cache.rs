@@ -16,6 +16,9 @@ use crate::{DType, Result};
 const BLOCKS_PER_PROCESSOR: usize = 4;
 /// A shorter split would spend its time on its queries and its result.
 const KEYS_PER_SPLIT: usize = 256;
+/// A batch-invariant call cannot look at its size. A fixed number above 1 would multiply the
+/// workspace of a long prefill, so only the caller can choose one.
+const INVARIANT_SPLITS: usize = 1;
 
 pub(super) struct CachePlan<'a> {
     context: &'a Context,
@@ -185,5 +188,6 @@ impl<'a> CachePlan<'a> {
 fn split_count(problem: &Problem, cache: &Cache, blocks: usize, processors: usize) -> usize {
     let seen = problem.keys.min(problem.band.left + problem.band.right + problem.queries);
     let filling = (BLOCKS_PER_PROCESSOR * processors / blocks.max(1)).min(seen / KEYS_PER_SPLIT);
-    cache.splits.unwrap_or(filling).clamp(1, MAX_SPLITS)
+    let planned = if problem.outline.is_batch_invariant { INVARIANT_SPLITS } else { filling };
+    cache.splits.unwrap_or(planned).clamp(1, MAX_SPLITS)
 }

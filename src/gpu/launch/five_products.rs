@@ -42,6 +42,7 @@ impl<'a> Choice<'a> {
             || outline.packed == Some(0);
         let may = outline.algorithm != BackwardAlgorithm::TwoPhases
             && !outline.is_general
+            && !outline.is_batch_invariant
             && !outline.has_groups_in_fp16()
             && outline.workload.cache.is_none();
         let Some(speeds) = context.speeds.filter(|_| may && !is_empty) else { return Ok(None) };

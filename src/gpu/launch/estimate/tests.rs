@@ -28,6 +28,7 @@ fn long_call(causal: bool) -> Outline {
         band: Band { left: Band::UNLIMITED, right, bottom_right: true },
         is_general: false,
         algorithm: BackwardAlgorithm::Fastest,
+        is_batch_invariant: false,
         workspace_limit: usize::MAX,
     }
 }

@@ -1,64 +1,90 @@
-//! The forward pass over a cache, for sequences with few queries.
+//! The forward pass for sequences with few queries.
 //!
-//! Those cannot fill a vector's lanes, and their time is that of reading the cache. So here lanes
+//! Those cannot fill a vector's lanes, and their time is that of reading the keys. So here lanes
 //! run along the head dim, and each key is read once, in place, for all the rows of its group. A
 //! thread takes a *split* of a sequence's keys, for as many heads as it can. The splits follow the
 //! lengths and the number of rows in the call, so the thread count changes no bit.
 
+mod logits;
+mod split;
+mod tile;
+
 use std::ops::Range;
 use std::{iter, mem};
 
-use bytemuck::{cast_slice, cast_slice_mut};
+use bytemuck::cast_slice;
+use smallvec::SmallVec;
 
-use super::split::{Job, SplitResults, Worker};
-use super::tile::has_heads_in_step;
+use self::split::{Job, Part, Worker};
+use self::tile::has_heads_in_step;
 use crate::cpu::arena::Arena;
 use crate::cpu::head::Head;
-use crate::cpu::kernels::{DECODE_TILE, Kernels, RowSoftmax, padded_rows};
+use crate::cpu::kernels::{DECODE_TILE, RowSoftmax, padded_rows};
 use crate::cpu::logits::sink_score;
 use crate::cpu::long_sum::LongSum;
 use crate::cpu::matrix::{View, ViewMut};
 use crate::cpu::results::Results;
 use crate::cpu::rows::Rows;
-use crate::cpu::sequences::Axis;
+use crate::cpu::sequences::{Axis, Sequence};
 use crate::cpu::sharing::{share, worth_waking};
 use crate::cpu::sizes::cut;
 use crate::cpu::softmax_state::{Merged, SoftmaxState};
+use crate::cpu::tiling::Tiling;
 use crate::device::host_memory;
 use crate::gpu::table::MAX_HEAD_DIM;
-use crate::problem::{Cache, Problem, Sequences, Workspace, logit_scale_log2};
+use crate::problem::{Problem, Sequences, Side, Workspace, logit_scale_log2};
 use crate::{Result, Threads};
 
 /// Above this many rows on a key head, lanes along the queries are faster.
 const FEW_ROWS: usize = 32;
+/// The same without a cache and under [`MANY_KEYS`], where a row's setup counts for more.
+const FEW_ROWS_ON_FEW_KEYS: usize = 8;
+const MANY_KEYS: usize = 256;
 /// The fewest keys in a split, unless the caller chooses the splits.
 const KEYS_PER_SPLIT: usize = 1024;
+/// The same where a call has under [`FEW_HEADS`] key heads to share among its threads.
+const KEYS_PER_SPLIT_OF_FEW_HEADS: usize = 256;
+const FEW_HEADS: usize = 8;
 /// The most splits of a sequence, likewise.
 const MOST_SPLITS: usize = 64;
-/// The most rows in all the splits of a call, likewise. It bounds the workspace.
+/// The most rows in all the splits of a call, likewise and unless it is batch invariant. It bounds
+/// the workspace.
 const MOST_SPLIT_ROWS: usize = 8192;
 /// The rows of all the heads that a thread takes together, which should stay in the first cache.
 const ROWS_PER_ITEM: usize = 64;
 /// Merging an element takes about as long as this many multiply-adds.
 const WORK_PER_MERGED: usize = 16;
 
-/// Whether a sequence is decoded here, and not by the general forward pass.
-pub fn takes(problem: &Problem, sequence: usize) -> bool {
-    problem.cache.is_some() && takes_queries(problem, Axis::both(problem)[0].room(sequence).len())
+/// Whether a sequence is decoded here, and not by the general forward pass. No other sequence has a
+/// say in that.
+pub fn takes(problem: &Problem, sequence: &Sequence) -> bool {
+    problem.may_decode() && sequence.queries.len() <= most_queries(problem, sequence.keys.len())
 }
 
-pub fn takes_queries(problem: &Problem, queries: usize) -> bool {
-    queries <= most_queries(problem)
+/// Whether that holds for all of a call's sequences, whatever lengths they use.
+pub fn takes_all(Tiling { problem, extent, .. }: &Tiling) -> bool {
+    let Side { starts, used, .. } = problem.sequences.keys;
+    let fewest_keys = if starts.or(used).is_some() { 0 } else { extent.keys };
+    problem.may_decode() && extent.queries <= most_queries(problem, fewest_keys)
 }
 
-fn most_queries(problem: &Problem) -> usize {
-    (FEW_ROWS / problem.group()).max(1)
+fn most_queries(problem: &Problem, keys: usize) -> usize {
+    let rows =
+        if keys < MANY_KEYS && problem.cache.is_none() { FEW_ROWS_ON_FEW_KEYS } else { FEW_ROWS };
+    (rows / problem.group()).max(1)
 }
 
-/// The rows that each head of a sequence has in every matrix here, or 0 if it is not decoded here.
-fn pitch(problem: &Problem, sequence: usize) -> usize {
-    let queries = Axis::both(problem)[0].room(sequence).len();
-    if takes_queries(problem, queries) { padded_rows(queries * problem.group()) } else { 0 }
+/// The rows that each head of a sequence has in every matrix here.
+fn pitch(problem: &Problem, queries: usize) -> usize {
+    padded_rows(queries * problem.group())
+}
+
+/// The largest that a sequence can have, whatever lengths it uses. It is 0 if that is never decoded.
+fn most_pitch(Tiling { problem, extent, .. }: &Tiling, sequence: usize) -> usize {
+    let room = Axis::both(problem)[0].room(sequence).len();
+    let most = most_queries(problem, extent.keys);
+    let may_use_fewer = problem.sequences.queries.used.is_some();
+    if room <= most || may_use_fewer { pitch(problem, room.min(most)) } else { 0 }
 }
 
 pub struct Decode<'a> {
@@ -87,36 +113,44 @@ impl Decoded {
     fn splits(&self) -> impl ExactSizeIterator<Item = Range<usize>> + use<> {
         cut(self.keys.clone(), self.keys_per_split)
     }
+
+    /// With exactly one split, the thread that computes a head also writes its results.
+    fn needs_merge(&self) -> bool {
+        self.splits().len() != 1
+    }
 }
 
 impl<'a> Decode<'a> {
     /// `None` if no sequence is decoded here.
-    pub fn new(
-        problem: &'a Problem<'a>,
-        cache: &Cache,
-        results: Results<'a>,
-        kernels: &'static dyn Kernels,
-        threads: usize,
-    ) -> Option<Self> {
+    pub fn new(tiling: &Tiling<'a>, results: Results<'a>, threads: usize) -> Option<Self> {
+        let &Tiling { problem, kernels, extent, .. } = tiling;
+        if !problem.may_decode() {
+            return None;
+        }
         let Problem { sequences: Sequences { count, queries, .. }, kv_heads, .. } = *problem;
         let (distinct, copies) = if queries.starts.is_some() { (count, 1) } else { (1, count) };
-        let pitches = (0..distinct).map(|sequence| pitch(problem, sequence));
+        let pitches = (0..distinct).map(|sequence| most_pitch(tiling, sequence));
         let rows = pitches.clone().sum::<usize>().saturating_mul(copies).saturating_mul(kv_heads);
         let largest_pitch = pitches.max().filter(|_| rows > 0)?;
 
-        let (most, keys_per_split) = match cache.splits {
+        let within_bound = MOST_SPLITS.min(MOST_SPLIT_ROWS / rows);
+        let (most, keys_per_split) = match problem.cache.and_then(|cache| cache.splits) {
             Some(splits) => (splits, DECODE_TILE),
-            None => (MOST_SPLITS.min(MOST_SPLIT_ROWS / rows), KEYS_PER_SPLIT),
+            None if problem.outline.is_batch_invariant => (MOST_SPLITS, KEYS_PER_SPLIT),
+            None if tiling.heads < FEW_HEADS => (within_bound, KEYS_PER_SPLIT_OF_FEW_HEADS),
+            None => (within_bound, KEYS_PER_SPLIT),
         };
-        let splits = most.min(problem.keys.div_ceil(keys_per_split)).max(1);
+        let splits = most.min(extent.keys.div_ceil(keys_per_split)).max(1);
         let [key_width, value_width] = [problem.head_dim, problem.value_dim]
             .map(|dim| dim.next_multiple_of(kernels.lanes() * kernels.values_per_word()));
-        let rows_per_item = ROWS_PER_ITEM.clamp(largest_pitch, largest_pitch * kv_heads);
+        let heads_are_in_step =
+            has_heads_in_step(&problem.k, key_width) && has_heads_in_step(&problem.v, value_width);
+        let most_heads = if heads_are_in_step { kv_heads } else { 1 };
+        let rows_per_item = ROWS_PER_ITEM.clamp(largest_pitch, largest_pitch * most_heads);
         Some(Self {
             job: Job { problem, kernels, key_width, value_width, rows_per_item },
             results,
-            heads_are_in_step: has_heads_in_step(&problem.k, key_width)
-                && has_heads_in_step(&problem.v, value_width),
+            heads_are_in_step,
             rows,
             splits,
             keys_per_split,
@@ -157,7 +191,9 @@ impl<'a> Decode<'a> {
         // SAFETY: the caller's promise is the same.
         unsafe {
             self.attend_splits(threads, workers, &sequences, parts);
-            self.merge_splits(threads, &sequences, parts);
+            if sequences.iter().any(Decoded::needs_merge) {
+                self.merge_splits(threads, &sequences, parts);
+            }
         }
         Ok(())
     }
@@ -174,7 +210,7 @@ impl<'a> Decode<'a> {
         sequences: &[Decoded],
         mut parts: &mut [f32],
     ) {
-        let Job { problem: &Problem { kv_heads, .. }, value_width, .. } = self.job;
+        let problem @ &Problem { kv_heads, .. } = self.job.problem;
         let splits = sequences.iter().flat_map(|x| x.splits().map(move |keys| (x, keys)));
         let runs = splits.flat_map(|(decoded, keys)| {
             cut(0..kv_heads, decoded.heads_per_run).map(move |heads| (decoded, keys.clone(), heads))
@@ -182,18 +218,26 @@ impl<'a> Decode<'a> {
         let runs = runs.map(|(decoded, keys, heads)| {
             let words;
             (words, parts) =
-                mem::take(&mut parts).split_at_mut(heads.len() * self.words_per_head(decoded));
+                mem::take(&mut parts).split_at_mut(heads.len() * self.words_per_part(decoded));
             (decoded, keys, heads, words)
         });
         share(threads, workers, runs, |worker, (decoded, keys, heads, words)| {
-            let rows = heads.len() * decoded.pitch;
-            let (out, softmax) = words.split_at_mut(rows * value_width);
-            let out = ViewMut::new(out, rows, value_width, value_width);
-            let results = SplitResults { out, softmax: cast_slice_mut(softmax) };
+            let heads: SmallVec<[Head; 8]> =
+                heads.map(|index| Head::of_group(problem, decoded.sequence, index)).collect();
             // SAFETY: the caller's promise.
-            unsafe {
-                worker.attend(&self.job, decoded.sequence, decoded.pitch, &keys, heads, results)
-            };
+            unsafe { worker.attend(&self.job, &heads, decoded.pitch, &keys) };
+            for (index, head) in heads.iter().enumerate() {
+                let part = worker.part(index, decoded.pitch);
+                if decoded.needs_merge() {
+                    let size = self.words_per_part(decoded);
+                    let (out, softmax) = words[index * size..][..size].split_at_mut(part.out.len());
+                    out.copy_from_slice(part.out);
+                    softmax.copy_from_slice(cast_slice(part.softmax));
+                } else {
+                    // SAFETY: the caller's promise, and no other item has this head.
+                    unsafe { self.finish(head, iter::once(part)) };
+                }
+            }
         });
     }
 
@@ -204,56 +248,52 @@ impl<'a> Decode<'a> {
     /// The problem's tensors must be valid host memory.
     unsafe fn merge_splits(&self, threads: &dyn Threads, sequences: &[Decoded], mut parts: &[f32]) {
         let Job { problem: problem @ &Problem { kv_heads, .. }, value_width, .. } = self.job;
-        let words_of = |x: &Decoded| x.splits().len() * kv_heads * self.words_per_head(x);
+        let words_of = |x: &Decoded| x.splits().len() * kv_heads * self.words_per_part(x);
         let work = [sequences.iter().map(words_of).sum(), WORK_PER_MERGED];
         let workers = &mut vec![(); worth_waking(threads, &work)];
 
         let heads = sequences.iter().flat_map(|decoded| {
             let words;
             (words, parts) = parts.split_at(words_of(decoded));
-            (0..kv_heads).map(move |key_head| (decoded, key_head, words))
+            let heads = if decoded.needs_merge() { kv_heads } else { 0 };
+            (0..heads).map(move |key_head| (decoded, key_head, words))
         });
         share(threads, workers, heads, |(), (decoded, key_head, words)| {
-            let Decoded { sequence, pitch, heads_per_run, .. } = *decoded;
-            let words_per_head = self.words_per_head(decoded);
-            let first_of_run = key_head / heads_per_run * heads_per_run;
-            let rows_in_run = heads_per_run.min(kv_heads - first_of_run) * pitch;
-            let own_row = (key_head - first_of_run) * pitch;
-            let parts = words.chunks(kv_heads * words_per_head).map(|words| {
-                let run = &words[first_of_run * words_per_head..];
-                let (out, softmax) = run.split_at(rows_in_run * value_width);
-                let softmax = &softmax[own_row * RowSoftmax::WORDS..][..pitch * RowSoftmax::WORDS];
-                (&out[own_row * value_width..], cast_slice(softmax))
+            let size = self.words_per_part(decoded);
+            let parts = words.chunks(kv_heads * size).map(|words| {
+                let own = &words[key_head * size..][..size];
+                let (out, softmax) = own.split_at(decoded.pitch * value_width);
+                Part { out, softmax: cast_slice(softmax) }
             });
             // SAFETY: the caller's promise, and each head is finished once.
-            unsafe { self.finish(&Head::of_group(problem, sequence, key_head), parts) };
+            unsafe { self.finish(&Head::of_group(problem, decoded.sequence, key_head), parts) };
         });
     }
 
-    /// In the part of one split.
-    fn words_per_head(&self, decoded: &Decoded) -> usize {
-        decoded.pitch * (self.job.value_width + RowSoftmax::WORDS)
+    /// That a [`Part`] takes while it waits for the merge.
+    fn words_per_part(&self, decoded: &Decoded) -> usize {
+        let rows = if decoded.needs_merge() { decoded.pitch } else { 0 };
+        rows * (self.job.value_width + RowSoftmax::WORDS)
     }
 
-    /// The workers, and room for the *parts*: the results of every head over every split.
-    ///
-    /// The parts are ordered by sequence, split and run of heads. A run has the output rows of all
-    /// its heads, and then their [`RowSoftmax`]es.
+    /// The workers, and room for the parts, which are ordered by sequence, split and head.
     fn carve<'w>(&self, arena: &mut Arena<'w>) -> (Vec<Worker<'w>>, ViewMut<'w>) {
         let words = self.job.value_width + RowSoftmax::WORDS;
+        let rows = if self.splits > 1 { self.rows.saturating_mul(self.splits) } else { 0 };
         (
             arena.each(0..self.threads, |arena, _| Worker::new(&self.job, arena)),
-            arena.matrix(self.rows.saturating_mul(self.splits), words, words),
+            arena.matrix(rows, words, words),
         )
     }
 
     /// Cuts a sequence's keys into splits of whole tiles. `None` if it has no work here.
     fn divide(&self, sequence: usize) -> Option<Decoded> {
-        let (pitch, head) =
-            (pitch(self.job.problem, sequence), Head::of_group(self.job.problem, sequence, 0));
-        if pitch == 0 || head.rows() == 0 {
+        let problem = self.job.problem;
+        let head = Head::of_group(problem, sequence, 0);
+        if head.rows() == 0 || !takes(problem, &head.sequence) {
             return None;
         }
+        let pitch = pitch(problem, head.sequence.queries.len());
         let keys = head.keys_seen_exactly(&(0..head.rows()));
         let size = keys.len().div_ceil(self.splits).max(self.keys_per_split);
         let heads_per_run = if self.heads_are_in_step { self.job.rows_per_item / pitch } else { 1 };
@@ -266,15 +306,11 @@ impl<'a> Decode<'a> {
     /// # Safety
     ///
     /// The problem's tensors must be valid host memory, and no other thread may finish this head.
-    unsafe fn finish<'p>(
-        &self,
-        head: &Head,
-        parts: impl Iterator<Item = (&'p [f32], &'p [RowSoftmax])> + Clone,
-    ) {
+    unsafe fn finish<'p>(&self, head: &Head, parts: impl Iterator<Item = Part<'p>> + Clone) {
         let Job { problem, kernels, value_width, .. } = self.job;
         let (factor, descale) =
             (logit_scale_log2(problem.logit_scale()), head.descale(&problem.descales.v));
-        let [mut recent, mut total] = [[0.0; MAX_HEAD_DIM]; 2];
+        let (mut recent, mut total) = ([0.0; MAX_HEAD_DIM], [0.0; MAX_HEAD_DIM]);
         let [recent, total] =
             [&mut recent, &mut total].map(|row| ViewMut::new(row, 1, value_width, value_width));
         let mut merged = LongSum::new(recent, Some(total));
@@ -288,11 +324,11 @@ impl<'a> Decode<'a> {
                 SoftmaxState { maximum, sum }
             };
             let sink_state = SoftmaxState { maximum: sink_score(problem, sink), sum: 1.0 };
-            let states = parts.clone().map(|(_, softmax)| state_of(softmax));
+            let states = parts.clone().map(|part| state_of(part.softmax));
             let all = Merged::new(iter::once(sink_state).chain(states), factor);
 
             merged.start(kernels, 1, value_width);
-            for (out, softmax) in parts.clone() {
+            for Part { out, softmax } in parts.clone() {
                 kernels.add_rows(
                     merged.for_addition(kernels),
                     View::new(&out[row * value_width..], 1, value_width, value_width),
