@@ -17,8 +17,8 @@ from typing import TYPE_CHECKING
 
 from ._explicit import Gradients, Output, backward, dropout_mask, forward
 from ._native import DeviceArray, __version__
-from ._residual import set_workspace_limit
 from ._sdpa import scaled_dot_product_attention
+from ._settings import set_batch_invariant, set_workspace_limit
 from .flash_attn_interface import (
     flash_attn_func,
     flash_attn_kvpacked_func,
@@ -45,6 +45,7 @@ __all__ = [
     "flash_attn_with_kvcache",
     "forward",
     "scaled_dot_product_attention",
+    "set_batch_invariant",
     "set_workspace_limit",
 ]
 

@@ -62,20 +62,33 @@ def _shape_of(array: Any) -> Shape:
 
 
 def output(call: Call) -> Any:
-    """Return only the output."""
-    return forward(call)[0]
+    """Prepare the call, and return only the output."""
+    return output_and_lse(prepare(call))[0]
 
 
-def infer(caches: Caches, extras: Inference, call: Call) -> tuple[Any, Any]:
+def output_and_lse(call: Call) -> tuple[Any, Any]:
+    """Return those two."""
+    return infer((), None, call)
+
+
+def infer(caches: Caches, extras: Inference | None, call: Call) -> tuple[Any, Any]:
     """Return the output and the LSE of a call that has no gradients."""
-    q, reads_cache = call.q, extras.is_cached and not caches
+    q, reads_cache = call.q, extras is not None and extras.is_cached and not caches
     names = CACHED_NAMES if reads_cache else input_names(call)
     shapes, dtypes, devices = zip(*map(_native.describe, names, call), strict=True)
     out, rows = result_shapes(names, shapes, call.cu_seqlens_q is not None, reads_cache)
     dtype = "bfloat16" if dtypes[0].startswith("float8") else dtypes[0]
     results = _new(q, out, dtype, devices[0]), _new(q, rows, "float32", devices[0])
-    _native.infer(call, extras, caches, results, _queue())
+    if extras is None:
+        _native.forward(call, (*results, None), _queue())
+    else:
+        _native.infer(call, extras, caches, results, _queue())
     return _adopt(q, results[0]), _adopt(q, results[1])
+
+
+def infer_output(caches: Caches, extras: Inference, call: Call) -> Any:
+    """Prepare such a call, and return only the output."""
+    return infer(caches, extras, prepare(call))[0]
 
 
 def backward(call: Call, saved: tuple[Any, ...], with_dbias: bool) -> Sequence[Any]:

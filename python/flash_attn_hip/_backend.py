@@ -22,10 +22,16 @@ class Backend(Protocol):
         """Return those, and the residual if `backward` would use one."""
 
     def output(self, call: Call) -> Any:
-        """Return only the output."""
+        """Prepare the call, and return only the output."""
+
+    def output_and_lse(self, call: Call) -> tuple[Any, Any]:
+        """Return those two. Without a state to save, few queries get the decode kernels."""
 
     def infer(self, caches: Caches, extras: Inference, call: Call) -> tuple[Any, Any]:
         """Return the output and the LSE of a call that has no gradients."""
+
+    def infer_output(self, caches: Caches, extras: Inference, call: Call) -> Any:
+        """Prepare such a call, and return only the output."""
 
     def backward(self, call: Call, saved: tuple[Any, ...], with_dbias: bool) -> Sequence[Any]:
         """From `(out, state, dout, dlse, residual)`, return each input's gradient or None."""

@@ -51,26 +51,49 @@ class Call(NamedTuple):
 
 
 def make_call(
+    q: Any,
+    k: Any = None,
+    v: Any = None,
     *,
+    bias: Any = None,
+    sinks: Any = None,
+    mask: Any = None,
+    alibi_slopes: Any = None,
+    cu_seqlens_q: Any = None,
+    cu_seqlens_k: Any = None,
+    seqused_q: Any = None,
+    seqused_k: Any = None,
+    seed: Any = None,
     dropout_p: float = 0.0,
     softmax_scale: float | None = None,
     softcap: float = 0.0,
     causal: bool = False,
     window_size: Any = (-1, -1),
     alignment: str = "bottom_right",
-    **arrays: Any,
 ) -> Call:
     """Check and convert the settings as the public functions take them. Arrays pass through."""
     window_left, window_right = window_sides(window_size)
+    # By position: with keywords, this would be the slowest step of a small call.
     return Call(
-        dropout_p=number("dropout_p", dropout_p),
-        scale=None if softmax_scale is None else number("softmax_scale", softmax_scale),
-        softcap=number("softcap", softcap),
-        causal=bool(causal),
-        window_left=window_left,
-        window_right=window_right,
-        top_left=is_top_left(alignment),
-        **arrays,
+        q,
+        k,
+        v,
+        bias,
+        sinks,
+        mask,
+        alibi_slopes,
+        cu_seqlens_q,
+        cu_seqlens_k,
+        seqused_q,
+        seqused_k,
+        seed,
+        number("dropout_p", dropout_p),
+        None if softmax_scale is None else number("softmax_scale", softmax_scale),
+        number("softcap", softcap),
+        bool(causal),
+        window_left,
+        window_right,
+        is_top_left(alignment),
     )
 
 

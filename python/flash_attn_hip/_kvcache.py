@@ -109,9 +109,10 @@ def flash_attn_with_kvcache(
         alibi_slopes=alibi_slopes,
         sinks=sinks,
     )
-    backend = backend_for(q)
-    call = backend.prepare(call)
+    backend, caches = backend_for(q), (k_cache, v_cache) if appends else ()
+    if not return_softmax_lse:
+        return backend.infer_output(caches, extras, call)
     # Before anything is written, since an array may have none.
-    library = backend.namespace(q) if return_softmax_lse else None
-    out, lse = backend.infer((k_cache, v_cache) if appends else (), extras, call)
-    return out if library is None else (out, as_in_flash_attn(library, lse))
+    library = backend.namespace(q)
+    out, lse = backend.infer(caches, extras, backend.prepare(call))
+    return out, as_in_flash_attn(library, lse)

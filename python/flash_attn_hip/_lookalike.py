@@ -8,7 +8,7 @@ from typing import Any
 
 from ._arguments import count, invalid, require, reworded
 from ._backend import Backend, backend_for
-from ._call import Inference, make_call
+from ._call import Call, Inference
 from ._shapes import MAX_AXIS
 
 _INPUT_NAMES = {1: ("qkv",), 2: ("q", "kv"), 3: ("q", "k", "v")}
@@ -18,41 +18,34 @@ _NAMES_IF_PAGED = {"k_cache": "k", "v_cache": "v", "cache_seqlens": "seqused_k"}
 
 
 def attend(
-    inputs: tuple[Any, ...],
-    packing: tuple[Any, Any, Any, Any] | None = None,
-    *,
+    call: Call,
+    inputs: int,
     return_attn_probs: bool,
     return_lse: bool,
     inference: Inference | None = None,
-    **options: Any,
+    max_seqlen_k: Any = None,
 ) -> Any:
-    """Run the forward pass on `(q, k, v)`, `(q, kv)` or `(qkv,)`, with `make_call`'s options."""
-    require(_INPUT_NAMES[len(inputs)], inputs)
+    """Run the forward pass on so many `inputs`: `q`, `k` and `v`; `q` and `kv`; or `qkv`."""
+    require(_INPUT_NAMES[inputs], call[:inputs])
     if return_lse and return_attn_probs:
         reason = "it is set together with `return_attn_probs`"
         raise ValueError(invalid("return_lse", reason, "set only one of them"))
-    q, k, v = (*inputs, None, None)[:3]
-    backend, starts = backend_for(q), (None, None)
-    if packing is not None:
-        starts = packing[:2]
-        require(_PACKING_NAMES, starts)
-        for side, used in ((0, options["seqused_q"]), (1, options["seqused_k"])):
-            _check_longest(backend, _PACKING_NAMES[side + 2], packing[side + 2], starts[side], used)
-    call = make_call(q=q, k=k, v=v, cu_seqlens_q=starts[0], cu_seqlens_k=starts[1], **options)
-    call = backend.prepare(call)
+    backend = backend_for(call.q)
     if inference is None and not (return_lse or return_attn_probs):
         return backend.output(call)
-    library = backend.namespace(q) if return_attn_probs else None
+    call = backend.prepare(call)
+    library = backend.namespace(call.q) if return_attn_probs else None
 
     out, lse = (
-        backend.forward(call)[:2] if inference is None else backend.infer((), inference, call)
+        backend.output_and_lse(call) if inference is None else backend.infer((), inference, call)
     )
     if library is None:
         return (out, lse) if return_lse else out
     lse = as_in_flash_attn(library, lse)
     if call.dropout_p == 0:
         return out, lse, library.zeros_like(library.reshape(lse, (-1,))[:0], dtype=library.uint8)
-    mask_keys = inputs[-1].shape[1] if packing is None else _packed_mask_keys(packing[3])
+    keys: Any = call[inputs - 1]
+    mask_keys = keys.shape[1] if call.cu_seqlens_q is None else _packed_mask_keys(max_seqlen_k)
     # `flash_attn` has 0 for a kept weight and 255 for a dropped one, which is our 1 and 0 less one.
     # In place, since this is by far the largest array of the call.
     random_bytes = backend.dropout_bytes(call, (*lse.shape, mask_keys))
@@ -61,13 +54,22 @@ def attend(
 
 
 def attend_packed(
-    inputs: tuple[Any, ...], packing: tuple[Any, Any, Any, Any], **options: Any
+    call: Call,
+    inputs: int,
+    longest: tuple[Any, Any],
+    return_attn_probs: bool,
+    return_lse: bool,
+    inference: Inference | None = None,
 ) -> Any:
     """Run `attend`, with errors in the words of the functions for packed sequences."""
     try:
-        return attend(inputs, packing, **options)
+        require(_PACKING_NAMES, (call.cu_seqlens_q, call.cu_seqlens_k))
+        backend = backend_for(call.q)
+        _check_longest(backend, "max_seqlen_q", longest[0], call.cu_seqlens_q, call.seqused_q)
+        _check_longest(backend, "max_seqlen_k", longest[1], call.cu_seqlens_k, call.seqused_k)
+        return attend(call, inputs, return_attn_probs, return_lse, inference, longest[1])
     except (TypeError, ValueError) as error:
-        names = _NAMES_IF_STACKED if len(inputs) == 1 else _NAMES_IF_PAGED
+        names = _NAMES_IF_STACKED if inputs == 1 else _NAMES_IF_PAGED
         raise reworded(error, names, "without the batch axis") from None
 
 

@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from . import _native
-from ._arguments import count
 from ._call import Call, Shape
 
 
@@ -56,13 +55,3 @@ def wants_residual(
 def residual_shape(out: Sequence[Any]) -> Shape:
     """Give its shape in bytes."""
     return (*out[:-1], 2 * out[-1])
-
-
-def set_workspace_limit(limit: int | None) -> None:
-    """Lower the bytes of GPU memory that a backward pass may take beyond what is linear.
-
-    The limit is 1 GiB or a 64th of the GPU's memory, whichever is less, and None restores that. It
-    holds for the whole process. With less, the pass is slower, and 0 keeps its memory linear.
-    """
-    fix = "pass a number of bytes, or None"
-    _native.set_workspace_limit(None if limit is None else min(count("limit", limit, fix), 2**62))

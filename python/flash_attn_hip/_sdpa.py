@@ -7,7 +7,6 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from ._arguments import invalid, number, reworded
-from ._backend import backend_for
 from ._call import Call
 
 if TYPE_CHECKING:
@@ -58,12 +57,8 @@ def scaled_dot_product_attention(
         attn_mask, top_left = _read_causal_bias(torch, attn_mask, query, key)
         is_causal = attn_mask is None
 
-    settings = {
-        "dropout_p": number("dropout_p", dropout_p),
-        "scale": None if scale is None else number("scale", scale),
-        "causal": bool(is_causal),
-        "top_left": top_left,
-    }
+    scale = None if scale is None else number("scale", scale)
+    settings = number("dropout_p", dropout_p), scale, bool(is_causal), top_left
     q, k, v = query.shape, key.shape, value.shape
     if len(q) == len(k) == len(v) == 4 and q[0] == k[0] == v[0] and k[1] == v[1]:
         is_empty = q[1] == 0 or k[1] == 0 or q[3] == 0 or v[3] == 0
@@ -100,17 +95,34 @@ def _read_causal_bias(
 
 
 def _attend(
-    settings: dict[str, Any], query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None
+    settings: tuple[float, float | None, bool, bool],
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None,
 ) -> Tensor:
     """Attend on `(batch, heads, seq, dim)`."""
     is_boolean = attn_mask is not None and attn_mask.dtype == sys.modules["torch"].bool
     bias, mask = (None, attn_mask) if is_boolean else (attn_mask, None)
-    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-    # Like PyTorch's, the output is contiguous if the query is.
-    call = Call(q=q, k=k, v=v, bias=bias, mask=mask, heads_first=query.is_contiguous(), **settings)
-    backend = backend_for(q)
+    dropout_p, scale, causal, top_left = settings
+    call = Call(
+        query,
+        key,
+        value,
+        bias,
+        mask=mask,
+        dropout_p=dropout_p,
+        scale=scale,
+        causal=causal,
+        top_left=top_left,
+        # Like PyTorch's, the output is contiguous if the query is.
+        heads_first=query.is_contiguous(),
+    )
+    # Here, since it imports PyTorch.
+    import flash_attn_hip._torch.backend as backend
+
     try:
-        out: Tensor = backend.output(backend.prepare(call)).transpose(1, 2)
+        out: Tensor = backend.output(call, True)
     except (TypeError, ValueError) as error:
         raise reworded(error, _NAMES, "with heads and seq swapped") from None
     return out

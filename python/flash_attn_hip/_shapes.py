@@ -14,7 +14,7 @@ from ._call import Shape
 MAX_AXIS, MAX_ROWS, MAX_HEAD_DIM = _native.MAX_AXIS, _native.MAX_ROWS, _native.MAX_HEAD_DIM
 # Any allocator has room for so many elements. Calls that are short enough to feel the time of the
 # check have fewer, and leave it to Rust.
-_SMALL = 2**24
+_SMALL = _native.SMALL
 _STACKS = "kv", "qkv"
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, TypeAlias, TypeVar
 
 from ._arguments import Alignment
+from ._call import make_call
 from ._kvcache import flash_attn_with_kvcache
 from ._lookalike import attend, attend_packed, inference_for
 
@@ -91,24 +92,24 @@ def flash_attn_func(
         RuntimeError: The device cannot run the call.
     """
     inference = inference_for(None, q_descale, k_descale, v_descale)
-    return attend(
-        (q, k, v),
+    call = make_call(
+        q,
+        k,
+        v,
         dropout_p=dropout_p,
         softmax_scale=softmax_scale,
         causal=causal,
         window_size=window_size,
         softcap=softcap,
         alibi_slopes=alibi_slopes,
-        return_attn_probs=return_attn_probs,
         bias=bias,
         mask=mask,
         sinks=sinks,
         seqused_q=seqused_q,
         seqused_k=seqused_k,
         alignment=alignment,
-        return_lse=return_lse,
-        inference=inference,
     )
+    return attend(call, 3, return_attn_probs, return_lse, inference)
 
 
 def flash_attn_qkvpacked_func(
@@ -131,23 +132,22 @@ def flash_attn_qkvpacked_func(
     return_lse: bool = False,
 ) -> Array | Any:
     """As `flash_attn_func`, with `qkv` of `(batch, seq, 3, heads, dim)`."""
-    return attend(
-        (qkv,),
+    call = make_call(
+        qkv,
         dropout_p=dropout_p,
         softmax_scale=softmax_scale,
         causal=causal,
         window_size=window_size,
         softcap=softcap,
         alibi_slopes=alibi_slopes,
-        return_attn_probs=return_attn_probs,
         bias=bias,
         mask=mask,
         sinks=sinks,
         seqused_q=seqused_q,
         seqused_k=seqused_k,
         alignment=alignment,
-        return_lse=return_lse,
     )
+    return attend(call, 1, return_attn_probs, return_lse)
 
 
 def flash_attn_kvpacked_func(
@@ -171,23 +171,23 @@ def flash_attn_kvpacked_func(
     return_lse: bool = False,
 ) -> Array | Any:
     """As `flash_attn_func`, with `kv` of `(batch, keys, 2, kv_heads, dim)`."""
-    return attend(
-        (q, kv),
+    call = make_call(
+        q,
+        kv,
         dropout_p=dropout_p,
         softmax_scale=softmax_scale,
         causal=causal,
         window_size=window_size,
         softcap=softcap,
         alibi_slopes=alibi_slopes,
-        return_attn_probs=return_attn_probs,
         bias=bias,
         mask=mask,
         sinks=sinks,
         seqused_q=seqused_q,
         seqused_k=seqused_k,
         alignment=alignment,
-        return_lse=return_lse,
     )
+    return attend(call, 2, return_attn_probs, return_lse)
 
 
 def flash_attn_varlen_func(
@@ -233,26 +233,28 @@ def flash_attn_varlen_func(
         block_table: Says that `k` and `v` are paged caches, as in `flash_attn_with_kvcache`.
             `cu_seqlens_k` then gives only their lengths. There is no backward pass.
     """
-    packing = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
     inference = inference_for(block_table, q_descale, k_descale, v_descale)
-    return attend_packed(
-        (q, k, v),
-        packing,
+    call = make_call(
+        q,
+        k,
+        v,
+        cu_seqlens_q=cu_seqlens_q,
+        cu_seqlens_k=cu_seqlens_k,
         dropout_p=dropout_p,
         softmax_scale=softmax_scale,
         causal=causal,
         window_size=window_size,
         softcap=softcap,
         alibi_slopes=alibi_slopes,
-        return_attn_probs=return_attn_probs,
         bias=bias,
         mask=mask,
         sinks=sinks,
         seqused_q=seqused_q,
         seqused_k=seqused_k,
         alignment=alignment,
-        return_lse=return_lse,
-        inference=inference,
+    )
+    return attend_packed(
+        call, 3, (max_seqlen_q, max_seqlen_k), return_attn_probs, return_lse, inference
     )
 
 
@@ -278,25 +280,24 @@ def flash_attn_varlen_qkvpacked_func(
     return_lse: bool = False,
 ) -> Array | Any:
     """As `flash_attn_varlen_func`, with `qkv` of `(total, 3, heads, dim)`."""
-    packing = cu_seqlens, cu_seqlens, max_seqlen, max_seqlen
-    return attend_packed(
-        (qkv,),
-        packing,
+    call = make_call(
+        qkv,
+        cu_seqlens_q=cu_seqlens,
+        cu_seqlens_k=cu_seqlens,
         dropout_p=dropout_p,
         softmax_scale=softmax_scale,
         causal=causal,
         window_size=window_size,
         softcap=softcap,
         alibi_slopes=alibi_slopes,
-        return_attn_probs=return_attn_probs,
         bias=bias,
         mask=mask,
         sinks=sinks,
         seqused_q=seqused_q,
         seqused_k=seqused_k,
         alignment=alignment,
-        return_lse=return_lse,
     )
+    return attend_packed(call, 1, (max_seqlen, max_seqlen), return_attn_probs, return_lse)
 
 
 def flash_attn_varlen_kvpacked_func(
@@ -324,22 +325,22 @@ def flash_attn_varlen_kvpacked_func(
     return_lse: bool = False,
 ) -> Array | Any:
     """As `flash_attn_varlen_func`, with `kv` of `(total_k, 2, kv_heads, dim)`."""
-    packing = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
-    return attend_packed(
-        (q, kv),
-        packing,
+    call = make_call(
+        q,
+        kv,
+        cu_seqlens_q=cu_seqlens_q,
+        cu_seqlens_k=cu_seqlens_k,
         dropout_p=dropout_p,
         softmax_scale=softmax_scale,
         causal=causal,
         window_size=window_size,
         softcap=softcap,
         alibi_slopes=alibi_slopes,
-        return_attn_probs=return_attn_probs,
         bias=bias,
         mask=mask,
         sinks=sinks,
         seqused_q=seqused_q,
         seqused_k=seqused_k,
         alignment=alignment,
-        return_lse=return_lse,
     )
+    return attend_packed(call, 2, (max_seqlen_q, max_seqlen_k), return_attn_probs, return_lse)

@@ -6,7 +6,8 @@ use pyo3::prelude::*;
 use pyo3::types::PyInt;
 
 use crate::errors::{invalid, missing};
-use crate::operand::{BYTES, FLOAT32, FLOATS, INDICES, INPUTS, Operand, Part, SEED};
+use crate::operand::{BYTES, Export, FLOAT32, FLOATS, INDICES, INPUTS, Operand, Part, SEED};
+use crate::settings;
 
 /// The field of this name in a `Call` or an `Inference`. With a kind of array, it is read as one of
 /// those that must be on the device of `q`.
@@ -24,8 +25,8 @@ pub(crate) use field;
 pub struct Inputs<'py>(Operand<'py>, [Option<Operand<'py>>; 2]);
 
 impl<'py> Inputs<'py> {
-    pub fn new([q, k, v]: [Bound<'py, PyAny>; 3]) -> PyResult<Self> {
-        let q = Operand::new(if k.is_none() { "qkv" } else { "q" }, INPUTS, &q)?;
+    pub fn new([q, k, v]: [Bound<'py, PyAny>; 3], export: Export<'py>) -> PyResult<Self> {
+        let q = Operand::exported(if k.is_none() { "qkv" } else { "q" }, INPUTS, &q, export)?;
         let k = Operand::beside(&q, if v.is_none() { "kv" } else { "k" }, INPUTS, &k)?;
         let v = Operand::beside(&q, "v", INPUTS, &v)?;
         Ok(Self(q, [k, v]))
@@ -89,7 +90,12 @@ pub struct Call<'py> {
 
 impl<'py> Call<'py> {
     pub fn new(call: &Bound<'py, PyAny>) -> PyResult<Self> {
-        let inputs = Inputs::new([field!(call.q), field!(call.k), field!(call.v)])?;
+        Self::exported_by(call, None)
+    }
+
+    #[inline]
+    pub fn exported_by(call: &Bound<'py, PyAny>, export: Export<'py>) -> PyResult<Self> {
+        let inputs = Inputs::new([field!(call.q), field!(call.k), field!(call.v)], export)?;
         let q = &inputs.0;
         Ok(Self {
             py: call.py(),
@@ -121,6 +127,21 @@ impl<'py> Call<'py> {
         &self.inputs.0
     }
 
+    pub fn is_packed(&self) -> bool {
+        self.cu_seqlens[0].is_some()
+    }
+
+    /// `None` if any are stacked.
+    pub fn inputs_apart(&self) -> Option<[&Operand<'py>; 3]> {
+        let Inputs(q, [k, v]) = &self.inputs;
+        Some([q, k.as_ref()?, v.as_ref()?])
+    }
+
+    pub fn inputs_mut(&mut self) -> impl Iterator<Item = &mut Operand<'py>> {
+        let Inputs(q, others) = &mut self.inputs;
+        [q].into_iter().chain(others.iter_mut().flatten())
+    }
+
     /// Takes `seqused_k` out of the call.
     pub fn take_used_keys(&mut self) -> Option<Operand<'py>> {
         self.seqused[1].take()
@@ -141,11 +162,10 @@ impl<'py> Call<'py> {
             ));
         }
         let [q, k, v] = self.inputs.parts()?;
-        let mut attention = Attention::new(q.view()?, k.view()?, v.view()?)
+        let mut attention = settings::apply(Attention::new(q.view()?, k.view()?, v.view()?))
             .causal(causal)
             .window(left.try_into().ok(), right.try_into().ok())
-            .alignment(if top_left { Alignment::TopLeft } else { Alignment::BottomRight })
-            .workspace_limit(crate::residual::workspace_limit());
+            .alignment(if top_left { Alignment::TopLeft } else { Alignment::BottomRight });
 
         type Add<'a> = fn(Attention<'a>, TensorView<'a>) -> Attention<'a>;
         let options: [(_, usize, Add); 6] = [

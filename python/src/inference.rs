@@ -24,20 +24,11 @@ pub fn infer<'py>(
 ) -> PyResult<()> {
     without_panic(|| {
         let mut call = Call::new(call)?;
-        let extras = Extras::new(&mut call, extras)?;
+        let extras = Extras::new(&mut call, extras, caches)?;
         let out = required(&call, "out", FLOATS, &results.0)?;
         let lse = required(&call, "lse", FLOAT32, &results.1)?;
         let forward = Forward::new(result(&out, 4)?).lse(result(&lse, 3)?);
-        let (py, attention) = (call.py(), extras.add_to(call.attention()?)?);
-        if caches.is_empty() {
-            return queue.run(py, call.device(), &attention, forward);
-        }
-        let k_cache = writable(&call, "k_cache", &caches.get_item(0)?)?;
-        let v_cache = writable(&call, "v_cache", &caches.get_item(1)?)?;
-        // SAFETY: both are writable, and the library refuses one that overlaps another argument.
-        let [k_view, v_view] = [&k_cache, &v_cache].map(|x| unsafe { x.whole().view_mut() });
-        let pass = Append::new(k_view?, v_view?, forward);
-        queue.run(py, call.device(), &attention, pass)
+        extras.run(&call, forward, &queue)
     })
 }
 
@@ -48,9 +39,9 @@ fn writable<'py>(
     array: &Bound<'py, PyAny>,
 ) -> PyResult<Operand<'py>> {
     let cache = required(call, name, INPUTS, array)?;
-    // PyTorch's tensors come as capsules. They and NumPy's arrays have nothing more to tell.
-    let is_foreign =
-        !(array.is_exact_instance_of::<PyCapsule>() || array.is_instance_of::<PyUntypedArray>());
+    // PyTorch's tensors and NumPy's arrays have nothing more to tell.
+    let is_pytorchs = array.is_exact_instance_of::<PyCapsule>() || call.q().has_export();
+    let is_foreign = !(is_pytorchs || array.is_instance_of::<PyUntypedArray>());
     let reason = if cache.is_read_only {
         "it is read-only, or its library exports a copy"
     } else if is_foreign && foreign::is_immutable(array)? {
@@ -63,7 +54,9 @@ fn writable<'py>(
     Err(invalid::<PyValueError>(name, reason, fix))
 }
 
-struct Extras<'py> {
+pub struct Extras<'py> {
+    /// To append to.
+    caches: Option<[Operand<'py>; 2]>,
     lengths: Option<Operand<'py>>,
     batch_indices: Option<Operand<'py>>,
     left_padding: Option<Operand<'py>>,
@@ -77,11 +70,20 @@ struct Extras<'py> {
 }
 
 impl<'py> Extras<'py> {
-    fn new(call: &mut Call<'py>, extras: &Bound<'py, PyAny>) -> PyResult<Self> {
+    pub fn new(
+        call: &mut Call<'py>,
+        extras: &Bound<'py, PyAny>,
+        caches: &Bound<'py, PyTuple>,
+    ) -> PyResult<Self> {
         let is_cached = field!(extras.is_cached).extract()?;
         let used_keys = if is_cached { call.take_used_keys() } else { None };
         let q = call.q();
+        let cache = |name, index| writable(call, name, &caches.get_item(index)?);
         Ok(Self {
+            caches: match caches.is_empty() {
+                true => None,
+                false => Some([cache("k_cache", 0)?, cache("v_cache", 1)?]),
+            },
             lengths: field!(extras.cache_seqlens, INDICES, q).or(used_keys),
             batch_indices: field!(extras.cache_batch_idx, INDICES, q),
             left_padding: field!(extras.cache_leftpad, INDICES, q),
@@ -97,6 +99,16 @@ impl<'py> Extras<'py> {
             is_interleaved: field!(extras.rotary_interleaved).extract()?,
             splits: field!(extras.num_splits).extract()?,
         })
+    }
+
+    pub fn run(&self, call: &Call, forward: Forward, queue: &Queue) -> PyResult<()> {
+        let (py, attention) = (call.py(), self.add_to(call.attention()?)?);
+        let Some(caches) = &self.caches else {
+            return queue.run(py, call.device(), &attention, forward);
+        };
+        // SAFETY: both are writable, and the library refuses one that overlaps another argument.
+        let [k_view, v_view] = caches.each_ref().map(|x| unsafe { x.whole().view_mut() });
+        queue.run(py, call.device(), &attention, Append::new(k_view?, v_view?, forward))
     }
 
     fn add_to<'a>(&'a self, mut attention: Attention<'a>) -> PyResult<Attention<'a>> {

@@ -6,6 +6,7 @@
 mod call;
 mod device_array;
 mod dlpack;
+mod eager;
 mod errors;
 mod foreign;
 mod inference;
@@ -15,6 +16,7 @@ mod partial;
 mod passes;
 mod queue;
 mod residual;
+mod settings;
 mod threads;
 
 use pyo3::prelude::*;
@@ -28,6 +30,8 @@ mod _native {
     #[pymodule_export]
     use crate::device_array::DeviceArray;
     #[pymodule_export]
+    use crate::eager::eager_output;
+    #[pymodule_export]
     use crate::inference::infer;
     #[pymodule_export]
     use crate::operand::describe;
@@ -36,7 +40,9 @@ mod _native {
     #[pymodule_export]
     use crate::passes::{backward, dropout_mask, forward};
     #[pymodule_export]
-    use crate::residual::{set_workspace_limit, wants_residual};
+    use crate::residual::wants_residual;
+    #[pymodule_export]
+    use crate::settings::{set_batch_invariant, set_workspace_limit};
 
     #[pymodule_init]
     fn init(module: &Bound<PyModule>) -> PyResult<()> {
@@ -44,6 +50,7 @@ mod _native {
         module.add("MAX_AXIS", flash_attn_hip::MAX_SEQUENCE)?;
         module.add("MAX_HEAD_DIM", flash_attn_hip::table::MAX_HEAD_DIM)?;
         module.add("MAX_ROWS", flash_attn_hip::MAX_ROWS)?;
+        module.add("SMALL", crate::eager::SMALL)?;
         module.add("__version__", env!("CARGO_PKG_VERSION"))
     }
 

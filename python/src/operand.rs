@@ -38,8 +38,13 @@ pub struct Operand<'py> {
     /// Or a copy, in which what is written would be lost.
     pub is_read_only: bool,
     layout: Layout,
+    /// For the arrays that are read beside this one.
+    export: Export<'py>,
     _owner: Owner<'py>,
 }
+
+/// A function from an array to its capsule, for a call whose arrays have not been exported yet.
+pub type Export<'py> = Option<Bound<'py, PyAny>>;
 
 #[expect(dead_code, reason = "it is held to be dropped")]
 enum Owner<'py> {
@@ -47,11 +52,22 @@ enum Owner<'py> {
     Numpy(Bound<'py, PyUntypedArray>),
 }
 
-#[derive(Clone)]
 struct Layout {
     data: *mut c_void,
     shape: SmallVec<[usize; 5]>,
     strides: SmallVec<[isize; 5]>,
+}
+
+impl Clone for Layout {
+    /// A derived one would copy element by element.
+    fn clone(&self) -> Self {
+        let Self { data, shape, strides } = self;
+        Self {
+            data: *data,
+            shape: SmallVec::from_slice(shape),
+            strides: SmallVec::from_slice(strides),
+        }
+    }
 }
 
 /// All of an [`Operand`], or one of the tensors that are stacked in it.
@@ -87,25 +103,51 @@ impl<'py> Operand<'py> {
         }
     }
 
+    pub fn exported(
+        name: &'static str,
+        kind: Kind,
+        object: &Bound<'py, PyAny>,
+        export: Export<'py>,
+    ) -> PyResult<Self> {
+        let capsule = export.as_ref().map(|export| export.call1((object,))).transpose()?;
+        Ok(Self { export, ..Self::new(name, kind, capsule.as_ref().unwrap_or(object))? })
+    }
+
     /// As [`new`](Self::new), for an array that must be on the device of `q`. `None` is none.
+    #[inline(always)]
     pub fn beside(
         q: &Self,
         name: &'static str,
         kind: Kind,
         object: &Bound<'py, PyAny>,
     ) -> PyResult<Option<Self>> {
-        let operand = (!object.is_none()).then(|| Self::new(name, kind, object)).transpose()?;
-        match operand {
-            Some(Self { device, .. }) if device != q.device => {
-                let reason = format!("it is on {device} and `{}` on {}", q.name, q.device);
-                Err(invalid::<PyValueError>(name, reason, "put them on one device"))
-            }
-            operand => Ok(operand),
+        if object.is_none() {
+            return Ok(None);
         }
+        let operand = Self::exported(name, kind, object, q.export.clone())?;
+        if operand.device != q.device {
+            let reason = format!("it is on {} and `{}` on {}", operand.device, q.name, q.device);
+            return Err(invalid::<PyValueError>(name, reason, "put them on one device"));
+        }
+        Ok(Some(operand))
+    }
+
+    pub fn has_export(&self) -> bool {
+        self.export.is_some()
+    }
+
+    pub fn shape(&self) -> &[usize] {
+        &self.layout.shape
     }
 
     pub fn whole(&self) -> Part<'_> {
         Part { operand: self, layout: self.layout.clone() }
+    }
+
+    /// Of an array that has four axes.
+    pub fn swap_heads_and_seq(&mut self) {
+        self.layout.shape.swap(1, 2);
+        self.layout.strides.swap(1, 2);
     }
 
     fn from_dlpack(name: &'static str, kind: Kind, imported: ImportedDlpack) -> PyResult<Self> {
@@ -122,7 +164,8 @@ impl<'py> Operand<'py> {
         };
         let is_read_only =
             imported.flags().intersects(DlpackFlags::READ_ONLY | DlpackFlags::IS_COPIED);
-        Ok(Self { name, element, device, is_read_only, layout, _owner: Owner::Dlpack(imported) })
+        let _owner = Owner::Dlpack(imported);
+        Ok(Self { name, element, device, is_read_only, layout, export: None, _owner })
     }
 
     fn from_numpy(
@@ -145,7 +188,15 @@ impl<'py> Operand<'py> {
         let strides = array.strides().iter().map(|bytes| bytes / size).collect();
         let layout = Layout { data, shape: array.shape().into(), strides };
         let _owner = Owner::Numpy(array.clone());
-        Ok(Self { name, element, device: DeviceId::Cpu, is_read_only, layout, _owner })
+        Ok(Self {
+            name,
+            element,
+            device: DeviceId::Cpu,
+            is_read_only,
+            layout,
+            export: None,
+            _owner,
+        })
     }
 }
 
@@ -200,7 +251,7 @@ impl<'a> Part<'a> {
 }
 
 impl Operand<'_> {
-    fn dtype(&self) -> DType {
+    pub fn dtype(&self) -> DType {
         self.element.dtype.expect("every kind lists only dtypes of the library")
     }
 }

@@ -28,8 +28,11 @@ pub fn forward<'py>(
         if let Some(residual) = &residual {
             pass = pass.residual(result(residual, 4)?);
         }
-        if let Some((lse, state)) = lse.as_ref().zip(state.as_ref()) {
-            pass = pass.lse(result(lse, 3)?).state(result(state, 4)?);
+        if let Some(lse) = &lse {
+            pass = pass.lse(result(lse, 3)?);
+        }
+        if let Some(state) = &state {
+            pass = pass.state(result(state, 4)?);
         }
         queue.run(call.py(), call.device(), &call.attention()?, pass)
     })
@@ -69,7 +72,7 @@ pub fn backward<'py>(
         let call = Call::new(call)?;
         let saved = SavedArrays::new(&call, &saved)?;
         let [dq, dk, dv, dbias, dsinks] = gradients;
-        let inputs = Inputs::new([dq, dk, dv])?;
+        let inputs = Inputs::new([dq, dk, dv], None)?;
         let dbias = Operand::beside(call.q(), "dbias", FLOATS, &dbias)?;
         let dsinks = Operand::beside(call.q(), "dsinks", FLOAT32, &dsinks)?;
         // SAFETY: these arrays are new, and the parts of a stack are disjoint.

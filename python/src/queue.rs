@@ -11,6 +11,9 @@ use crate::operand::{BYTES, Operand};
 use crate::own_stream::own_stream;
 use crate::threads;
 
+/// On the CPU, up to so many bytes come sooner from Rust's allocator than through Python.
+const SMALL_WORKSPACE: usize = 32 << 10;
+
 /// What PyTorch lends to a call. What it does not lend, the call brings itself.
 #[derive(FromPyObject)]
 pub struct Queue<'py>(
@@ -36,7 +39,7 @@ impl Queue<'_> {
         };
         let run = |plan: Plan| {
             let bytes = plan.workspace_size();
-            if bytes == 0 {
+            if bytes == 0 || (device == DeviceId::Cpu && bytes <= SMALL_WORKSPACE) {
                 return self.submit(py, &stream, || plan.run());
             }
             let workspace = Operand::new("workspace", BYTES, &allocate.call1((bytes,))?)?;

@@ -2,22 +2,12 @@
 //! and by compilers that have no arrays, so it takes only sizes.
 
 use std::ptr::null_mut;
-use std::sync::atomic::{AtomicUsize, Ordering};
 
 use flash_attn_hip::ndarray::{ArrayView1, ArrayView4, ShapeBuilder};
 use flash_attn_hip::{Alignment, Attention, Device, Element, Result, Stream, bf16, f16};
 use pyo3::prelude::*;
 
-static WORKSPACE_LIMIT: AtomicUsize = AtomicUsize::new(usize::MAX);
-
-pub fn workspace_limit() -> usize {
-    WORKSPACE_LIMIT.load(Ordering::Relaxed)
-}
-
-#[pyfunction]
-pub fn set_workspace_limit(bytes: Option<usize>) {
-    WORKSPACE_LIMIT.store(bytes.unwrap_or(usize::MAX), Ordering::Relaxed);
-}
+use crate::settings;
 
 /// `Outline` in `_residual.py`.
 #[derive(FromPyObject)]
@@ -46,11 +36,10 @@ fn ask<T: Element>(outline: &Outline, zero: T) -> Result<Option<bool>> {
     let (element, start) = ([zero], [0i32]);
     let repeated = |shape: [usize; 4]| ArrayView4::from_shape(shape.strides([0; 4]), &element).ok();
     let [Some(q), Some(k), Some(v)] = outline.shapes.map(repeated) else { return Ok(None) };
-    let mut attention = Attention::new(q, k, v)
+    let mut attention = settings::apply(Attention::new(q, k, v))
         .causal(causal)
         .window(left.try_into().ok(), right.try_into().ok())
-        .alignment(if top_left { Alignment::TopLeft } else { Alignment::BottomRight })
-        .workspace_limit(workspace_limit());
+        .alignment(if top_left { Alignment::TopLeft } else { Alignment::BottomRight });
     if let Some(entries) = outline.packed_starts {
         let Ok(starts) = ArrayView1::from_shape([entries].strides([0]), &start) else {
             return Ok(None);

@@ -43,7 +43,7 @@ def test_the_functions_of_flash_attn():
     (stack,), starts = leaves((20, 3, 2, 8)), indices(0, 8, 20)
     function = ours.flash_attn_varlen_qkvpacked_func
     got = function(array(stack), array(starts), 12, return_attn_probs=True)
-    assert_same(got, function(stack, starts, 12, return_attn_probs=True))
+    assert_same(got, function(stack.detach(), starts, 12, return_attn_probs=True))
 
 
 def test_dropout_follows_numpys_seed_and_shows_its_mask():

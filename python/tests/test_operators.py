@@ -197,11 +197,18 @@ def test_calls_without_gradients_are_still_seen_by_whatever_watches():
     assert "flash_attn_hip.forward" in make_fx(lambda x: flash_attn_func(x, k, v))(q).code
     with torch.profiler.profile() as profile:
         flash_attn_func(q, k, v)
-    assert any(event.name == "flash_attn_hip::forward" for event in profile.events())
+    assert any(event.name == "flash_attn_hip::forward_only" for event in profile.events())
     with torch.autocast(q.device.type, torch.bfloat16):
         assert flash_attn_func(q, k, v).dtype == torch.bfloat16
     assert torch.equal(flash_attn_func(q, k, torch._neg_view(-v)), expected)
     assert flash_attn_func(*(x.to("meta") for x in (q, k, v))).shape == expected.shape
+
+
+def test_a_graph_that_was_traced_without_gradients_gives_them_later():
+    q, k, v = qkv(queries=3, keys=5)
+    graph = make_fx(lambda *x: flash_attn_func(*x))(q.detach(), k.detach(), v.detach())
+    got, expected = (torch.autograd.grad(f(q, k, v).sum(), q) for f in (graph, flash_attn_func))
+    assert_same(got, expected)
 
 
 def test_eager_inference_skips_the_dispatcher(device, monkeypatch):
@@ -223,7 +230,7 @@ def test_eager_inference_skips_the_dispatcher(device, monkeypatch):
             return function(*args, **kwargs or {})
 
     (q, k, v), dispatched = (x.detach() for x in qkv(torch.bfloat16, queries=3)), []
-    for name in ("forward", "infer", "append"):
+    for name in ("forward_only", "infer", "append"):
         monkeypatch.setattr(operators, name, counted(getattr(operators, name)))
     with Watcher():
         expected = inference()

@@ -16,6 +16,7 @@ from .expanded import cast
 from .operators import (
     backward,
     forward,
+    forward_only,
     forward_with_residual,
     library,
     spread_gradients,
@@ -96,13 +97,20 @@ def _forward_with_autograd(*call: Any) -> Any:
     )
 
 
+def _forward_only_with_autograd(*call: Any) -> Any:
+    """Serve a graph that was traced without gradients, and is now run with them."""
+    return (
+        forward(*call)[:2] if needs_autograd(call[:ARRAYS]) else _below_autograd(forward_only, call)
+    )
+
+
 def _backward_with_autograd(*arguments: Any) -> Any:
     if needs_autograd([argument for argument in arguments if isinstance(argument, Tensor)]):
         return list(_Backward.apply(*arguments))
     return _below_autograd(backward, arguments)
 
 
-def _forward_with_autocast(device: str, *call: Any) -> Any:
+def _with_autocast(operator: Any, device: str, *call: Any) -> Any:
     """Cast the inputs as PyTorch's attention does. An fp32 bias keeps its precision."""
     if hasattr(torch, "get_autocast_dtype"):
         dtype = torch.get_autocast_dtype(device)
@@ -116,10 +124,12 @@ def _forward_with_autocast(device: str, *call: Any) -> Any:
         if tensor is not None and tensor.dtype in others:
             arguments[index] = cast(tensor, dtype)
     with torch.autocast(device, enabled=False):
-        return forward(*arguments)
+        return operator(*arguments)
 
 
 library.impl("forward", _forward_with_autograd, "Autograd")
 library.impl("backward", _backward_with_autograd, "Autograd")
-library.impl("forward", partial(_forward_with_autocast, "cpu"), "AutocastCPU")
-library.impl("forward", partial(_forward_with_autocast, "cuda"), "AutocastCUDA")
+library.impl("forward_only", _forward_only_with_autograd, "Autograd")
+for _name, _operator in (("forward", forward), ("forward_only", forward_only)):
+    library.impl(_name, partial(_with_autocast, _operator, "cpu"), "AutocastCPU")
+    library.impl(_name, partial(_with_autocast, _operator, "cuda"), "AutocastCUDA")

@@ -9,11 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .. import _native
 from .._arguments import check_seed, invalid
 from .._call import ARRAYS, INFERENCE_ARRAYS, Caches, Call, Inference, Shape
 from .._shapes import MAX_AXIS, check_size
 from . import operators
 from .autograd import NO_GRADIENTS, WithoutGradients, needs_autograd
+from .lending import queue, to_dlpack
 from .watchers import is_watched
 
 if hasattr(getattr(torch, "compiler", None), "is_compiling"):
@@ -47,7 +49,7 @@ def forward(call: Call) -> tuple[Any, Any, Any]:
 
 def forward_saving(call: Call) -> tuple[Any, Any, Any, Any]:
     """Return those, and the residual if `backward` would use one."""
-    # Only `forward` has rules for autograd and autocast.
+    # `forward_with_residual` has no rules for autograd and autocast.
     has_rules = is_compiling() or needs_autograd(call[:ARRAYS]) or torch.is_autocast_enabled()
     if has_rules or not operators.wants_residual(call):
         return *forward(call), None
@@ -55,11 +57,24 @@ def forward_saving(call: Call) -> tuple[Any, Any, Any, Any]:
     return out, lse, state, residual
 
 
-def output(call: Call) -> Any:
-    """Return only the output."""
-    if _is_direct(call[:ARRAYS]) and call.q.element_size() > 1:
-        return operators.compute_output(call)
-    return forward(call)[0]
+def output(call: Call, by_heads: bool = False) -> Any:
+    """Prepare the call, and return only the output. `by_heads` swaps the axes of seq and heads."""
+    if call.dropout_p == 0 and _is_direct(call[:ARRAYS]):
+        out = _native.eager_output(call, by_heads, to_dlpack, queue(call.q))
+        if out is not None:
+            return out
+    if not by_heads:
+        return output_and_lse(prepare(call))[0]
+    fields = call.q.transpose(1, 2), call.k.transpose(1, 2), call.v.transpose(1, 2), *call[3:]
+    return output_and_lse(prepare(Call(*fields)))[0].transpose(1, 2)
+
+
+def output_and_lse(call: Call) -> tuple[Any, Any]:
+    """Return those two."""
+    if call.q.element_size() == 1 or needs_autograd(call[:ARRAYS]):
+        return forward(call)[:2]
+    out, lse = operators.forward_only(*call)
+    return out, lse
 
 
 def infer(caches: Caches, extras: Inference, call: Call) -> tuple[Any, Any]:
@@ -84,6 +99,16 @@ def infer(caches: Caches, extras: Inference, call: Call) -> tuple[Any, Any]:
     else:
         out, lse = WithoutGradients.apply(operator, *arguments)
     return out, lse
+
+
+def infer_output(caches: Caches, extras: Inference, call: Call) -> Any:
+    """Prepare such a call, and return only the output."""
+    if _is_direct(caches + extras[:INFERENCE_ARRAYS] + call[:ARRAYS]):
+        out = _native.eager_output(call, False, to_dlpack, queue(call.q), (extras, caches))
+        if out is not None:
+            operators.note_writes(caches)
+            return out
+    return infer(caches, extras, prepare(call))[0]
 
 
 def backward(call: Call, saved: tuple[Any, ...], with_dbias: bool) -> Sequence[Any]:
@@ -119,7 +144,7 @@ def entries(indices: Any) -> list[int] | None:
 
 def _is_direct(arrays: Sequence[Any]) -> bool:
     """Whether a call may skip the dispatcher, which takes as long as a small call's kernel."""
-    return not (is_compiling() or needs_autograd(arrays) or is_watched(arrays))
+    return not (is_compiling() or is_watched(arrays) or needs_autograd(arrays))
 
 
 def _check_types(names: Sequence[str], arrays: Sequence[Any]) -> None:

@@ -23,7 +23,7 @@ from .._call import (
     schema,
 )
 from .._shapes import result_shapes
-from .lending import lend, lend_call, lend_inference, queue, to_dlpack
+from .lending import lend, lend_call, lend_inference, queue
 
 _CALL, _INFERENCE = schema(Call), schema(Inference)
 
@@ -111,11 +111,14 @@ def _compute_with_residual(*fields: Any) -> tuple[Tensor, Tensor, Tensor, Tensor
     return results
 
 
-def compute_output(call: Call) -> Tensor:
-    """Run the forward pass without the dispatcher, for its output alone."""
-    out = _new(call.q, _result_shapes(call)[0], call.heads_first)
-    _native.forward(lend_call(call), (to_dlpack(out), None, None), queue(out))
-    return out
+def _allocate_without_state(*fields: Any) -> tuple[Tensor, Tensor]:
+    return _inference_results((), Inference(), Call._make(fields))
+
+
+def _compute_without_state(*fields: Any) -> tuple[Tensor, Tensor]:
+    call, results = Call._make(fields), _allocate_without_state(*fields)
+    _native.forward(lend_call(call), lend((*results, None)), queue(call.q))
+    return results
 
 
 def _with_gradients(call: Sequence[Any], with_dbias: bool) -> list[int]:
@@ -167,11 +170,15 @@ def compute_inference(caches: Caches, extras: Inference, call: Call) -> tuple[Te
     _native.infer(
         lend_call(call), lend_inference(extras), lend(caches), lend(results), queue(call.q)
     )
-    # So that a backward pass which has saved a cache notices.
+    note_writes(caches)
+    return results
+
+
+def note_writes(caches: Caches) -> None:
+    """Let a backward pass which has saved one of the caches notice that it has changed."""
     for cache in caches:
         if not cache.is_inference():
             torch.autograd.graph.increment_version(cache)
-    return results
 
 
 def _regrouped(function: Callable[[Caches, Inference, Call], Any], *arguments: Any) -> Any:
@@ -204,6 +211,10 @@ def _compute_mask(
 
 forward = _define(
     f"forward({_CALL}) -> (Tensor, Tensor, Tensor)", _allocate_forward, _compute_forward
+)
+# For calls that need no gradients. Without a state to save, few queries get the decode kernels.
+forward_only = _define(
+    f"forward_only({_CALL}) -> (Tensor, Tensor)", _allocate_without_state, _compute_without_state
 )
 # Only autograd and `flash_attn_hip.forward` call this one, in place of `forward`.
 forward_with_residual = _define(

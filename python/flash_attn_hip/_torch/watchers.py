@@ -27,7 +27,7 @@ def is_watched(arrays: Sequence[Any]) -> bool:
     """Look for modes, tracers, autocast, the profiler and special tensors; not for autograd."""
     for array in arrays:
         if array is not None and (
-            type(array) is not Tensor or not (array.is_cuda or array.is_cpu) or array.is_neg()
+            type(array) is not Tensor or not (array.is_cpu or array.is_cuda) or array.is_neg()
         ):
             return True
     for probe in _PROBES:
