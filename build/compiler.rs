@@ -5,7 +5,7 @@ use std::path::Path;
 use std::process::Command;
 use std::{fmt, fs};
 
-use crate::table::{Unit, Utility, Vendor};
+use crate::table::{HOPPER_TARGET, Unit, Utility, Vendor};
 use crate::target::Target;
 use crate::{errata, sources};
 
@@ -28,9 +28,8 @@ const AMD_FLAGS: &[&str] = &["-x", "hip", "--no-gpu-bundle-output"];
 /// On RDNA 3 a dual-issue pair can read a register before its value has arrived, and no released
 /// clang keeps clear of the pairs that do.
 const NO_DUAL_ISSUE: &[&str] = &["-mllvm", "-amdgpu-enable-vopd=0"];
-/// PTX 7.0 is the first with sm_80, so every driver for such a chip takes it. The empty toolkit
-/// path keeps an installed toolkit from raising that version.
-const NVIDIA_FLAGS: &[&str] = &["-x", "cuda", "--cuda-feature=+ptx70", "--cuda-path=/dev/null"];
+/// The empty toolkit path keeps an installed toolkit from raising the version of PTX.
+const NVIDIA_FLAGS: &[&str] = &["-x", "cuda", "--cuda-path=/dev/null"];
 
 pub struct Compiler {
     /// The program and its first arguments.
@@ -102,7 +101,7 @@ impl Compiler {
         let mut clang = self.tool("clang");
         clang.args(FLAGS).args(unit.defines(target.family));
         match target.family.vendor {
-            Vendor::Nvidia => clang.args(NVIDIA_FLAGS),
+            Vendor::Nvidia => clang.args(NVIDIA_FLAGS).arg(ptx_version(target)),
             Vendor::Amd => clang.args(AMD_FLAGS).arg(code_object_version(target)),
         };
         if target.family.name == "gfx11" {
@@ -139,6 +138,11 @@ impl fmt::Display for Compiler {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "`{}` (clang {})", self.launcher.join(" "), self.major)
     }
+}
+
+/// The first that has the target, so that the oldest drivers take it.
+fn ptx_version(target: &Target) -> String {
+    format!("--cuda-feature=+ptx{}", if target.arch == HOPPER_TARGET { 80 } else { 70 })
 }
 
 /// Version 6 needs ROCm 6.3, but generic targets exist in no other.

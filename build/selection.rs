@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use crate::table::{self, FAMILIES, Family};
+use crate::table::{self, FAMILIES, Family, HOPPER, HOPPER_TARGET, PTX_TARGET};
 use crate::target::Target;
 use crate::{Result, installed, setting};
 
@@ -18,10 +18,12 @@ pub fn choose() -> Result<Vec<Target>> {
     // Only so that Cargo reruns when it changes: `amd_archs` reads it.
     setting(installed::OVERRIDE);
     let mut present = BTreeSet::from_iter(installed::amd_archs());
-    // Every NVIDIA chip takes the same PTX.
-    present.extend(installed::has_nvidia_gpu().then(|| table::PTX_TARGET.into()));
+    // Only NVIDIA's driver could say which chip it is.
+    if installed::has_nvidia_gpu() {
+        present.extend([PTX_TARGET, HOPPER_TARGET].map(String::from));
+    }
     if present.is_empty() {
-        let defaults = FAMILIES.iter().filter(|family| family.is_default);
+        let defaults = FAMILIES.iter().chain([&HOPPER]).filter(|family| family.is_default);
         return Ok(defaults
             .filter_map(|family| Target::new(family.widest_target(), false))
             .collect());
@@ -43,12 +45,17 @@ fn requested(list: &str) -> Result<Vec<Target>> {
     for name in list.split([',', ';', ' ']).filter(|name| !name.is_empty()) {
         match name {
             "none" if list.trim() == name => {}
-            "all" => archs.extend(FAMILIES.iter().map(|family| -> &str { family.widest_target() })),
+            "all" => archs.extend(
+                FAMILIES.iter().chain([&HOPPER]).map(|family| -> &str { family.widest_target() }),
+            ),
             _ => {
                 let arch = table::without_features(name);
                 archs.insert(Family::of(arch).map_or(arch, |family| family.target_for(arch)));
             }
         }
+    }
+    if archs.contains(HOPPER_TARGET) {
+        archs.insert(PTX_TARGET);
     }
     let unknown = |arch| {
         let supported = table::supported_chips();
@@ -57,8 +64,9 @@ fn requested(list: &str) -> Result<Vec<Target>> {
              `none`, or a list of {supported}."
         )
     };
+    // Hopper runs without its own kernels too, so a clang that is too old for them is no error.
     archs
         .into_iter()
-        .map(|arch| Ok(Target::new(arch, true).ok_or_else(|| unknown(arch))?))
+        .map(|arch| Ok(Target::new(arch, arch != HOPPER_TARGET).ok_or_else(|| unknown(arch))?))
         .collect()
 }

@@ -17,7 +17,7 @@ use flash_attn_hip::reference::Reference;
 const RESULT: &str = "|out| = 63, |dq| = 12";
 
 /// What a machine without a GPU builds.
-const DEFAULTS: &str = "build gfx90a, gfx942, gfx950, gfx11-generic, sm_80 (";
+const DEFAULTS: &str = "build gfx90a, gfx942, gfx950, gfx11-generic, sm_80, sm_90a (";
 
 struct Build {
     command: Command,

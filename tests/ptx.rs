@@ -6,10 +6,10 @@ use std::process::Command;
 
 use flash_attn_hip::{CodeObject, code_objects};
 
-fn ptx_objects() -> Vec<&'static CodeObject> {
-    let objects: Vec<_> = code_objects().iter().filter(|object| object.arch == "sm_80").collect();
+fn ptx_objects(target: &str) -> Vec<&'static CodeObject> {
+    let objects: Vec<_> = code_objects().iter().filter(|object| object.arch == target).collect();
     if objects.is_empty() {
-        common::skip("on PTX: this build has none");
+        common::skip(&format!("on PTX for {target}: this build has none"));
     }
     objects
 }
@@ -23,16 +23,18 @@ fn assemble(object: &CodeObject, chip: &str) -> Vec<u32> {
     let output = ptxas.current_dir(&folder).output().unwrap();
     let log = String::from_utf8(output.stderr).unwrap();
     assert!(output.status.success(), "{log}");
+    // It says so where it makes each wgmma wait for the one before.
+    assert!(!log.contains("Performance Loss"), "{log}");
     let frames = log.lines().filter_map(|line| line.split_once(" bytes stack frame"));
     frames.map(|(bytes, _)| bytes.trim().parse().unwrap()).collect()
 }
 
-fn assert_no_spills(chip: &str) {
+fn assert_no_spills(target: &str, chip: &str) {
     if Command::new("ptxas").arg("--version").output().is_err() {
         return common::skip("without ptxas, which `scripts/test` installs");
     }
     let mut spilling = Vec::new();
-    for object in ptx_objects() {
+    for object in ptx_objects(target) {
         let frames = assemble(object, chip);
         assert_eq!(frames.len(), object.kernels.len());
         if !object.name.contains("d256") && frames.iter().any(|&bytes| bytes > 0) {
@@ -44,17 +46,32 @@ fn assert_no_spills(chip: &str) {
 
 #[test]
 fn nothing_spills_up_to_head_dim_128_on_sm_80() {
-    assert_no_spills("sm_80");
+    assert_no_spills("sm_80", "sm_80");
 }
 
 #[test]
 fn nothing_spills_up_to_head_dim_128_on_sm_90() {
-    assert_no_spills("sm_90");
+    assert_no_spills("sm_80", "sm_90");
+}
+
+#[test]
+fn hoppers_own_kernels_neither_spill_nor_serialise_their_products() {
+    assert_no_spills("sm_90a", "sm_90a");
+}
+
+#[test]
+fn hoppers_own_kernels_use_wgmma() {
+    for object in ptx_objects("sm_90a") {
+        for kernel in str::from_utf8(object.bytes).unwrap().split(".entry ").skip(1) {
+            let has_products = !kernel.starts_with("flash_bwd5_first_key");
+            assert_eq!(kernel.contains("wgmma.mma_async"), has_products, "{}", object.name);
+        }
+    }
 }
 
 #[test]
 fn attention_kernels_load_asynchronously_and_use_tensor_cores_unless_in_fp32() {
-    for object in ptx_objects() {
+    for object in ptx_objects("sm_80") {
         let text = str::from_utf8(object.bytes).unwrap();
         let kernels: Vec<_> = text.split(".entry ").skip(1).collect();
         assert_eq!(kernels.len(), object.kernels.len());

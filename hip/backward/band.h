@@ -32,7 +32,7 @@ struct Patch {
   static constexpr int kValueLines = kPatchRows / 2;
   static constexpr int kBytes =
       (kValueLines + (C::kIsFp16 ? kPatchRows / kRowsPerScale : 0)) * kLineBytes;
-  static_assert(kPatchRows % C::kWaveRows == 0 && kPatchRows % C::kStepRows == 0);
+  static_assert(kPatchRows % C::kWaveRows == 0);
 
   // For a query and a key that count from the patch's first.
   static constexpr u32 value_at(u32 query, u32 key) { return query / 2 * kLineBytes + key * 4; }

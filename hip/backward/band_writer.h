@@ -8,6 +8,8 @@ namespace flash {
 
 template <class C, bool = C::kWorksOnBand>
 class BandWriter {
+  static constexpr int kPatches = ceil_div(C::kStepRows, kPatchRows);  // In one step.
+
  public:
   // Narrows the mask to the band.
   FLASH_INLINE BandWriter(const Params& p, const Work& work, Mask<C>& mask)
@@ -25,26 +27,27 @@ class BandWriter {
   bool has_work;
 
   // Stores a Part of a step's dS. descale_of(row) is the factor that undoes a key's scale.
-  FLASH_INLINE void store(Step step, const RoundedScores<C>& ds, auto descale_of, auto part) {
-    if constexpr (part.kIsFirst) {
-      patch_ = band_.patch(step.head, step.first, first_key_, is_storing_slice_);
-    }
-    const u32 first_query = C::kStepRows == kPatchRows ? 0 : u32(step.first) % kPatchRows;
+  FLASH_INLINE void store(Step step, const Mask<C>& mask, const RoundedScores<C>& ds,
+                          auto descale_of, auto part) {
+    if constexpr (part.kIsFirst) FLASH_FOR(n, kPatches) patches_[n] = patch_of(step, mask, n);
+    const u32 first_query = C::kStepRows >= kPatchRows ? 0 : u32(step.first) % kPatchRows;
     // ptxas needs that hint in bf16, and spills with it in fp16.
     const int own_row = C::kIsFp16 ? C::row_in_wave(0) : held_alone<C>(C::row_in_wave(0));
     const u32 key = (C::kWaveRows == kPatchRows ? 0 : first_key_ % kPatchRows) + own_row;
     const u32 lane_offset = Patch<C>::value_at(first_query + column_of(0), key);
     part.for_each([&](int row, int i) {
       if (i % 2 == 0) return;
-      patch_.store_word(lane_offset + Patch<C>::value_at(column_step(i), C::row_step(row)),
-                        ds.word(row, i));
+      const int n = kPatches == 1 ? 0 : column_step(i) / kPatchRows;
+      patches_[n].store_word(lane_offset, ds.word(row, i),
+                             Patch<C>::value_at(column_step(i) - n * kPatchRows, C::row_step(row)));
     });
     if constexpr (C::kIsFp16 && part.kIsLast) {
       // The lanes of a key hold the same scale, and each stores it for other queries.
       const u32 query = Arch::chunk_in_strip() * kRowsPerScale;
-      FLASH_FOR(row, C::kLaneRows) {
+      FLASH_FOR(n, kPatches) FLASH_FOR(row, C::kLaneRows) {
         const u32 offset = Patch<C>::scale_at(first_query + query, key + C::row_step(row));
-        patch_.store_word(query < C::kStepRows ? offset : kOutside, bit_cast<u32>(descale_of(row)));
+        patches_[n].store_word(query < min(C::kStepRows, kPatchRows) ? offset : kOutside,
+                               bit_cast<u32>(descale_of(row)));
       }
     }
   }
@@ -73,11 +76,20 @@ class BandWriter {
   }
 
  private:
+  // A patch that the mask hides may have no place on its shelf, or that of another.
+  FLASH_INLINE Buffer patch_of(Step step, const Mask<C>& mask, int n) const {
+    constexpr bool kSkipsHidden = kPatches == 1 && kProductWaves == 1;
+    const int first = step.first + n * kPatchRows;
+    const bool is_seen =
+        kSkipsHidden || step.is_whole || mask.alone_sees_any({first, first + kPatchRows});
+    return band_.patch(step.head, first, first_key_, is_storing_slice_ && is_seen);
+  }
+
   SequenceInBand<C> band_;
   u32 first_key_;
   bool is_storing_slice_;  // All slices compute the same dS.
   bool has_earlier_band_, has_later_band_;
-  Buffer patch_{0, 0};  // Of the current step.
+  Buffer patches_[kPatches];  // Of the current step.
 };
 
 // In the two-phase pass, all queries are one band, and nothing is stored.
@@ -86,7 +98,7 @@ struct BandWriter<C, false> {
   static constexpr bool has_work = true;
 
   FLASH_INLINE BandWriter(const Params&, const Work&, Mask<C>&) {}
-  FLASH_INLINE void store(Step, const RoundedScores<C>&, auto, auto) {}
+  FLASH_INLINE void store(Step, const Mask<C>&, const RoundedScores<C>&, auto, auto) {}
   FLASH_INLINE bool complete(const auto&, const Rows&, const Work&) const { return true; }
 };
 

@@ -115,7 +115,7 @@ FLASH_INLINE void backward_dkv(const Params& p) {
     if constexpr (!C::kWorksOnBand) end_basic_block(step.first);
     multiply_add(dk_sum, rounded_ds, q_by_columns, [&](auto part) {
       next_tile.commit_early(step, part);
-      band.store(step, rounded_ds, key_descale, part);
+      band.store(step, mask, rounded_ds, key_descale, part);
     });
     dk_sum.end_step(dk_rows);
     dv_sum.end_step(dv_rows);

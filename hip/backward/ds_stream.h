@@ -43,7 +43,7 @@ class DsStream {
       const Buffer patch = band_.patch(head, first_query_, first, first < remaining.end);
       FLASH_FOR(row, C::kLaneRows) FLASH_FOR(quad, kValues / 4) {
         fetched_[step][row][quad] =
-            patch.load(lane_offset + Patch<C>::value_at(C::row_step(row), column_step(4 * quad)));
+            patch.load(lane_offset, Patch<C>::value_at(C::row_step(row), column_step(4 * quad)));
       }
       FLASH_FOR(n, kScaleLoads) {
         fetched_scales_[step][n] =

@@ -11,6 +11,7 @@ constexpr Policy memory_bound_policy(Pass pass, int head_dim, bool is_fp16) {
   constexpr bool kIsWave64 = Family::kWaveSize == 64;
   const bool recomputes_work = Family::policy(Pass::kDq, head_dim, false).recomputes_work;
   if (pass == Pass::kPrepare) {
+    constexpr Placement kInputs = kHasAsyncProducts ? Placement::kOperands : Placement::kPacked;
     // Only one key is wanted, so the tile is the smallest that all threads can share.
     return {.waves = 4,
             .tile_rows = head_dim == 32    ? 64
@@ -18,6 +19,8 @@ constexpr Policy memory_bound_policy(Pass pass, int head_dim, bool is_fp16) {
                                            : Family::kMatrixColumns,
             .step_rows = Family::kMatrixColumns,
             .buffers = kBuffers,
+            .score_input = kInputs,
+            .dp_input = kInputs,
             .read_ahead = 1,
             .recomputes_work = recomputes_work,
             .waves_per_simd = 1};
@@ -26,14 +29,17 @@ constexpr Policy memory_bound_policy(Pass pass, int head_dim, bool is_fp16) {
   // for the reference key. Where that leaves the registers, longer tiles keep more dS in flight.
   const int stacked = head_dim == 32 ? 32 / Family::kMatrixRows : 1;
   const bool has_room = head_dim <= 64 || (head_dim == 128 && (!is_fp16 || kBuffers == 2));
+  const int hopper_rows = head_dim == 64 ? 128 : is_fp16 ? 64 : 96;
   return {.waves = 128 / (stacked * Family::kMatrixRows),
           .stacked = stacked,
-          .tile_rows = kIsWave64 && has_room ? 64 : 32,
+          .tile_rows = kHasAsyncProducts       ? hopper_rows
+                       : kIsWave64 && has_room ? 64
+                                               : 32,
           .step_rows = 32,
           .buffers = kBuffers,
           .slices = ceil_div(head_dim, 128),
           .read_ahead = kIsWave64 ? 2 : 1,
-          .has_whole_tile_loop = !recomputes_work,
+          .has_whole_tile_loop = !recomputes_work || kHasAsyncProducts,
           .recomputes_work = recomputes_work,
           .steps_per_sample = kIsWave64 ? 32 : 4,
           .waves_per_simd = 2};

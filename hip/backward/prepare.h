@@ -55,15 +55,15 @@ FLASH_INLINE void backward_prepare(const Params& p) {
   if (mask.streamed.is_empty()) return;
   typename PrepareMemory<C>::Stream stream(p, work, mask.streamed);
   stream.fetch(lds.stages, AllValues<C>{});
-  stream.commit(lds.stages);
+  commit_stage<C>(stream, lds.stages);
   barrier();
   const Step step = {lds.stages, 0, 0, work.head};
   Scores<C> scores, dp;
-  multiply_add(dp, dout, stream.v.by_rows(step));
+  multiply_add(dp, lds.place_dp_input(dout), stream.v.by_rows(step));
   dp.compute_here();
   scheduling_fence();
-  multiply_add(scores, times_sign<C>(OwnedRows<C>(p.q, work).load(), p.scale_sign),
-               stream.k.by_rows(step));
+  const auto q = lds.place_score_input(times_sign<C>(OwnedRows<C>(p.q, work).load(), p.scale_sign));
+  multiply_add(scores, q, stream.k.by_rows(step));
   scores.compute_here();
   mask.apply(scores, step);
   FLASH_FOR(row, C::kLaneRows) {

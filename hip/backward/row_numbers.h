@@ -15,11 +15,12 @@ FLASH_INLINE Lds address_of(Lds numbers, RowNumber number, int row) {
   return numbers + row * 4 + number * C::kTileRows * 4;
 }
 
-// For the two-phase pass: computes the numbers from the softmax state and the row terms. Wave 0
-// loads the first two and wave 1 the other two, one query in each lane.
+// For the two-phase pass: computes the numbers from the softmax state and the row terms. One team
+// of waves loads the first two and another the other two, one query in each lane.
 template <class C>
 class SavedNumbers {
-  static_assert(C::kWaves >= 2 && C::kTileRows <= Arch::kWaveSize);
+  static constexpr int kTeamWaves = ceil_div(C::kTileRows, Arch::kWaveSize);
+  static_assert(C::kWaves >= 2 * kTeamWaves);
 
  public:
   static constexpr int kBytes = kRowNumbers * C::kTileRows * sizeof(float);
@@ -29,11 +30,11 @@ class SavedNumbers {
   FLASH_INLINE void next_head(const Params&) {}
 
   FLASH_INLINE void fetch(u32 head, Span rows) {
-    if (wave_ >= 2) return;
+    if (team_ >= 2) return;
     // Rows past the end are masked, so they can take the last row's numbers.
-    const int row = min(rows.begin + Arch::lane(), rows.end - 1);
+    const int row = min(rows.begin + row_in_tile(), rows.end - 1);
     static_assert(kRowMax == 0 && kRowSum == 1 && kDelta == 0 && kDeltaCorrection == 1);
-    const Elements& tensor = wave_ == 0 ? p_.state : p_.row_terms;
+    const Elements& tensor = team_ == 0 ? p_.state : p_.row_terms;
     FLASH_FOR(column, 2) {
       fetched_[column] = global_load<float>(address_in(tensor, extent_, head, row, column));
     }
@@ -41,14 +42,14 @@ class SavedNumbers {
 
   // `dout_scale` is the factor that dO has in LDS, and so delta must have too.
   FLASH_INLINE void commit(const Params& p, Lds numbers, float dout_scale) const {
-    if (wave_ >= 2 || Arch::lane() >= C::kTileRows) return;
+    if (team_ >= 2 || row_in_tile() >= C::kTileRows) return;
     const auto store = [&](RowNumber number, float value) {
-      lds_store(address_of<C>(numbers, number, Arch::lane()), value);
+      lds_store(address_of<C>(numbers, number, row_in_tile()), value);
     };
     const auto scaled_like_dp = [&](float value) {
       return canonical_nan(value * dout_scale * keep_probability<C>(p));
     };
-    if (wave_ == 0) {
+    if (team_ == 0) {
       const Exponent<C> exponent =
           saved_exponent<C>({fetched_[0], fetched_[1]}, p.logit_scale_log2);
       store(kRowOffset, exponent.offset);
@@ -60,48 +61,67 @@ class SavedNumbers {
   }
 
  private:
+  static FLASH_INLINE int row_in_tile() { return thread_index() % (kTeamWaves * Arch::kWaveSize); }
+
   const Params& p_;
   Extent extent_;
-  int wave_ = wave_index();
+  int team_ = wave_index() / kTeamWaves;
   float fetched_[2] = {};
 };
 
 // For the five-product pass: copies the numbers that prepare.h has left in the row terms. Every
-// thread moves one word, if only a zero, so that this needs no branch.
-template <class C>
+// thread moves one word, if only a zero, so that this needs no branch. If there are more words than
+// threads, `Rest` moves those.
+template <class C, int kFirstWord = 0, bool = (kFirstWord < kRowCorrection * C::kTileRows)>
 class PreparedNumbers {
-  static_assert(C::kThreads >= kRowCorrection * C::kTileRows);
+  using Rest = PreparedNumbers<C, kFirstWord + C::kThreads>;
   static constexpr u32 kRowBytes = kPreparedTerms * sizeof(float);
 
  public:
-  static constexpr int kBytes = C::kThreads * sizeof(float);
+  static constexpr int kBytes = C::kThreads * sizeof(float) + Rest::kBytes;
 
   FLASH_INLINE PreparedNumbers(const Params& p, Extent extent, u32 head)
-      : start_(address_in(p.row_terms, extent, head, 0, 0)) {
+      : start_(address_in(p.row_terms, extent, head, 0, 0)), rest_(p, extent, head) {
     const int column = number() == kRowOffset   ? kExponentOffset
                        : number() == kRowAddend ? kExponentAddend
                                                 : int(kDelta);
-    offset_ = number() < kRowCorrection ? thread_index() % C::kTileRows * kRowBytes + column * 4
-                                        : kOutside;
+    offset_ = number() < kRowCorrection ? word() % C::kTileRows * kRowBytes + column * 4 : kOutside;
   }
 
-  FLASH_INLINE void next_head(const Params& p) { start_ += p.row_terms.head_stride; }
+  FLASH_INLINE void next_head(const Params& p) {
+    start_ += p.row_terms.head_stride;
+    rest_.next_head(p);
+  }
 
-  FLASH_INLINE void fetch(u32, Span rows) {
+  FLASH_INLINE void fetch(u32 head, Span rows) {
     fetched_ = buffer_over(start_, kRowBytes, rows, C::kTileRows).load_word(offset_);
+    rest_.fetch(head, rows);
   }
 
-  FLASH_INLINE void commit(const Params&, Lds numbers, float dout_scale) const {
+  FLASH_INLINE void commit(const Params& p, Lds numbers, float dout_scale) const {
     const float factor = number() == kMinusDelta ? -dout_scale : 1;
-    lds_store(numbers + thread_index() * 4, bit_cast<float>(fetched_) * factor);
+    lds_store(numbers + word() * 4, bit_cast<float>(fetched_) * factor);
+    rest_.commit(p, numbers, dout_scale);
   }
 
  private:
-  static FLASH_INLINE int number() { return thread_index() / C::kTileRows; }
+  static FLASH_INLINE auto word() { return kFirstWord + thread_index(); }
+  static FLASH_INLINE int number() { return word() / C::kTileRows; }
 
   u64 start_;
   u32 offset_;
   u32 fetched_ = 0;
+  [[no_unique_address]] Rest rest_;
+};
+
+template <class C, int kFirstWord>
+struct PreparedNumbers<C, kFirstWord, false> {
+  static constexpr int kBytes = 0;
+
+  FLASH_INLINE PreparedNumbers(const Params&, Extent, u32) {}
+  FLASH_INLINE void next_head(const Params&) {}
+  FLASH_INLINE void fetch(u32, Span) {}
+  FLASH_INLINE void commit(const Params&, Lds, float) const {}
 };
 
 // Reads the numbers of one step's queries from LDS.
@@ -149,12 +169,16 @@ class StepNumbers {
   }
 
  private:
-  static constexpr bool kReadsAhead = C::kPolicy.interleaves;
+  static constexpr bool kReadsAhead = C::kPolicy.interleaves && C::kPolicy.read_ahead > 0;
 
   // Between them, the lanes have the offsets of all the step's queries.
   FLASH_INLINE float read_one_offset() const {
-    return lds_load<float>(
-        address_of<C>(numbers_, kRowOffset, first_row_ + Arch::lane() % C::kStepRows));
+    const Lds first = address_of<C>(numbers_, kRowOffset, first_row_ + Arch::lane() % C::kStepRows);
+    float offset = lds_load<float>(first);
+    FLASH_FOR(n, C::kStepRows / Arch::kWaveSize - 1) {
+      if (offset == 0) offset = lds_load<float>(first + (n + 1) * Arch::kWaveSize * 4);
+    }
+    return offset;
   }
 
   Lds numbers_;

@@ -39,8 +39,8 @@ enum class Placement {
 // `tile_rows`.
 //
 // `step_rows` must be a multiple of Arch::kMatrixColumns, and `tile_rows` of `step_rows`. A tile
-// that loads straight into LDS needs two buffers. The dK/dV kernel needs at least two waves, and no
-// more tile rows than a wave has lanes. The dbias kernel needs a `step_rows` that divides 32.
+// that loads straight into LDS needs two buffers. The dK/dV kernel needs two threads for each of a
+// tile's rows, in whole waves. The dbias kernel needs a `step_rows` that divides 32.
 // Decoding needs one slice, and tiles of whole granules.
 struct Policy {
   int waves;
@@ -80,6 +80,8 @@ struct Policy {
   // Whether the block's Work is computed again after the main loop. NVIDIA has no scalar registers,
   // so holding it would take vector registers.
   bool recomputes_work = false;
+  // Whether the offsets of a full tile's loads stay in registers, on Hopper.
+  bool holds_load_offsets = false;
   // The five-product pass's dQ kernel takes one step in so many into its reference key, for one
   // more product. Where the matrix unit drifts, delta is less exact, and it must take more.
   int steps_per_sample = 4;

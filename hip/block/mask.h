@@ -19,8 +19,12 @@ FLASH_INLINE void hide_outside(Scores<C>& scores, int row, Span seen, int first,
   }
 }
 
+// Waves that issue their products together must also skip them together. So here they count as one
+// wave, with all their rows.
 template <class C>
 class Mask {
+  static constexpr int kRows = kProductWaves * C::kWaveRows;
+
  public:
   // Steps start at multiples of `alignment`, since dropout and the bias work on whole chunks.
   FLASH_INLINE Mask(const Params& p, const Work& work, int alignment = kChunk) {
@@ -31,10 +35,11 @@ class Mask {
     const Span seen = Span{work.block_rows.begin + low, work.block_rows.end + high}.within(
         {0, work.streamed.length});
     streamed = {seen.is_empty() ? seen.begin : seen.begin & -alignment, seen.end};
-    low_ = work.wave_rows.begin + low;
+    const Span rows = {work.wave_rows.begin - rows_of_earlier_waves(), work.wave_rows.end};
+    low_ = rows.begin + low;
     // A wave without rows gets a bound that no step reaches, so that it skips them all.
-    high_ = work.wave_rows.meets(work.block_rows) ? work.wave_rows.begin + high : -C::kWaveRows;
-    unmasked_starts_ = {low_ + C::kWaveRows - 1, min(high_ + 1, streamed.end) - C::kStepRows + 1};
+    high_ = rows.meets(work.block_rows) ? rows.begin + high : -kRows;
+    unmasked_starts_ = {low_ + kRows - 1, min(high_ + 1, streamed.end) - C::kStepRows + 1};
     unmasked_starts_.end = max(unmasked_starts_.end, unmasked_starts_.begin);
   }
 
@@ -50,14 +55,14 @@ class Mask {
   // Whether the wave sees any of the step that starts at `first`.
   FLASH_INLINE bool sees_any(int first) const {
     if (!FLASH_RARELY(!sees_all(first))) return true;
-    return first + C::kStepRows > low_ && first < min(high_ + C::kWaveRows, streamed.end);
+    return first + C::kStepRows > low_ && first < min(high_ + kRows, streamed.end);
   }
 
   // Whether the wave sees all of the tile that starts at `first`. Two tiles never count, since they
   // need branches of their own: the first in a pipelined loop, which has no tile before it, and the
   // last of a head's queries, after which the stream may turn to the next head.
   FLASH_INLINE bool sees_whole_tile(int first) const {
-    const int begin = max(low_ + C::kWaveRows - 1, streamed.begin + C::kIsPipelined);
+    const int begin = max(low_ + kRows - 1, streamed.begin + C::kIsPipelined);
     const int end = min(high_ + 1, streamed.end - C::kOwnsKeys) - C::kTileRows + 1;
     return u32(first) - u32(begin) < u32(max(end, begin)) - u32(begin);
   }
@@ -71,18 +76,27 @@ class Mask {
   FLASH_INLINE void apply(Scores<C>& scores, Step step, float hidden = -kInfinity) const {
     if (!cuts(step)) return;
     FLASH_FOR(row, C::kLaneRows) {
-      const int rows_down = opaque(C::row_in_wave(row));
+      const int rows_down = opaque(C::row_in_wave(row)) + rows_of_earlier_waves();
       const Span seen = Span{low_ + rows_down, high_ + rows_down + 1}.within({0, streamed.end});
       hide_outside<C>(scores, row, seen, step.first, hidden);
     }
   }
 
+  // Whether this very wave sees any of `rows`, whatever the others of its product see.
+  FLASH_INLINE bool alone_sees_any(Span rows) const {
+    const int down = rows_of_earlier_waves();
+    return rows.meets(Span{low_ + down, high_ + down + C::kWaveRows}.within({0, streamed.end}));
+  }
+
  private:
+  static FLASH_INLINE int rows_of_earlier_waves() {
+    return kProductWaves == 1 ? 0 : u32(wave_index()) % kProductWaves * C::kWaveRows;
+  }
+
   FLASH_INLINE bool sees_all(int first) const {
     if constexpr (C::kPolicy.recomputes_work) {
       // The same test as below, without holding `unmasked_starts_` in registers.
-      return first >= low_ + C::kWaveRows - 1 &&
-             first + C::kStepRows <= min(high_ + 1, streamed.end);
+      return first >= low_ + kRows - 1 && first + C::kStepRows <= min(high_ + 1, streamed.end);
     }
     return u32(first) - u32(unmasked_starts_.begin) <
            u32(unmasked_starts_.end) - u32(unmasked_starts_.begin);

@@ -6,12 +6,21 @@
 
 namespace flash {
 
+// The distance between a stream's stages.
+template <class C, class Stream>
+constexpr int stage_pitch() {
+  if constexpr (requires { C::Family::kLdsAlignment; }) {
+    return ceil_div(Stream::kStageBytes, C::Family::kLdsAlignment) * C::Family::kLdsAlignment;
+  }
+  return Stream::kStageBytes;
+}
+
 // A kernel's LDS: the stream's stages, and then the owned inputs that are placed in LDS. It has at
 // least kReused bytes, for a kernel that reuses it after the main loop.
 template <class C, class Streams, int kReused = 0>
 struct BlockMemory {
   using Stream = Streams;
-  static constexpr int kScoreInput = C::kBuffers * Stream::kStageBytes;
+  static constexpr int kScoreInput = C::kBuffers * stage_pitch<C, Stream>();
   static constexpr int kDpInput = kScoreInput + lds_bytes_for<C>(C::kPolicy.score_input);
   static constexpr int kBytes = max(kDpInput + lds_bytes_for<C>(C::kPolicy.dp_input), kReused);
 
@@ -25,6 +34,13 @@ struct BlockMemory {
     return place<C, C::kPolicy.dp_input>(input, stages + kDpInput);
   }
 };
+
+// Finishes loading a stage. The block can multiply it after the next barrier.
+template <class C>
+FLASH_INLINE void commit_stage(auto& stream, Lds stage) {
+  stream.commit(stage);
+  if constexpr (kHasAsyncProducts) C::Family::publish_lds();
+}
 
 // The tile after the one that is being multiplied. The main loop loads it. But where the policy
 // interleaves, that happens beside the products of a whole tile, so the kernel says when.
@@ -50,7 +66,7 @@ class NextTile {
   FLASH_INLINE void commit_early(Step step, auto part) {
     const bool is_last_step = step.row_in_tile == C::kTileRows - C::kStepRows;
     if (is_interleaved_ && C::kBuffers == 2 && is_last_step && part.kIsFirst) {
-      stream_.commit(stage_);
+      commit_stage<C>(stream_, stage_);
       is_committed_ = true;
     }
   }
@@ -58,7 +74,7 @@ class NextTile {
   FLASH_INLINE void finish() {
     if constexpr (!C::kPolicy.fetches_early) stream_.fetch(stage_, AllValues<C>{});
     if constexpr (C::kBuffers == 1) barrier();
-    if (!is_committed_) stream_.commit(stage_);
+    if (!is_committed_) commit_stage<C>(stream_, stage_);
   }
 
  private:
@@ -76,12 +92,12 @@ template <template <class> class Masks, class C, class Stream>
 FLASH_INLINE void for_each_tile(Lds stages, Stream& stream, const Masks<C>& mask, auto compute) {
   if (stream.remaining.is_empty()) return;
   stream.fetch(stages, AllValues<C>{});
-  stream.commit(stages);
+  commit_stage<C>(stream, stages);
   int offset = 0;
   const auto trip = [&](bool is_whole) FLASH_FLATTEN {
     barrier();
     const Step step = {stages + offset, 0, stream.remaining.begin, stream.head, is_whole};
-    if constexpr (C::kBuffers == 2) offset = Stream::kStageBytes - offset;
+    if constexpr (C::kBuffers == 2) offset = stage_pitch<C, Stream>() - offset;
     stream.advance(is_whole);
     NextTile<C, Stream> next_tile(stream, stages + offset, is_whole);
     compute(step, next_tile);
@@ -124,8 +140,8 @@ template <class C, class Stream>
 FLASH_INLINE void for_each_step(Lds stages, Stream& stream, const Mask<C>& mask, auto find_scores,
                                 auto find_exponents, auto rescale, auto find_weights,
                                 auto add_values) {
-  const auto first_half = [&](Step step) FLASH_FLATTEN {
-    find_scores(step, stream.k.by_rows(step), NoWork{});
+  const auto first_half = [&](Step step, auto beside) FLASH_FLATTEN {
+    find_scores(step, stream.k.by_rows(step), beside);
     find_exponents(AllValues<C>{});
     rescale();
   };
@@ -134,8 +150,8 @@ FLASH_INLINE void for_each_step(Lds stages, Stream& stream, const Mask<C>& mask,
     add_values(stream.v.by_columns(step), NoWork{});
   };
   if constexpr (!C::kIsPipelined) {
-    for_each_step(stages, stream, mask, [&](Step step, auto&) FLASH_FLATTEN {
-      first_half(step);
+    for_each_step(stages, stream, mask, [&](Step step, auto& next_tile) FLASH_FLATTEN {
+      first_half(step, [&](auto part) FLASH_FLATTEN { next_tile.fetch(step, part); });
       second_half(step);
     });
   } else {
@@ -154,7 +170,7 @@ FLASH_INLINE void for_each_step(Lds stages, Stream& stream, const Mask<C>& mask,
         rescale();
       } else {
         if (last.first >= mask.streamed.begin && mask.sees_any(last.first)) second_half(last);
-        if (mask.sees_any(step.first)) first_half(step);
+        if (mask.sees_any(step.first)) first_half(step, NoWork{});
       }
     });
   }

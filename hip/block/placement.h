@@ -64,13 +64,21 @@ constexpr int lds_bytes_for(Placement placement) {
 
 template <class C, Placement kPlacement>
 FLASH_INLINE auto place(const Input<C>& input, Lds lds) {
-  if constexpr (kPlacement == Placement::kOperands)
-    return InputAsOperands<C>(input, [](auto x) { return x; });
+  if constexpr (kPlacement == Placement::kOperands) {
+    return InputAsOperands<C>(input, [](auto x) {
+      if constexpr (kHasAsyncProducts) x = C::Family::for_product_by_rows(x);
+      return x;
+    });
+  }
   if constexpr (kPlacement == Placement::kAccumulators) {
     return InputAsOperands<C>(input, [](auto x) { return C::Family::as_accumulator(x); });
   }
   if constexpr (kPlacement == Placement::kPacked) return input;
-  if constexpr (kPlacement == Placement::kLds) return InputInLds<C>(input, lds);
+  if constexpr (kPlacement == Placement::kLds && kHasAsyncProducts) {
+    return typename C::Family::template InputInLds<C>(input, lds);
+  } else if constexpr (kPlacement == Placement::kLds) {
+    return InputInLds<C>(input, lds);
+  }
 }
 
 }  // namespace flash

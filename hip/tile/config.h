@@ -26,6 +26,16 @@ template <class Family>
 constexpr int kInstructionsOf<Family> = Family::kInstructionsPerProduct;
 constexpr int kProductInstructions = kInstructionsOf<Arch>;
 
+// How many waves issue a matrix product together. That is one, except on Hopper. There a product
+// also runs in the background until it is waited for, and reads its right side from LDS by itself.
+template <class Family>
+constexpr int kWavesOf = 1;
+template <class Family>
+  requires(Family::kWavesPerProduct > 1)
+constexpr int kWavesOf<Family> = Family::kWavesPerProduct;
+constexpr int kProductWaves = kWavesOf<Arch>;
+constexpr bool kHasAsyncProducts = kProductWaves > 1;
+
 // Of one matrix instruction's owned rows, how many a lane holds values of.
 constexpr int kLaneRowsPerMatrix = Arch::kMatrixRows * Arch::kLanesPerRow / Arch::kWaveSize;
 
@@ -48,12 +58,20 @@ struct Config {
   static constexpr Policy kPolicy = [] {
     if constexpr (kPass == Pass::kPrepare || kPass == Pass::kBandDq) {
       return memory_bound_policy<Arch>(kPass, kDim, kIsFp16);
+    } else if constexpr (kPass == Pass::kBandDkv && kIsFp16 && kHasAsyncProducts) {
+      // It also stores the scales of dS, for which Hopper's policy leaves no registers.
+      Policy policy = Arch::policy(Pass::kDkv, kDim, kGeneral);
+      policy.interleaves = false;
+      policy.waves_per_simd = 2;
+      return policy;
     } else {
       return Arch::policy(loop_of(kPass), kDim, kGeneral);
     }
   }();
   // Whether a tile's second product runs one trip of the loop after its first.
-  static constexpr bool kIsPipelined = loop_of(kPass) == Pass::kForward && kPolicy.interleaves;
+  // Not on Hopper, where the products of other blocks fill the time of a block's softmax.
+  static constexpr bool kIsPipelined =
+      loop_of(kPass) == Pass::kForward && kPolicy.interleaves && !kHasAsyncProducts;
   static constexpr int kWaves = kPolicy.waves;
   static constexpr int kStacked = kPolicy.stacked;
   static constexpr int kTileRows = kPolicy.tile_rows;

@@ -60,6 +60,8 @@ FLASH_INLINE void multiply_add(Accumulator<C, kColumns>& sums, const Left& left,
   if constexpr (!C::kPolicy.interleaves) {
     beside(AllValues<C>{});
     multiply_add(sums, left, right);
+  } else if constexpr (kHasAsyncProducts) {
+    multiply_async(right, Product(sums, left), [&]() FLASH_FLATTEN { beside(AllValues<C>{}); });
   } else {
     Product<C, kColumns, Left> product(sums, left);
     constexpr int kInstructions = Right::kCount * kProductInstructions;

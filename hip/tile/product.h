@@ -45,6 +45,26 @@ class Product {
     }
   }
 
+  // These three are for kHasAsyncProducts. The compiler must leave the registers of a product alone
+  // while it runs, so they are pinned before it starts and after it has ended.
+  FLASH_INLINE auto pinned_left() {
+    pin_sums();
+    struct {
+      decltype(left_.operand(0, 0)) operands[kOperands];
+    } left;
+    FLASH_FOR(n, kOperands) C::Family::pin(left.operands[n] = left_.operand(0, n));
+    return left;
+  }
+
+  FLASH_INLINE void start(const auto& left, const auto& right) {
+    FLASH_FOR(n, kOperands) {
+      C::Family::template start_multiply_add<kParts>(typename C::Element{}, left.operands[n],
+                                                     right(n * kStrip, 0), sums_.parts[0]);
+    }
+  }
+
+  FLASH_INLINE void pin_sums() { FLASH_FOR(part, kParts) C::Family::pin(sums_.parts[0][part]); }
+
   // A loop of whole tiles has no branch between its products that would keep them in place.
   FLASH_INLINE void finish() const {
     if constexpr (C::kPolicy.has_whole_tile_loop && !C::kPolicy.interleaves) sums_.compute_here();
@@ -91,12 +111,27 @@ FLASH_INLINE void multiply_round(int round, Right right, First first, Rest... re
   }
 }
 
+// For kHasAsyncProducts: starts a product, calls meanwhile(), and waits for the product.
+template <class C, int kColumns, class Left>
+FLASH_INLINE void multiply_async(const auto& right, Product<C, kColumns, Left> product,
+                                 auto meanwhile) {
+  const auto left = product.pinned_left();
+  C::Family::begin_products();
+  product.start(left, right);
+  C::Family::end_products();
+  meanwhile();
+  C::Family::wait_for_products();
+  product.pin_sums();
+}
+
 // Runs products that have one shape and the same right side, and reads each fragment once for all
 // of them. right(depth, column) reads the fragment that starts at that row and column of the right
 // side.
 template <class Right, class... Products>
 FLASH_INLINE void multiply_by(Right right, Products... products) {
-  if constexpr (Arch::kRounds == 1) {
+  if constexpr (kHasAsyncProducts) {
+    (multiply_async(right, products, [] {}), ...);
+  } else if constexpr (Arch::kRounds == 1) {
     multiply_round(0, right, products...);
     (products.finish(), ...);
   } else {

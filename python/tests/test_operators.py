@@ -92,7 +92,7 @@ def assert_same(got, expected):
 
 
 def every_function(q, k, v):
-    starts = torch.arange(3, dtype=torch.int32) * q.shape[1]
+    starts = torch.arange(3, dtype=torch.int32, device=q.device) * q.shape[1]
     packed = (x.flatten(0, 1) for x in (q, k, v))
     heads_first = (x.transpose(1, 2) for x in (q, k, v))
     return (

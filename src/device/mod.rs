@@ -43,10 +43,10 @@ impl Device {
     /// Opens a device. A GPU's kernels are loaded the first time, and never during a call. One that
     /// this build has no kernels for opens too: it can hold tensors, and calls on it fail.
     ///
-    /// NVIDIA is the exception in part. Its driver compiles what it loads, unless its cache has it,
-    /// so the kernels for fp32, softcap, ALiBi, a bias, a mask, dropout and caches wait for the
-    /// first call or [`workspace_size`](crate::Attention::workspace_size) that needs them. Make one
-    /// of those before you capture a graph.
+    /// NVIDIA is the exception. Its driver compiles what it loads, unless its cache has it, so the
+    /// kernels of attention wait for the first call or
+    /// [`workspace_size`](crate::Attention::workspace_size) that needs them. Make one of those
+    /// before you capture a graph.
     pub fn open(id: DeviceId) -> Result<Self> {
         let gpu = match id {
             DeviceId::Cpu => None,

@@ -2,12 +2,12 @@
 
 use std::sync::{Arc, Mutex, PoisonError};
 
-use super::discover;
 use super::modules::{BuiltUnit, Kernel};
 use super::runtime::api::Handle;
 use super::runtime::{Kind, Object, Runtime};
 use super::table::speeds::Speeds;
 use super::table::{Family, Unit, Utility, Vendor};
+use super::{catalog, discover};
 use crate::{DeviceId, DeviceInfo, Error, Result, Workload};
 
 /// A GPU. There is one context for each, and it lives as long as the process.
@@ -34,8 +34,7 @@ impl Context {
         let runtime = discover::runtime_with(vendor, index)?;
         let info = runtime.describe(index)?;
         let units = BuiltUnit::all_for(&info);
-        let (memory_bytes, speeds) =
-            (runtime.memory(index)?, Family::of(&info.arch).and_then(|family| family.speeds));
+        let (memory_bytes, speeds) = (runtime.memory(index)?, catalog::speeds_of(&info));
         let context = Arc::new(Self {
             info,
             runtime,
@@ -45,10 +44,9 @@ impl Context {
             units,
             queueing: Mutex::default(),
         });
-        // NVIDIA's driver compiles what it loads, and these kernels are most of the code.
+        // NVIDIA's driver compiles what it loads, which takes seconds for each unit of attention.
         let can_wait = |built: &&BuiltUnit| {
-            vendor == Vendor::Nvidia
-                && matches!(built.unit, Unit::Attention { general: true, .. } | Unit::Decode { .. })
+            vendor == Vendor::Nvidia && !matches!(built.unit, Unit::Utility(_))
         };
         let mut now = context.units.iter().flatten().filter(|built| !can_wait(built));
         context.enter(|_| now.try_for_each(|built| context.load(built).map(drop)))?;

@@ -75,14 +75,13 @@ fn assert_survives_each_failure(id: DeviceId, expected: &[&str]) {
     reported.extend(fail_each_call(|| Device::open(id).map(drop), |_| {}));
     let stream = Stream::new(&Device::open(id).unwrap()).unwrap();
     allocate(&stream).unwrap();
-    let loads_on_first_use = |name: &str| name.ends_with("general") || name.ends_with("decode");
+    let loads_on_first_use = |name: &str| name.contains("16_d") || name.contains("32_d");
     let objects = flash_attn_hip::code_objects().iter();
     let modules = match id {
         DeviceId::Hip(_) => objects.filter(|x| x.arch == "gfx90a").count(),
         _ => objects.filter(|x| x.arch == "sm_80" && !loads_on_first_use(x.name)).count(),
     };
-    let baseline = modules as u64 + 1;
-    assert_eq!(live_objects(), baseline, "opening leaked");
+    assert_eq!(live_objects(), modules as u64 + 1, "opening leaked");
 
     let work = || {
         let (first, second) = (Stream::new(stream.device())?, Stream::new(stream.device())?);
@@ -91,6 +90,9 @@ fn assert_survives_each_failure(id: DeviceId, expected: &[&str]) {
         both_passes([&first, &second], &q, &zeros)
     };
     let right = work().unwrap();
+    // NVIDIA has now loaded the kernels of both backward passes.
+    let baseline = modules as u64 + if matches!(id, DeviceId::Hip(_)) { 1 } else { 3 };
+    assert_eq!(live_objects(), baseline, "the first calls leaked");
     reported.extend(fail_each_call(work, |name| {
         assert_eq!(work().unwrap(), right, "after {name}");
         assert_eq!(live_objects(), baseline, "{name} leaked");

@@ -6,10 +6,12 @@
 namespace flash {
 
 using Lds = __attribute__((address_space(3))) char*;
+template <class T>
+using Global = __attribute__((address_space(1))) T;
 
 template <class T>
 FLASH_INLINE T global_load(u64 address) {
-  return *(const __attribute__((address_space(1))) T*)address;
+  return *(const Global<T>*)address;
 }
 
 // For memory that no kernel is writing, at an address that all lanes share. On AMD this is a scalar
@@ -25,7 +27,7 @@ FLASH_INLINE T uniform_load(u64 address) {
 
 template <class T>
 FLASH_INLINE void global_store(u64 address, T value) {
-  *(__attribute__((address_space(1))) T*)address = value;
+  *(Global<T>*)address = value;
 }
 
 template <class T>

@@ -157,6 +157,8 @@ __attribute__((device)) void raw_buffer_store_word(u32 value, u32x4 descriptor, 
 struct Buffer {
   u32x4 descriptor;
 
+  Buffer() = default;
+
   // All lanes must pass the same values. Addresses have 48 bits, which leaves the stride at 0.
   FLASH_INLINE Buffer(u64 address, u32 bytes) {
     constexpr u32 kRawDwords = FLASH_GENERATION <= 9    ? 0x00020000
@@ -166,15 +168,17 @@ struct Buffer {
         u32x4{u32(uniform(address)), u32(uniform(address >> 32)), u32(uniform(bytes)), kRawDwords};
   }
 
-  FLASH_INLINE Chunk load(u32 offset) const { return raw_buffer_load(descriptor, offset, 0, 0); }
+  FLASH_INLINE Chunk load(u32 offset, u32 further = 0) const {
+    return raw_buffer_load(descriptor, offset + further, 0, 0);
+  }
   FLASH_INLINE void store(u32 offset, Chunk value) const {
     raw_buffer_store(value, descriptor, offset, 0, 0);
   }
   FLASH_INLINE u32 load_word(u32 offset) const {
     return raw_buffer_load_word(descriptor, offset, 0, 0);
   }
-  FLASH_INLINE void store_word(u32 offset, u32 value) const {
-    raw_buffer_store_word(value, descriptor, offset, 0, 0);
+  FLASH_INLINE void store_word(u32 offset, u32 value, u32 further = 0) const {
+    raw_buffer_store_word(value, descriptor, offset + further, 0, 0);
   }
 };
 

@@ -15,7 +15,7 @@
   name(const Argument p)
 
 // Sized at launch, since a static array cannot pass 48 KB.
-extern __attribute__((shared, aligned(128))) char flash_dynamic_lds[];
+extern __attribute__((shared, aligned(1024))) char flash_dynamic_lds[];
 
 namespace flash {
 
@@ -81,13 +81,14 @@ FLASH_INLINE u32 pick_elements(u32 a, u32 b, bool second) {
   return __nvvm_prmt(a, b, second ? 0x7632 : 0x5410);
 }
 
-// Global memory with a bound: past `bytes`, loads give zero and stores are dropped.
+// Global memory with a bound: past `bytes`, loads give zero and stores are dropped. `further` is
+// added to the offset, and must not take it across the bound. So accesses can share one check.
 struct Buffer {
   u64 address;
   u32 bytes;
 
-  FLASH_INLINE Chunk load(u32 offset) const {
-    return offset < bytes ? global_load<Chunk>(address + offset) : Chunk{};
+  FLASH_INLINE Chunk load(u32 offset, u32 further = 0) const {
+    return offset < bytes ? *at<Chunk>(offset, further) : Chunk{};
   }
   FLASH_INLINE void store(u32 offset, Chunk value) const {
     if (offset < bytes) global_store(address + offset, value);
@@ -95,15 +96,22 @@ struct Buffer {
   FLASH_INLINE u32 load_word(u32 offset) const {
     return offset < bytes ? global_load<u32>(address + offset) : 0;
   }
-  FLASH_INLINE void store_word(u32 offset, u32 value) const {
-    if (offset < bytes) global_store(address + offset, value);
+  FLASH_INLINE void store_word(u32 offset, u32 value, u32 further = 0) const {
+    if (offset < bytes) *at<u32>(offset, further) = value;
+  }
+
+  // Arithmetic on a pointer leaves a constant `further` in the instruction.
+  template <class T>
+  FLASH_INLINE Global<T>* at(u32 offset, u32 further) const {
+    return (Global<T>*)((Global<char>*)(address + offset) + further);
   }
 };
 
 // A kernel calls this once, with the size in its Geometry.
 template <int kBytes>
 FLASH_INLINE Lds lds_allocate() {
-  static_assert(kBytes <= 99 << 10, "sm_86, sm_89 and sm_120 give a block no more");
+  // Code for sm_80 also runs on sm_86, sm_89 and sm_120, which give a block the least.
+  static_assert(kBytes <= (__CUDA_ARCH__ == 900 ? 227 : 99) << 10);
   return (Lds)flash_dynamic_lds;
 }
 

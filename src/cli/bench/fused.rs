@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use ndarray::{Array4, ArrayD, Slice, s};
+use ndarray::{Array4, ArrayD, Slice, Zip, s};
 
 use super::accuracy::Accuracy;
 use super::args::PassFlag;
@@ -144,7 +144,9 @@ impl<'a> Fused<'a> {
     fn heads_agree(&self, pass: Pass) -> Result<bool> {
         fn agree<T: Element + PartialEq>(whole: ArrayD<T>) -> bool {
             let first = whole.slice(s![..1, .., ..1, ..]).into_dyn();
-            first.broadcast(whole.shape()).is_some_and(|copies| copies == whole)
+            let copies = first.broadcast(whole.shape()).expect("its other axes are 1");
+            // By rows, since stepping through any number of axes is slow.
+            Zip::from(copies.rows()).and(whole.rows()).all(|copy, row| copy == row)
         }
         let results = match pass {
             Pass::Forward => std::slice::from_ref(&self.out),

@@ -16,7 +16,7 @@ pub struct Busy {
 /// For fp16 and then bf16, in each bucket of head dims.
 pub type BusyTable = [Busy; 2 * super::HEAD_DIM_BUCKETS.len()];
 
-const fn busy(percent: [u8; 6]) -> Busy {
+pub(super) const fn busy(percent: [u8; 6]) -> Busy {
     let [forward, forward_with_residual, dq, dkv, band_dkv, band_dq] = percent;
     Busy { forward, forward_with_residual, dq, dkv, band_dkv, band_dq }
 }

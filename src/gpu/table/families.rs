@@ -20,6 +20,8 @@ impl Vendor {
 
 /// NVIDIA's driver compiles PTX for this chip into code for any later one.
 pub const PTX_TARGET: &str = "sm_80";
+/// PTX with Hopper's own instructions, which no other chip has.
+pub const HOPPER_TARGET: &str = "sm_90a";
 
 /// A family's matrix instructions for fp8.
 #[derive(Debug, PartialEq, Eq)]
@@ -199,18 +201,43 @@ pub const FAMILIES: &[Family] = &[
     },
 ];
 
+/// Hopper is of the family `sm80`, and runs on its kernels alone if a build has no others. These
+/// take the place of some of them.
+pub const HOPPER: Family = Family {
+    name: "sm90",
+    header: "sm90",
+    fp32_header: "sm80_fp32",
+    fp8: None,
+    speeds: Some(&speeds::SM90),
+    vendor: Vendor::Nvidia,
+    chips: &["sm_90"],
+    generic: Some(HOPPER_TARGET),
+    oldest_clang: 18,
+    is_default: true,
+    test_chip: "sm_90",
+    is_sampled: true,
+};
+
 impl Family {
-    /// The family of a chip or of a generic target.
+    /// The family of a chip or of a target.
     pub fn of(arch: &str) -> Option<&'static Self> {
+        if arch == HOPPER_TARGET {
+            return Some(&HOPPER);
+        }
         let capability = arch.strip_prefix("sm_").and_then(|digits| digits.parse::<u32>().ok());
         let arch =
             if capability.is_some_and(|capability| capability >= 80) { PTX_TARGET } else { arch };
         FAMILIES.iter().find(|family| family.chips.contains(&arch) || family.generic == Some(arch))
     }
 
-    /// What to compile when one of the family's chips is asked for.
+    /// What to compile when one of the family's chips is asked for. [`HOPPER_TARGET`] brings
+    /// [`PTX_TARGET`] with it.
     pub fn target_for<'a>(&self, arch: &'a str) -> &'a str {
-        if self.vendor == Vendor::Nvidia { PTX_TARGET } else { arch }
+        match self.vendor {
+            Vendor::Amd => arch,
+            Vendor::Nvidia if *self == HOPPER || HOPPER.chips.contains(&arch) => HOPPER_TARGET,
+            Vendor::Nvidia => PTX_TARGET,
+        }
     }
 
     /// The one target that covers the family.

@@ -1,8 +1,8 @@
 //! What the plan knows of a family's speed. It only compares the two backward passes with this.
 //!
-//! None of it was measured on a GPU. `docs/performance.md` says where the figures come from.
+//! Only Hopper's were measured on a GPU. `docs/performance.md` says where the figures come from.
 
-use super::busy::{self, BusyTable};
+use super::busy::{self, BusyTable, busy};
 
 /// Of a family that has matrix instructions, and so has the five-product backward pass.
 #[derive(Debug, PartialEq, Eq)]
@@ -53,4 +53,18 @@ pub const SM80: Speeds = Speeds {
     is_power_limited: false,
     most_keys: [512, 8192],
     busy: busy::SM80,
+};
+/// An H100 SXM.
+pub const SM90: Speeds = Speeds {
+    gflops: 7490,
+    gbps: 18,
+    is_power_limited: false,
+    most_keys: [512, 8192],
+    busy: {
+        // Shares of the peak, timed on an H200 in bf16 over 4,096 tokens. The outer buckets run the
+        // kernels of sm_80, and take the figures of its inner ones.
+        let [d32, d64] = [busy([31, 28, 30, 27, 24, 8]), busy([45, 41, 47, 41, 37, 17])];
+        let [d128, d256] = [busy([54, 50, 65, 58, 53, 29]), busy([37, 34, 33, 28, 26, 15])];
+        [d32, d64, d128, d256, d32, d64, d128, d256]
+    },
 };

@@ -1,6 +1,6 @@
 //! The kernels that a chip has.
 
-use super::Family;
+use super::{Family, HOPPER};
 
 /// The dtypes that have plain kernels, and those that have general ones.
 const PLAIN_DTYPES: [&str; 2] = ["fp16", "bf16"];
@@ -9,6 +9,8 @@ const GENERAL_DTYPES: [&str; 3] = ["fp16", "bf16", "fp32"];
 pub const HEAD_DIM_BUCKETS: &[usize] = &[32, 64, 128, 256];
 /// The decode and fp8 kernels leave out the smallest.
 pub const INFERENCE_BUCKETS: &[usize] = HEAD_DIM_BUCKETS.split_at(1).1;
+/// Those whose plain kernels [`HOPPER`] has too.
+const HOPPER_BUCKETS: [usize; 2] = [64, 128];
 /// The limit on head dims, on every device and in every language.
 pub const MAX_HEAD_DIM: usize = HEAD_DIM_BUCKETS[HEAD_DIM_BUCKETS.len() - 1];
 
@@ -117,6 +119,15 @@ impl Unit {
             .chain(GENERAL_DTYPES.into_iter().flat_map(decode))
             .chain(family.fp8.iter().flat_map(fp8))
             .chain(Utility::ALL.map(Self::Utility))
+            .filter(move |unit| *family != HOPPER || unit.has_hopper_kernels())
+    }
+
+    fn has_hopper_kernels(self) -> bool {
+        match self {
+            Self::Attention { head_dim, general: false, .. }
+            | Self::FiveProducts { head_dim, .. } => HOPPER_BUCKETS.contains(&head_dim),
+            _ => false,
+        }
     }
 
     pub fn name(self) -> String {

@@ -119,11 +119,14 @@ class Buffer {
   u64 address;
   u32 bytes;
 
+  Buffer() = default;
+
   Buffer(u64 address, u32 bytes) : address(address), bytes(bytes) {
     SIM_EXECUTE(int, kUniform, (u32x4{u32(address), u32(address >> 32), bytes}));
   }
 
-  Chunk load(u32 offset) const {
+  Chunk load(u32 first_offset, u32 further = 0) const {
+    const u32 offset = on_one_side(first_offset, further);
     Chunk value = {};
     if (const u32 count = reach(offset)) std::memcpy(&value, (void*)(address + offset), count);
     return value;
@@ -137,11 +140,18 @@ class Buffer {
     return offset < bytes ? global_load<u32>(address + offset) : 0;
   }
 
-  void store_word(u32 offset, u32 value) const {
+  void store_word(u32 first_offset, u32 value, u32 further = 0) const {
+    const u32 offset = on_one_side(first_offset, further);
     if (offset < bytes) global_store(address + offset, value);
   }
 
  private:
+  // AMD checks the sum against the bound, and NVIDIA only `offset`.
+  u32 on_one_side(u32 offset, u32 further) const {
+    if ((offset < bytes) != (offset + further < bytes)) sim::hooks.check_global(0, 4, 4);
+    return offset + further;
+  }
+
   // The hardware checks each dword against the descriptor, and nothing against the allocation.
   u32 reach(u32 offset) const {
     const u32 count = offset < bytes ? min<u32>((bytes - offset) / 4 * 4, kChunkBytes) : 0;

@@ -28,6 +28,7 @@ enum class Instruction : uint32_t {
   kMfma32x32x16Fp8,
   kMfma32x32x64Fp8,
   kWmmaGfx12Fp8,
+  kWgmma,
 };
 
 // One lane's operands. The result replaces `c`.
@@ -46,6 +47,8 @@ struct Hooks {
   void (*lds_write)(uint32_t offset, uint32_t bytes, const void* from);
   void (*lds_write_async)(uint32_t offset, const void* chunk);
   void (*wait_for_async_writes)();
+  void (*lds_publish)();
+  uint32_t (*lds_read_published)(uint32_t offset);
 };
 
 inline Hooks hooks;

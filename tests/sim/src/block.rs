@@ -10,11 +10,14 @@ use corosensei::{Coroutine, CoroutineResult};
 
 use crate::banks::{self, Cycles};
 use crate::fault::{Result, fault};
+use crate::instructions::Instruction;
 use crate::lane::{self, Pause, Stop};
 use crate::lds::Lds;
 use crate::{Fault, Launch, Memory, instructions};
 
 type Fiber = Coroutine<(), Pause, (), DefaultStack>;
+
+const WARPGROUP_WAVES: usize = 4;
 
 /// The loads and stores of all lanes of all finished blocks: a measure of work.
 pub(crate) static GLOBAL_ACCESSES: AtomicU64 = AtomicU64::new(0);
@@ -71,7 +74,12 @@ impl Block<'_> {
     fn run_waves(&self, fibers: &mut [Fiber]) -> Result<()> {
         loop {
             let waves = fibers.chunks_mut(self.launch.chip.wave_size);
-            let stops = waves.map(|wave| self.run_wave(wave)).collect::<Result<Vec<_>>>()?;
+            let runs = waves.map(|wave| self.run_wave(wave));
+            let (stops, products): (Vec<_>, Vec<_>) = runs.collect::<Result<_>>()?;
+            let is_alike = |waves: &[_]| waves.iter().all(|wave| *wave == waves[0]);
+            if let Some(group) = products.chunks(WARPGROUP_WAVES).position(|x| !is_alike(x)) {
+                return Err(fault!(DivergentWave, "warpgroup {group} issues unequal products"));
+            }
             if let Some(wave) = stops.iter().position(|&stop| stop != stops[0]) {
                 return Err(divergence("wave", stops[0], wave, stops[wave]));
             }
@@ -82,9 +90,9 @@ impl Block<'_> {
         }
     }
 
-    /// Returns at a barrier or at the end.
-    fn run_wave(&self, lanes: &mut [Fiber]) -> Result<Stop> {
-        let mut operands = Vec::with_capacity(lanes.len());
+    /// Returns at a barrier or at the end, with the descriptors of each `wgmma` on the way.
+    fn run_wave(&self, lanes: &mut [Fiber]) -> Result<(Stop, Vec<[u32; 4]>)> {
+        let (mut operands, mut products) = (Vec::with_capacity(lanes.len()), Vec::new());
         loop {
             let mut common = None;
             operands.clear();
@@ -110,8 +118,11 @@ impl Block<'_> {
             match common.unwrap_or(Stop::End) {
                 Stop::Instruction(instruction) => {
                     instructions::execute(instruction, &self.launch.chip, &mut operands)?;
+                    if instruction == Instruction::Wgmma {
+                        products.push(std::array::from_fn(|word| operands[0].a[word]));
+                    }
                 }
-                stop => return Ok(stop),
+                stop => return Ok((stop, products)),
             }
         }
     }

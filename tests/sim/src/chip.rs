@@ -71,6 +71,9 @@ impl Chip {
 
     /// Whether code for `target` runs here. `gfx10-3-generic` covers the chips named `gfx103…`.
     pub(crate) fn runs(&self, target: &str) -> bool {
+        if let Some(chip) = target.strip_suffix('a').filter(|chip| chip.starts_with("sm_")) {
+            return self.arch == chip;
+        }
         if let Some(number) = target.strip_prefix("sm_") {
             return number.parse().is_ok_and(|oldest: i32| self.capability >= oldest);
         }

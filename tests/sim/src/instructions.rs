@@ -37,6 +37,8 @@ pub(crate) enum Instruction {
     Mfma32x32x16Fp8,
     Mfma32x32x64Fp8,
     WmmaGfx12Fp8,
+    /// Only its descriptors, on which a whole warpgroup must agree. `Mma16x8x16` does its sums.
+    Wgmma,
 }
 
 /// One lane's operands. The result replaces `c`.
@@ -52,7 +54,7 @@ pub(crate) type Wave<'a, 'b> = &'a mut [&'b mut Registers];
 pub(crate) fn execute(instruction: Instruction, chip: &Chip, wave: Wave) -> Result<()> {
     let (is_cdna2, is_ampere_or_ada) = (chip.flushes_subnormals, chip.capability < 90);
     match instruction {
-        Instruction::Uniform => uniform(wave)?,
+        Instruction::Uniform | Instruction::Wgmma => uniform(wave)?,
         Instruction::Ballot => ballot(wave),
         Instruction::PermuteAcrossRows => permute_across_rows(wave),
         Instruction::Transpose => transpose(wave),

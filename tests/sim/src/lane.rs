@@ -86,6 +86,8 @@ pub(crate) struct Hooks {
     lds_write: unsafe extern "C" fn(u32, u32, *const c_void),
     lds_write_async: extern "C" fn(u32, &[u32; 4]),
     wait_for_async_writes: extern "C" fn(),
+    lds_publish: extern "C" fn(),
+    lds_read_published: extern "C" fn(u32) -> u32,
 }
 
 pub(crate) static HOOKS: Hooks = Hooks {
@@ -99,6 +101,8 @@ pub(crate) static HOOKS: Hooks = Hooks {
     lds_write,
     lds_write_async,
     wait_for_async_writes,
+    lds_publish,
+    lds_read_published,
 };
 
 extern "C" fn thread_index() -> u32 {
@@ -164,4 +168,16 @@ extern "C" fn wait_for_async_writes() {
     let lane = Lane::running();
     let check = lane.block.lds.borrow_mut().wait(lane.thread);
     lane.require(check);
+}
+
+extern "C" fn lds_publish() {
+    let lane = Lane::running();
+    lane.block.lds.borrow_mut().publish(lane.thread);
+}
+
+extern "C" fn lds_read_published(offset: u32) -> u32 {
+    let (lane, mut word) = (Lane::running(), [0]);
+    let check = lane.block.lds.borrow_mut().read_published(lane.thread, offset, &mut word);
+    lane.require(check);
+    word[0]
 }

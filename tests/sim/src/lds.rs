@@ -27,6 +27,9 @@ pub(crate) struct Lds {
     poisoned: Vec<bool>,
     /// Each thread's asynchronous loads in flight.
     in_flight: Vec<Vec<(u32, [u32; 4])>>,
+    /// For each dword, its last writer and how often that thread had published its writes by then.
+    last_writes: Vec<(u16, u32)>,
+    publications: Vec<u32>,
     /// Those of the running wave, if bank conflicts are counted.
     pub accesses: Option<Vec<Access>>,
 }
@@ -39,6 +42,8 @@ impl Lds {
             users: vec![UNTOUCHED; words],
             poisoned: vec![false; words],
             in_flight: vec![Vec::new(); threads],
+            last_writes: vec![(NOBODY, 0); words],
+            publications: vec![0; threads],
             accesses: counts_conflicts.then(Vec::new),
         }
     }
@@ -93,6 +98,7 @@ impl Lds {
             }
             users.writer = thread;
         }
+        self.last_writes[range.clone()].fill((thread, self.publications[usize::from(thread)]));
         self.words[range].copy_from_slice(from);
         Ok(())
     }
@@ -111,6 +117,22 @@ impl Lds {
             self.fill(thread, offset, &chunk)?;
         }
         Ok(())
+    }
+
+    /// Hopper's `fence.proxy.async`.
+    pub fn publish(&mut self, thread: u16) {
+        self.publications[usize::from(thread)] += 1;
+    }
+
+    /// A read by `wgmma`, which a barrier alone does not order after a write.
+    pub fn read_published(&mut self, thread: u16, offset: u32, to: &mut [u32; 1]) -> Result<()> {
+        self.read_words(thread, offset, to)?;
+        match self.last_writes[offset as usize / 4] {
+            (writer, count) if self.publications.get(usize::from(writer)) == Some(&count) => {
+                Err(fault!(MissingWait, "thread {writer} has not published LDS offset {offset}"))
+            }
+            _ => Ok(()),
+        }
     }
 
     pub fn pass_barrier(&mut self) {

@@ -10,6 +10,7 @@ use crate::{Chip, HostCode, Launch};
 /// A code object that is loaded on a chip.
 pub struct Module {
     chip: Chip,
+    target: String,
     kernels: Vec<Kernel>,
     /// Built at the first launch, since most programs use few of the modules that they load.
     host_code: OnceLock<Result<HostCode>>,
@@ -40,6 +41,7 @@ impl Module {
         }
         Ok(Arc::new(Self {
             chip: chip.clone(),
+            target: object.arch,
             kernels: object.kernels,
             host_code: OnceLock::new(),
         }))
@@ -53,7 +55,7 @@ impl Module {
     }
 
     fn build(&self, symbol: &str) -> Result<HostCode> {
-        let family = Family::of(&self.chip.arch);
+        let family = Family::of(&self.target);
         let mut units = family.into_iter().flat_map(Unit::of);
         let unit = units.find(|unit| unit.symbols().iter().any(|known| known == symbol));
         let (Some(unit), Some(family)) = (unit, family) else {

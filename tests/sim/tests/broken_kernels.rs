@@ -6,8 +6,12 @@ use flash_attn_hip_sim::{Chip, Fault, HostCode, Kind, Memory};
 
 /// The 128 dwords of fresh memory after the kernel has run.
 fn run(arch: &str, symbol: &str, broken: bool) -> Result<[u32; 128], Fault> {
-    let family = if arch == "gfx1101" { "gfx11" } else { arch };
-    let source = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/kernels/broken.hip");
+    let (family, file, lds_bytes) = match arch {
+        "sm_90" => ("sm90", "broken_wgmma.hip", 4096),
+        "gfx1101" => ("gfx11", "broken.hip", 2048),
+        _ => (arch, "broken.hip", 2048),
+    };
+    let source = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/kernels").join(file);
     let defines = [format!("-DFLASH_FAMILY_HEADER=\"arch/{family}.h\"")];
     let mut memory = Memory::default();
     let data = memory.allocate(512).unwrap();
@@ -16,7 +20,7 @@ fn run(arch: &str, symbol: &str, broken: bool) -> Result<[u32; 128], Fault> {
     // allocation holds the 128 dwords that are read.
     unsafe {
         let code = HostCode::build(&source, &defines, &Chip::new(arch).unwrap())?;
-        code.launch(symbol, [1; 3], 128, 2048, bytemuck::bytes_of(&argument))?.run(&memory)?;
+        code.launch(symbol, [1; 3], 128, lds_bytes, bytemuck::bytes_of(&argument))?.run(&memory)?;
         Ok(*std::ptr::with_exposed_provenance(data))
     }
 }
@@ -51,6 +55,8 @@ caught! {
     varying_quad on "gfx90a" => DivergentWave,
     partial_matrix_product on "gfx90a" => DivergentWave,
     unrepeated_operand on "gfx1101" => DivergentWave,
+    product_of_unpublished_lds on "sm_90" => MissingWait,
+    wave_skips_a_shared_product on "sm_90" => DivergentWave,
 }
 
 #[test]

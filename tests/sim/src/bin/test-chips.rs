@@ -6,7 +6,10 @@ mod table;
 
 fn main() {
     let [tested, sampled] = [false, true].map(|is_sampled| {
-        let families = table::FAMILIES.iter().filter(|family| family.is_sampled == is_sampled);
+        let families = table::FAMILIES
+            .iter()
+            .chain([&table::HOPPER])
+            .filter(|family| family.is_sampled == is_sampled);
         families.map(|family| family.test_chip).collect::<Vec<_>>().join(",")
     });
     println!("{tested} {sampled}");

@@ -30,7 +30,7 @@ export! {
         *version = match call.vendor {
             Amd if IS_HIP_5 => 50_731_921,
             Amd => 60_443_482,
-            Nvidia => 12_040,
+            Nvidia => 13_000,
         };
         Ok(())
     }
