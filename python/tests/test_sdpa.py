@@ -14,6 +14,11 @@ from torch.nn.functional import scaled_dot_product_attention as theirs
 from flash_attn_hip import scaled_dot_product_attention as ours
 
 pytestmark = pytest.mark.usefixtures("device")
+# PyTorch 2.11 broadcasts inputs that have no values. We follow 2.16, which takes the query's shape.
+needs_todays_empty_shapes = pytest.mark.skipif(
+    theirs(torch.ones(2, 1), torch.ones(1, 0, 1), torch.ones(1, 0, 1)).ndim != 2,
+    reason="this PyTorch is no reference for empty inputs, since it still broadcasts them",
+)
 
 
 @pytest.mark.parametrize(
@@ -97,7 +102,7 @@ def test_a_causal_bias_that_does_not_broadcast():
         ((2, 0, 3, 4), (2, 0, 5, 4), (2, 0, 5, 6), {}),
         ((0, 3, 4), (1, 5, 4), (1, 5, 4), {}),
         ((2, 1, 3, 4), (2, 0, 5, 4), (2, 1, 5, 4), {}),
-        ((2, 2, 3, 4), (2, 0, 5, 4), (2, 0, 5, 4), {}),
+        pytest.param((2, 2, 3, 4), (2, 0, 5, 4), (2, 0, 5, 4), {}, marks=needs_todays_empty_shapes),
         ((2, 0, 3, 4), (2, 2, 5, 4), (2, 2, 5, 4), {"enable_gqa": True}),
         ((3, 1, 0, 3, 4), (2, 1, 5, 4), (2, 1, 5, 4), {}),
         ((2, 2, 3, 0), (2, 2, 5, 0), (2, 2, 5, 6), {}),
@@ -126,6 +131,7 @@ def test_empty_axes(device, query, key, value, options):
         ours(*inputs, dropout_p=2, **options)
 
 
+@needs_todays_empty_shapes
 @pytest.mark.parametrize("seed", seeds(10))
 def test_whatever_pytorch_takes_with_axes_of_0_or_1(seed):
     draw, compared = random.Random(seed), 0
