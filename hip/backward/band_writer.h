@@ -38,8 +38,11 @@ class BandWriter {
     part.for_each([&](int row, int i) {
       if (i % 2 == 0) return;
       const int n = kPatches == 1 ? 0 : column_step(i) / kPatchRows;
-      patches_[n].store_word(lane_offset, ds.word(row, i),
-                             Patch<C>::value_at(column_step(i) - n * kPatchRows, C::row_step(row)));
+      const u32 offset = Patch<C>::value_at(column_step(i) - n * kPatchRows, C::row_step(row));
+      // The stores share one check of the bound, except where ptxas would then spill.
+      constexpr bool kSharesCheck = kHasAsyncProducts || !C::kIsFp16;
+      patches_[n].store_word(lane_offset + (kSharesCheck ? 0 : offset), ds.word(row, i),
+                             kSharesCheck ? offset : 0);
     });
     if constexpr (C::kIsFp16 && part.kIsLast) {
       // The lanes of a key hold the same scale, and each stores it for other queries.
