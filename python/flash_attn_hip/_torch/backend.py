@@ -73,6 +73,8 @@ def output_and_lse(call: Call) -> tuple[Any, Any]:
     """Return those two."""
     if call.q.element_size() == 1 or needs_autograd(call[:ARRAYS]):
         return forward(call)[:2]
+    if _is_direct(call[:ARRAYS]):
+        return operators.compute_without_state(*call)
     out, lse = operators.forward_only(*call)
     return out, lse
 

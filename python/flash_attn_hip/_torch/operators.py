@@ -115,7 +115,8 @@ def _allocate_without_state(*fields: Any) -> tuple[Tensor, Tensor]:
     return _inference_results((), Inference(), Call._make(fields))
 
 
-def _compute_without_state(*fields: Any) -> tuple[Tensor, Tensor]:
+def compute_without_state(*fields: Any) -> tuple[Tensor, Tensor]:
+    """Run `forward_only` without the dispatcher."""
     call, results = Call._make(fields), _allocate_without_state(*fields)
     _native.forward(lend_call(call), lend((*results, None)), queue(call.q))
     return results
@@ -214,7 +215,7 @@ forward = _define(
 )
 # For calls that need no gradients. Without a state to save, few queries get the decode kernels.
 forward_only = _define(
-    f"forward_only({_CALL}) -> (Tensor, Tensor)", _allocate_without_state, _compute_without_state
+    f"forward_only({_CALL}) -> (Tensor, Tensor)", _allocate_without_state, compute_without_state
 )
 # Only autograd and `flash_attn_hip.forward` call this one, in place of `forward`.
 forward_with_residual = _define(
