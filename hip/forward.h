@@ -29,7 +29,7 @@ FLASH_INLINE void forward(const Params& p) {
   using Stream = typename ForwardMemory<C>::Stream;
   const ForwardMemory<C> lds;
   const Work work = find_work<C>(p);
-  if (const UnusedRows<C> unused(work); FLASH_RARELY(unused.exist())) {
+  if (const UnusedRows<C> unused(in_results(p, work)); FLASH_RARELY(unused.exist())) {
     unused.clear(p.out);
     if constexpr (C::kSavesResidual) unused.clear(p.residual);
     unused.fill(p.lse, 0, -kInfinity);
@@ -41,13 +41,15 @@ FLASH_INLINE void forward(const Params& p) {
   const auto q = lds.place_score_input(times_sign<C>(OwnedRows<C>(p.q, work).load(), p.scale_sign));
   const Mask<C> mask(p, work);
   Stream stream(p, work, mask.streamed);
-  const Logits<C> logits(p, work);
+  Logits<C> logits(p, work);
   const Dropout<C> dropout(p, work);
   // The descales of fp8 inputs are folded into the softmax scale, and so cost nothing per score.
   const float product_scale = C::kIsFp8 ? product_scale_of(p, work) : 1;
   OnlineSoftmax<C> softmax(p.logit_scale_log2 * product_scale);
   LongSum<C> weighted_values;
-  const auto out_rows = [&] { return OwnedRows<C>(p.out, work_after_loop<C>(p, work)); };
+  const auto out_rows = [&] {
+    return OwnedRows<C>(p.out, in_results(p, work_after_loop<C>(p, work)));
+  };
 
   Scores<C> scores, weights;
   RoundedScores<C> rounded_p;
@@ -69,14 +71,14 @@ FLASH_INLINE void forward(const Params& p) {
       softmax.add_up(weights, rounded_p, part);
       beside(part);
     });
-    weighted_values.end_step(out_rows);
   };
-  for_each_step(lds.stages, stream, mask, find_scores, find_exponents, rescale, find_weights,
-                add_values);
+  const auto carry = [&]() FLASH_FLATTEN { softmax.carry(weighted_values, out_rows()); };
+  for_each_step(lds.stages, stream, mask, logits.prefetcher, carry, find_scores, find_exponents,
+                rescale, find_weights, add_values);
 
-  auto out = weighted_values.total(out_rows);
-  const Work done = work_after_loop<C>(p, work);
-  const float sink = sink_score(p, done.head, product_scale);
+  auto out = softmax.total(weighted_values, out_rows);
+  const Work done = in_results(p, work_after_loop<C>(p, work));
+  const float sink = done.split == 0 ? sink_score(p, done.head, product_scale) : -kInfinity;
   const float out_scale =
       C::kIsFp8 ? fp8_descale(p.v_descale, done.sequence.index, done.kv_head) : dropout_scale<C>(p);
   FLASH_FOR(row, C::kLaneRows) {
@@ -90,8 +92,12 @@ FLASH_INLINE void forward(const Params& p) {
   out = in_chunks(out);
   OwnedRows<C>(p.out, done).store_in_chunks(out);
   if constexpr (C::kSavesResidual) {
-    store_residual(OwnedRows<C>(p.residual, done), out,
-                   [&](int row) { return softmax.rounding_gap(row); });
+    const auto gap_of = [&](int row) { return softmax.rounding_gap(row); };
+    if (p.splits.of_rows == 1) return store_residual(OwnedRows<C>(p.residual, done), out, gap_of);
+    // A split leaves the residual to the kernel that merges it.
+    FLASH_FOR(row, C::kLaneRows) {
+      OwnedValues<C>(p.state, done, row).store(kRoundingGap, gap_of(row));
+    }
   }
 }
 

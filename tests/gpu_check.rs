@@ -37,6 +37,7 @@ fn assert_reports(arch: &str, expected_code: i32, texts: &[&str]) {
     let report = report.unwrap();
     let always = [
         "rehearsal",
+        "With `--thin --pass=backward`",
         "ok   random",
         "| 2, 1, 64, 128 | causal | backward | ran |",
         "| 1, 64, 128 | causal | ran | ran |",

@@ -1,64 +1,80 @@
-//! The lengths up to which the accuracy contract holds on chips whose matrix instructions drift.
+//! The accuracy contract holds for long sums, also on chips whose matrix instructions drift.
 //!
-//! Each test holds the simulated chips to a row of the table in `docs/numerics.md`: the limit must
-//! hold at the stated length, and fail at twice that. `--nocapture` shows the errors.
+//! No sum is split here, as in a call that fills the GPU. `--nocapture` shows the errors.
 
 mod common;
 
-use std::collections::BTreeSet;
-
 use flash_attn_hip::conformance::Quantity::{Dk, Dq, Dv, Out};
 use flash_attn_hip::conformance::{
-    BIAS_LIMIT, Call, Inputs, Quantity, Random, Shape, download, round, upload,
+    BIAS_LIMIT, BandSize, Call, Inputs, Quantity, Random, Results, Shape, round,
 };
 use flash_attn_hip::ndarray::Array4;
 use flash_attn_hip::reference::Reference;
 use flash_attn_hip::table::Family;
-use flash_attn_hip::{Attention, BackwardAlgorithm, DType, Device, Stream};
+use flash_attn_hip::{BackwardAlgorithm, DType, Device, Stream};
 
 /// RDNA 3, RDNA 4, Ampere and Hopper.
 const ARCHS: [&str; 4] = ["gfx1101", "gfx1201", "sm_80", "sm_90"];
+/// CDNA 2, CDNA 3 and the vector unit round to nearest, but can lose a tail behind a sink.
+const STEADY_ARCHS: [&str; 3] = ["gfx90a", "gfx942", "gfx900"];
 /// The drift is about as large in bf16, whose floor is eight times as large.
 const DTYPE: DType = DType::F16;
 /// The contract's floor in fp16 is never less than this share of a result.
 const LEAST_FLOOR: f64 = 0.2125 / 1024.0;
 /// The head dim, and the length of the side that is not summed over.
 const SHORT: usize = 32;
-/// For a limit that still holds at the longest length that is tried.
-const UNREACHED: u32 = 31;
 
 #[test]
 fn random_over_keys() {
-    LongSum::over_keys(&[Out, Dq], Limit::Floors(2.0), |_| {}).holds_up_to([16, 17, 17, 17]);
+    LongSum::over_keys(&[Out, Dq], Limit::Floors(2.0), |_| {}).holds_when_long();
 }
 
 #[test]
 fn random_over_queries() {
-    LongSum::over_queries(&[Dk, Dv], Limit::Floors(2.0), |_| {}).holds_up_to([16, 17, 17, 17]);
+    LongSum::over_queries(&[Dk, Dv], Limit::Floors(2.0), |_| {}).holds_when_long();
 }
 
 #[test]
 fn bias_over_keys() {
-    LongSum::over_keys(&[Out], Limit::Bias, |_| {}).holds_up_to([17, UNREACHED, 18, 18]);
+    LongSum::over_keys(&[Out], Limit::Bias, |_| {}).holds_when_long();
 }
 
 #[test]
 fn offset_values_over_keys() {
-    LongSum::over_keys(&[Out], Limit::Floors(6.0), |x| x.v += 32.0).holds_up_to([18, 19, 16, 17]);
+    LongSum::over_keys(&[Out], Limit::Floors(6.0), |x| x.v += 32.0).holds_when_long();
+}
+
+#[test]
+fn offset_keys_over_keys() {
+    offset_keys().holds_when_long_except_on("gfx1201");
+}
+
+/// Its sums drift toward -inf, so the errors between carries add up where elsewhere they cancel.
+#[test]
+fn offset_keys_on_rdna_4_hold_only_up_to_the_stated_length() {
+    let (Some(gpu), sum) = (common::simulated("gfx1201"), offset_keys()) else { return };
+    for (keys, should_hold) in [(1 << 14, true), (1 << 17, false)] {
+        let call = sum.call(keys);
+        let (holds, report) = sum.judge(&gpu, &call, &sum.exact(call.inputs()));
+        assert_eq!(holds, should_hold, "{report}");
+    }
+}
+
+fn offset_keys() -> LongSum {
+    LongSum::over_keys(&[Dq], Limit::Floors(6.0), |x| x.k += 64.0)
 }
 
 #[test]
 fn offset_gradient_over_queries() {
     // The division keeps dv within fp16.
     let offset = |x: &mut Inputs| x.dout = (&x.dout + 32.0) / 64.0;
-    let sum = LongSum::over_queries(&[Dk, Dv], Limit::Floors(6.0), offset);
-    sum.holds_up_to([18, UNREACHED, 16, 17]);
+    LongSum::over_queries(&[Dk, Dv], Limit::Floors(6.0), offset).holds_when_long();
 }
 
 #[test]
 fn tail_behind_a_sink() {
     let sink = |x: &mut Inputs| x.put_tail_behind_sink(19.0, 0.1);
-    LongSum::over_keys(&[Out], Limit::Floors(3.0), sink).holds_up_to([16, 17, 15, 16]);
+    LongSum::over_keys(&[Out], Limit::Floors(3.0), sink).holds_when_long();
 }
 
 /// The drift of the output goes into delta, so the plan takes five products only up to `most_keys`.
@@ -118,36 +134,34 @@ impl LongSum {
         Self { shape, ..Self::over_keys(results, limit, inputs) }
     }
 
-    /// Takes the log2 of the last length at which the limit holds, for each of [`ARCHS`].
-    fn holds_up_to(&self, last_lengths: [u32; 4]) {
-        let longest = match (common::is_full_run(), self.needs_backward()) {
-            (true, false) => 20,
-            (true, true) => 18,
+    /// The full run has a million terms on each kind of arithmetic. The ordinary one has enough for
+    /// a forward pass without carries to fail on Ampere and RDNA 3, and for two carries in backward.
+    fn holds_when_long(&self) {
+        self.holds_when_long_except_on("");
+    }
+
+    fn holds_when_long_except_on(&self, exception: &str) {
+        let log2 = match (common::is_full_run(), self.needs_backward()) {
+            (true, _) => 20,
             (false, false) => 17,
-            (false, true) => 12,
+            (false, true) => 14,
         };
-        let claims: Vec<_> = common::gpus()
-            .into_iter()
-            .filter(common::is_simulated)
-            .filter_map(|gpu| {
-                let last = last_lengths[ARCHS.iter().position(|&arch| arch == gpu.info().arch)?];
-                Some((gpu, last, [last.min(longest), (last + 1).min(longest)]))
-            })
-            .collect();
-        if claims.is_empty() {
+        let mut gpus = common::gpus();
+        let is_tested = |arch: &str| {
+            ARCHS.contains(&arch)
+                || (log2 == 20 && !self.needs_backward() && STEADY_ARCHS.contains(&arch))
+        };
+        gpus.retain(|gpu| common::is_simulated(gpu) && is_tested(&gpu.info().arch));
+        gpus.retain(|gpu| gpu.info().arch != exception);
+        if gpus.is_empty() {
             return common::skip(&format!("without any of simulated {ARCHS:?}"));
         }
-
-        let mut surprises = Vec::new();
-        for log2 in claims.iter().flat_map(|&(_, _, tried)| tried).collect::<BTreeSet<_>>() {
-            let call = self.call(1 << log2);
-            let exact = self.exact(call.inputs());
-            for (gpu, last, _) in claims.iter().filter(|(_, _, tried)| tried.contains(&log2)) {
-                let (holds, report) = self.judge(gpu, &call, &exact);
-                surprises.extend((holds != (log2 <= *last)).then_some(report));
-            }
-        }
-        assert!(surprises.is_empty(), "the stated lengths are wrong:\n{}", surprises.join("\n"));
+        let call = self.call((1 << log2) + 100);
+        let exact = self.exact(call.inputs());
+        let verdicts = gpus.iter().map(|gpu| self.judge(gpu, &call, &exact));
+        let failures: Vec<_> =
+            verdicts.filter_map(|(holds, report)| (!holds).then_some(report)).collect();
+        assert!(failures.is_empty(), "{}", failures.join("\n"));
     }
 
     fn call(&self, length: usize) -> Call {
@@ -159,7 +173,7 @@ impl LongSum {
 
     /// Whether the limit holds, and a line with the errors.
     fn judge(&self, gpu: &Device, call: &Call, exact: &[Array4<f64>]) -> (bool, String) {
-        let got = self.run(gpu, call.inputs());
+        let got = self.run(gpu, call);
         let (mut report, mut holds) = (format!("{}, {call}", gpu.info().arch), true);
         for &result in self.results {
             let index = result as usize;
@@ -188,15 +202,15 @@ impl LongSum {
     }
 
     /// The same results from a GPU.
-    fn run(&self, gpu: &Device, Inputs { q, k, v, dout, .. }: &Inputs) -> Vec<Array4<f64>> {
-        let stream = Stream::new(gpu).unwrap();
-        let [q, k, v, dout] = [q, k, v, dout].map(|x| upload(&stream, self.dtype, x).unwrap());
-        let read = |tensor| download(&stream, tensor).unwrap().into_dimensionality().unwrap();
-        let attention = Attention::new(&q, &k, &v).backward_algorithm(self.algorithm);
-        let output = attention.forward(&stream).unwrap();
-        let gradients =
-            self.needs_backward().then(|| attention.backward(&stream, &output, &dout).unwrap());
-        let gradients = gradients.iter().flat_map(|x| [&x.dq, &x.dk, &x.dv]);
-        [&output.out].into_iter().chain(gradients).map(read).collect()
+    fn run(&self, gpu: &Device, call: &Call) -> Vec<Array4<f64>> {
+        let call = match (self.needs_backward(), self.algorithm) {
+            (_, BackwardAlgorithm::FiveProducts) => {
+                call.with_five_products(gpu, BandSize::Planned).unwrap()
+            }
+            (true, _) => call.clone(),
+            (false, _) => call.clone().forward_only(),
+        };
+        let Results { out, dq, dk, dv, .. } = call.run(&Stream::new(gpu).unwrap()).unwrap();
+        vec![out, dq, dk, dv]
     }
 }

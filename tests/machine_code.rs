@@ -81,8 +81,13 @@ impl Product {
 }
 
 fn check_main_loop(code: &Code, product: &Product, symbol: &str) -> Result<(), String> {
-    let loops =
-        code.find(Instruction::is_barrier).into_iter().map(|barrier| code.loop_around(barrier));
+    // A compiler may leave the barriers out of a block of one wave.
+    let is_mark = if symbol.ends_with("one_wave") {
+        Instruction::is_wide_load
+    } else {
+        Instruction::is_barrier
+    };
+    let loops = code.find(is_mark).into_iter().map(|mark| code.loop_around(mark));
     let loops: Vec<_> = loops.filter(|body| product.fills(body)).collect();
     if loops.is_empty() {
         return Err("no loop has the right product".into());

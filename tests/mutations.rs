@@ -74,13 +74,13 @@ mutations! {
     truncation fails "rounding-bias": [("arch/packing/pairs.h", " + 0x7fff + (bits >> 16 & 1)", "")];
     dq_summed_in_16_bits fails "many-keys": [(
         "backward/dq.h",
-        "dq_sum.end_step(dq_rows);",
-        "dq_sum.assign(rounded<C>(dq_sum));",
+        "sums[row].ds += ds_sums[row];",
+        "sums[row].ds += ds_sums[row]; dq_sum.assign(rounded<C>(dq_sum));",
     )];
     dk_summed_in_16_bits fails "wide-group": [(
         "backward/dkv.h",
-        "dk_sum.end_step(dk_rows);",
-        "dk_sum.assign(rounded<C>(dk_sum));",
+        "const auto addend = numbers.addend();",
+        "const auto addend = numbers.addend(); dk_sum.assign(rounded<C>(dk_sum));",
     )];
     subnormal_dout_flushed fails "small-gradient": [NO_DOUT_SCALE];
     subnormal_ds_flushed fails "small-gradient": NO_DS_SCALE;
@@ -89,7 +89,7 @@ mutations! {
     reference_that_only_rises_in_decoding fails "cached-tail": [REFERENCE_ONLY_RISES];
     ds_scale_that_only_shrinks fails "gradient-tail": [("backward/fp16_scaling.h", "kLowest = 1", "kLowest = 0")];
     plain_sum_of_the_weights fails "fp32-tail": [("tile/long_sum.h", "remainder_ -= sum - bulk_", "remainder_ = 0")];
-    plain_sum_of_the_values fails "fp32-tail": [("tile/long_sum.h", "kTermsPerCarry = 128", "kTermsPerCarry = 1 << 30")];
+    plain_sum_of_the_values fails "fp32-tail": [("tile/long_sum.h", "return 128", "return 1 << 28")];
     subnormal_backward_weights_flushed fails "flat-softmax": [("scores/softmax.h", "? 15 : 0", "? 0 : 0")];
     one_lift_for_every_gradient fails "huge-gradient": [(NO_DOUT_SCALE.0, NO_DOUT_SCALE.1, "10")];
     scale_from_one_head_of_a_group fails "uneven-group":
@@ -145,10 +145,12 @@ mutations! {
          ("backward/dq.h", "capped_weight_scale.inverse(row)", "1")];
     dropout_bits_not_transposed fails "dropout":
         [("scores/dropout.h", "transposed(bits, owned) : bits", "bits : bits")];
-    unused_slots_read fails "decode": [("decode/cache_stream.h", "wanted_.end - 1)", "(wanted_.end - 1) | 1)")];
+    unused_slots_read fails "decode": [("decode/cache_stream.h", "max(wanted_.end, first) -", "max(wanted_.end + 1 & ~1, first) -")];
+    left_padding_read fails "decode": [("decode/cache_stream.h", "n == 0 ? max(wanted_.begin", "false ? max(wanted_.begin")];
+    unused_slots_read_by_four_waves fails "decode": [("decode/cache_stream.h", "wanted_.end - 1)", "(wanted_.end - 1) | 1)")];
     a_sink_in_every_split fails "paged-splits": [("decode/kernel.h", " || work.split > 0", "")];
-    one_encoding_of_fp8_for_both fails "fnuz-cache": [("tile/fp8.h", "15 - fp8_bias(format) - kLog2Scale", "8 - kLog2Scale")];
-    subnormal_fp8_flushed fails "small-fp8-values": [("tile/fp8.h", "kFlushesSubnormals ? 8 : 0", "kFlushesSubnormals ? 0 : 0")];
+    one_encoding_of_fp8_for_both fails "fnuz-cache": [("decode/fp8_widener.h", "15 - fp8_bias(format) - kLog2Scale", "8 - kLog2Scale")];
+    subnormal_fp8_flushed fails "small-fp8-values": [("decode/fp8_widener.h", "kFlushesSubnormals ? 8 : 0", "kFlushesSubnormals ? 0 : 0")];
     residual_left_out_of_delta fails "value-offset": [("block/residual.h", "bulk + rest", "bulk")];
     precise_output_from_the_unrounded_sum fails "late-peak": [("forward.h", "softmax.rounding_gap(row)", "0.0f")];
     no_reference_key fails "key-offset": [("backward/dq_from_ds.h", "-excess *", "0 *")];
@@ -156,10 +158,17 @@ mutations! {
     reference_key_that_ignores_the_lse fails "dlse-key-offset": [("backward/prepare.h", " + (1 - sink_weight) * query.ds_dlse", "")];
     first_key_from_the_rounded_ds fails "first-key": [("backward/first_key.h", "sequence.keys.length == 0", "true")];
     saturated_first_key_from_delta fails "sink-tail": [("backward/prepare.h", "> kSaturated", "> 2")];
+    negative_mass_of_keys fails "sink-alone": [("backward/prepare.h", "max(1 - sink_weight, 0.0f)", "1 - sink_weight")];
     no_remainder_along_the_edge fails "cut-steps": [("backward/dkv.h", "C::kWorksOnBand && mask.cuts(step)", "false")];
     stored_ds_without_its_scales fails "random": [("backward/ds_stream.h", " * descales[i]", "")];
     sums_not_carried_between_bands fails "bands": [("backward/band_writer.h", "work, has_earlier_band_)", "work, false)")];
     folded_strips_that_overlap fails "folded-strips": [("backward/band.h", "shelf_patches_ - 1 - index", "shelf_patches_ - 2 - index")];
+    a_sink_in_every_forward_split fails "splits": [("forward.h", "done.split == 0 ?", "true ?")];
+    a_sink_in_every_split_of_dq fails "splits": [("backward/delta.h", " && work.split == 0", "")];
+    dq_of_splits_left_uncorrected fails "split-offsets": [("utility/sum_splits.hip", "-dq_correction,", "0,")];
+    rounding_gap_lost_between_splits fails "split-late-peak": [("utility/merge_splits.hip", "weight * gap", "0 * gap")];
+    bias_prefetched_for_the_same_step fails "prefetched-bias": [("scores/prefetch.h", "has_next ?", "false ?")];
+    bulk_that_is_not_rescaled fails "carried-sums": [("scores/softmax.h", "bulk_units_.scale(row, factor)", "bulk_units_.scale(row, 1)")];
     unused_rows_left_unwritten fails "used-lengths": [("forward.h", "unused.clear(p.out);", "")];
 }
 

@@ -1,14 +1,24 @@
 """Finds a kernel's main loop."""
 
 from collections import Counter
+from collections.abc import Callable
 
 from .instructions import Op
+
+
+def steady_worth(op: Op) -> int:
+    """Count loads and writes to LDS. Only the rare carry of a long sum stores whole chunks."""
+    if op.kind == "load" and op.is_store and op.size == 16:
+        return -2
+    moves = op.kind == "load" or (op.kind == "lds" and op.is_store)
+    return moves and not op.name.startswith("scratch")
 
 
 class Flow:
     """A kernel's control flow, as a graph without its loop-closing edges."""
 
-    def __init__(self, code: list[Op]) -> None:
+    def __init__(self, code: list[Op], worth: Callable[[Op], int] = steady_worth) -> None:
+        self.worth = worth
         at = {op.address: op for op in code}
         self.code, self.edges = code, dict[Op, list[Op]]()
         for op, after in zip(code, [*code[1:], None], strict=True):
@@ -31,15 +41,13 @@ class Flow:
     def path(self, start: Op, ends: list[Op]) -> list[Op]:
         """Find the steady path to one of `ends`, if there is any.
 
-        It has the most matrix work, then the most loads and writes to LDS, and then the fewest
-        instructions. So it skips masking and rescaling.
+        It has the most matrix work, then the most worth, and then the fewest instructions.
+        So it skips masking and rescaling.
         """
         best: dict[Op, tuple[tuple[int, int, int], Op | None]] = {start: ((0, 0, 0), None)}
         for node in filter(best.__contains__, self.order):
-            matrix, moves, length = best[node][0]
-            is_move = node.kind == "load" or (node.kind == "lds" and node.is_store)
-            moves += is_move and not node.name.startswith("scratch")
-            rank = (matrix + node.cycles, moves, length - 1)
+            matrix, worth, length = best[node][0]
+            rank = (matrix + node.cycles, worth + self.worth(node), length - 1)
             for child in self.edges[node]:
                 if (node, child) not in self.back and (child not in best or rank > best[child][0]):
                     best[child] = (rank, node)
@@ -50,13 +58,17 @@ class Flow:
             end = best[end][1]
         return path[::-1]
 
-    def main_loops(self) -> list[list[Op]]:
-        """One trip; or two, where each half of a block has its own copy of the loop."""
+    def inner_loops(self) -> list[list[Op]]:
+        """A trip of each innermost loop that has matrix work, the busiest first."""
         heads = sorted({head for _, head in self.back}, key=lambda op: op.address)
         trips = [self.path(head, [a for a, b in self.back if b is head]) for head in heads]
         trips = [trip for trip in trips if matrix_cycles(trip)]
         inner = [a for a in trips if not any(b[0] in a[1:] for b in trips)]
-        inner.sort(key=lambda trip: (-matrix_cycles(trip), len(trip)))
+        return sorted(inner, key=lambda trip: (-matrix_cycles(trip), len(trip)))
+
+    def main_loops(self) -> list[list[Op]]:
+        """One trip; or two, where each half of a block has its own copy of the loop."""
+        inner = self.inner_loops()
         if len(inner) > 1:
             a, b = sorted(inner[:2], key=lambda trip: trip[0].address)
             work = [Counter(op.kind for op in trip) for trip in (a, b)]

@@ -30,10 +30,18 @@ def time_kernels(
     """Model the kernels of a code object whose symbols match, with some figures changed."""
     chip = replace(CHIPS[family], **changes)
     found = kernels(str(path), pattern, family, chip)
-    return {symbol: _time(notes, code, chip, dynamic_lds) for symbol, notes, code in found}
+    flows = [(symbol, notes, Flow(code)) for symbol, notes, code in found]
+    return {
+        symbol: time_loop(notes, flow, flow.main_loops(), chip, dynamic_lds)
+        for symbol, notes, flow in flows
+    }
 
 
-def _time(notes: str, code: list[Op], chip: Chip, dynamic_lds: int) -> Timing:
+def time_loop(
+    notes: str, flow: Flow, trips: list[list[Op]], chip: Chip, dynamic_lds: int = 0
+) -> Timing:
+    """Model one loop of the kernel that has this metadata."""
+
     def note(key: str) -> int:
         return int(re.findall(rf"\.{key}: +(\d+)", notes)[0])
 
@@ -41,7 +49,7 @@ def _time(notes: str, code: list[Op], chip: Chip, dynamic_lds: int) -> Timing:
     lds = note("group_segment_fixed_size") + dynamic_lds
     room = chip.registers // chip.granule // -(-note("vgpr_count") // chip.granule)
     blocks = min(4 * min(room, chip.most_waves) // size, chip.lds_bytes // max(lds, 1))
-    unit = _fill(chip, Flow(code), blocks, size)
+    unit = _fill(chip, flow, trips, blocks, size)
     unit.run()
 
     def share(cause: str) -> float:
@@ -52,9 +60,9 @@ def _time(notes: str, code: list[Op], chip: Chip, dynamic_lds: int) -> Timing:
     return Timing(share("matrix"), idle, blocks * size / 4, note("private_segment_fixed_size") > 0)
 
 
-def _fill(chip: Chip, flow: Flow, blocks: int, size: int) -> Unit:
+def _fill(chip: Chip, flow: Flow, trips: list[list[Op]], blocks: int, size: int) -> Unit:
     """Place blocks of `size` waves. The halves of a block may run out of step, as Triton's can."""
-    trips, code = flow.main_loops(), flow.code
+    code = flow.code
     is_staggered = len(trips) == 1 and flow.is_staggered(trips[0][0])
     priorities = [
         [int(op.text, 0) for op in flow.path(code[0], trip[:1]) if op.name == "s_setprio"]

@@ -6,7 +6,9 @@ import sys
 from pathlib import Path
 
 from .chips import CHIPS
-from .model import Timing, time_kernels
+from .flow import Flow
+from .instructions import kernels
+from .model import Timing, time_kernels, time_loop
 
 # In the order of `Busy` in `src/gpu/table/speeds.rs`: a symbol's start and its end.
 KERNELS = {
@@ -41,6 +43,15 @@ def time_unit(folder: Path, unit: Unit, changes: dict[str, int]) -> list[Timing]
         path = min(folder.glob(f"{family}*-{dtype}_d{dim}{end}.co"))
         timings |= time_kernels(path, family, "fwd|dq|dkv", changes)
     return [timings[f"flash_{start}_{dtype}_d{dim}{end}"] for start, end in KERNELS.values()]
+
+
+def time_prefetching(folder: Path, unit: Unit) -> list[list[Timing]]:
+    """Model the loops for a bias and for a mask of the general forward, dQ and dK/dV kernels."""
+    family, dtype, dim = unit
+    path, chip = folder / f"{family}-{dtype}_d{dim}_general.co", CHIPS[family]
+    found = kernels(str(path), "fwd|dq|dkv", family, chip)
+    flows = [(notes, Flow(code)) for _, notes, code in found]
+    return [[time_loop(notes, x, [trip], chip) for trip in x.inner_loops()] for notes, x in flows]
 
 
 def recorded() -> dict[Unit, list[int]]:

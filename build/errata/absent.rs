@@ -18,15 +18,18 @@ const UNREVIEWED: &[&str] = &[
     "s_getreg", "s_rfe", "s_trap", "s_denorm_mode",
     "s_movrel", "v_movrel", "s_set_gpr_idx",
     "v_cvt_scale", "v_cvt_sr", "v_cvt_f32_fp8", "v_cvt_f32_bf8",
-    "v_cvt_pk_f32_fp8", "v_cvt_pk_f32_bf8",
+    "v_cvt_pk_f32_bf8",
     "v_smfmac", "v_swmmac", "v_perm_pk16", "ds_atomic_async", "s_barrier_join",
     "image_", "exp", "v_interp", "lds_", "ds_param", "ds_direct", "ds_gws",
 ];
 
+/// The hazards of conversions that scale are for those that write part of a register. These write all.
+const REVIEWED: &[&str] = &["v_cvt_scalef32_pk_f16_fp8", "v_cvt_scalef32_pk_bf16_fp8"];
+
 fn unreviewed_instruction(kernel: &Kernel) -> Vec<Breach> {
     forbid(kernel, |any| {
         let has = |part| any.mnemonic.contains(part);
-        any.is_any(UNREVIEWED)
+        any.is_any(UNREVIEWED) && !any.is_any(REVIEWED)
             || match any.unit {
                 Unit::Vector => any.is_transcendental() && has("f16"),
                 Unit::VectorMemory => has("_atomic"),

@@ -85,6 +85,14 @@ struct Arch : Wmma {
   }
 
   static constexpr Policy sizes(Pass pass, int head_dim, bool general) {
+    if (pass == Pass::kOneWaveDecode) {
+      return {.waves = 1,
+              .tile_rows = 16,
+              .buffers = 1,
+              .fetches_early = head_dim <= 64,
+              .read_ahead = 1,
+              .waves_per_simd = 2};
+    }
     if (pass == Pass::kDecode) {
       return {.waves = 4,
               .tile_rows = head_dim <= 128 ? 32 : 16,
@@ -111,6 +119,7 @@ struct Arch : Wmma {
               .buffers = 2,
               .score_input = Placement::kPacked,
               .read_ahead = 0,
+              .carry_loads = 1,
               .waves_per_simd = 4};
     }
     if (head_dim <= 64) {
@@ -119,9 +128,9 @@ struct Arch : Wmma {
     // The two accumulators fill half the registers, and two inputs as operands would fill the rest.
     // They are kept in LDS, since unpacking an input into operands at each use takes more vector
     // instructions than all of softmax.
-    if (head_dim == 128 && !general) {
+    if (head_dim == 128 && (!general || pass == Pass::kDq)) {
       return {.waves = 4,
-              .tile_rows = pass == Pass::kDq ? 32 : 16,
+              .tile_rows = pass == Pass::kDq && !general ? 32 : 16,
               .step_rows = 16,
               .buffers = 1,
               .score_input = Placement::kLds,
@@ -130,11 +139,11 @@ struct Arch : Wmma {
     }
     return {.waves = head_dim == 128 ? 8 : 4,
             .tile_rows = 16,
-            .buffers = head_dim == 128 && pass == Pass::kDq ? 2 : 1,
+            .buffers = 1,
             .slices = head_dim == 128 ? 1 : 4,
             .score_input = Placement::kPacked,
             .dp_input = Placement::kLds,
-            .read_ahead = general && head_dim == 128 && pass == Pass::kDq ? 0 : 1,
+            .read_ahead = 1,
             .waves_per_simd = 2};
   }
 

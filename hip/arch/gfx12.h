@@ -35,6 +35,13 @@ struct Arch : WmmaRdna4 {
   }
 
   static constexpr Policy sizes(Pass pass, int head_dim, bool general) {
+    if (pass == Pass::kOneWaveDecode) {
+      return {.waves = 1,
+              .tile_rows = 16,
+              .buffers = 1,
+              .fetches_early = head_dim <= 64,
+              .waves_per_simd = 2};
+    }
     if (pass == Pass::kDecode) {
       return {.waves = 4,
               .tile_rows = head_dim <= 128 ? 32 : 16,

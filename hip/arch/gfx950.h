@@ -22,6 +22,17 @@ struct Arch : Mfma {
     return bf16_pair(first, second);
   }
 
+  // Widens a word of four fp8 to two pairs.
+  static constexpr bool kWidensFnuz = false;
+  static FLASH_INLINE u32x2 widen_fp8(fp16, u32 word) {
+    return u32x2{bit_cast<u32>(__builtin_amdgcn_cvt_scalef32_pk_f16_fp8(word, 1, false)),
+                 bit_cast<u32>(__builtin_amdgcn_cvt_scalef32_pk_f16_fp8(word, 1, true))};
+  }
+  static FLASH_INLINE u32x2 widen_fp8(bf16, u32 word) {
+    return u32x2{bit_cast<u32>(__builtin_amdgcn_cvt_scalef32_pk_bf16_fp8(word, 1, false)),
+                 bit_cast<u32>(__builtin_amdgcn_cvt_scalef32_pk_bf16_fp8(word, 1, true))};
+  }
+
   static FLASH_INLINE void start_rounding(auto, float) {}
 
   static constexpr bool adds_by_dot_product(auto) { return true; }
@@ -45,6 +56,9 @@ struct Arch : Mfma {
   }
 
   static constexpr Policy policy(Pass pass, int head_dim, bool general) {
+    if (pass == Pass::kOneWaveDecode) {
+      return {.waves = 1, .tile_rows = 32, .buffers = 1, .waves_per_simd = 2};
+    }
     if (pass == Pass::kDecode) {
       return {.waves = 4,
               .tile_rows = head_dim <= 128 ? 64 : 32,
@@ -54,13 +68,14 @@ struct Arch : Mfma {
     }
     // At head dim 32 there is far more vector work than the products could hide.
     const bool interleaves = !general && head_dim > 32;
+    const bool prefetches = general && head_dim <= 128 && pass != Pass::kDbias;
     if (pass == Pass::kForward) {
       return {.waves = head_dim == 128 ? 8 : 4,
               .tile_rows = head_dim <= 128 ? 64 : 32,
               .buffers = 2,
               .read_ahead = 4,
               .waits_in_pairs = true,
-              .has_whole_tile_loop = !general,
+              .has_whole_tile_loop = !general || prefetches,
               .interleaves = interleaves,
               .waves_per_simd = head_dim <= 128 ? 2 : 1};
     }
@@ -69,13 +84,22 @@ struct Arch : Mfma {
             .step_rows = 32,
             .buffers = 2,
             .slices = ceil_div(head_dim, 128),
-            .score_input = backward_placement(head_dim, general),
-            .dp_input = backward_placement(head_dim, general),
+            .score_input = backward_placement(head_dim),
+            .dp_input = backward_placement(head_dim),
             .read_ahead = 4,
             .waits_in_pairs = true,
-            .has_whole_tile_loop = !general,
-            .interleaves = interleaves,
+            .has_whole_tile_loop = !general || prefetches,
+            .interleaves = interleaves || (prefetches && head_dim > 32),
             .waves_per_simd = head_dim <= 64 ? 2 : 1};
+  }
+
+  static constexpr void adjust(Policy& policy, Pass pass, int head_dim, bool is_fp16) {
+    // These come within a few registers of a third wave.
+    if (loop_of(pass) == Pass::kForward && policy.interleaves && head_dim == 64 && !is_fp16) {
+      policy.read_ahead = 2;
+      policy.carry_loads = 1;
+      policy.waves_per_simd = 3;
+    }
   }
 };
 

@@ -40,18 +40,24 @@ struct Arch : Layout16x8 {
                      .buffers = 2,
                      .read_ahead = 1,
                      .has_whole_tile_loop = !general && (head_dim < 128 || pass == Pass::kDq),
+                     .carry_loads = 1,
                      .recomputes_work = true,
                      .waves_per_simd = 2};
+    if (pass == Pass::kOneWaveDecode) {
+      policy.waves = policy.buffers = 1;
+      policy.fetches_early = false;
+      return policy;
+    }
     if (pass == Pass::kDecode) {
       if (head_dim <= 64) policy.tile_rows = 64;
-      if (head_dim > 128) policy.score_input = Placement::kLds;
+      if (head_dim >= 128) policy.score_input = Placement::kLds;
       policy.step_rows = 32;
       return policy;
     }
     if (pass == Pass::kForward) {
       if (head_dim >= 128) policy.score_input = Placement::kLds;
       if (head_dim <= 128) policy.stacked = 2;
-      if (head_dim <= 128) policy.tile_rows = 64;
+      if (head_dim <= 64) policy.tile_rows = 64;
       if (head_dim == 32) policy.step_rows = 64;
       return policy;
     }

@@ -15,6 +15,7 @@ struct Arch : VectorProducts<Singles> {
     // Otherwise its two rows a lane would spill.
     if (pass == Pass::kForward && head_dim == 128) {
       policy.carry_loads = 1;
+      policy.read_ahead = 0;
       policy.fetches_early = false;
     }
     return policy;

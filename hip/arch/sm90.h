@@ -79,6 +79,7 @@ struct Arch : Layout16x8 {
                      .read_ahead = 0,
                      .has_whole_tile_loop = true,
                      .interleaves = true,
+                     .carry_loads = 1,
                      .recomputes_work = true,
                      .waves_per_simd = 2};
     if (pass == Pass::kForward) {
@@ -92,6 +93,14 @@ struct Arch : Layout16x8 {
     if (pass == Pass::kDkv && head_dim == 128) policy.waves = 8;
     if (pass == Pass::kDkv && head_dim == 64) policy.waves_per_simd = 3;
     return policy;
+  }
+
+  static constexpr void adjust(Policy& policy, Pass pass, int, bool is_fp16) {
+    // This one also stores the scales of dS, for which the policy leaves no registers.
+    if (pass == Pass::kBandDkv && is_fp16) {
+      policy.interleaves = false;
+      policy.waves_per_simd = 2;
+    }
   }
 };
 

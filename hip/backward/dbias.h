@@ -1,8 +1,8 @@
 // The gradient of the bias, which is dS summed over the axes that the bias is broadcast along.
 //
 // A block owns a patch of the gradient and keeps it in registers. It recomputes dS for every
-// sequence, head and row that adds to the patch. So the sum has a fixed order, and needs no
-// workspace.
+// sequence, head and row that adds to the patch. So the sum has a fixed order. A small bias has
+// too few patches to fill the GPU, and then splits share those sequences and heads.
 #pragma once
 
 #include "backward/delta.h"
@@ -10,13 +10,10 @@
 
 namespace flash {
 
-// The indices along one axis that add to a block's patch.
-struct SummedRange {
-  u32 begin, end;
-
-  FLASH_INLINE SummedRange(bool is_broadcast, u32 own, u32 count)
-      : begin(own), end(is_broadcast ? count : own + 1) {}
-};
+// A share of the indices along one axis that add to a patch: its `own`, or all if it is broadcast.
+FLASH_INLINE Span summed_range(bool is_broadcast, int own, int count, u32 share, u32 shares) {
+  return (is_broadcast ? Span{0, count} : Span{own, own + 1}).share(share, shares, 1);
+}
 
 // The first packed sequence from `index` on that may have more than `rows` rows.
 //
@@ -48,7 +45,7 @@ class BiasPatch {
  public:
   static constexpr int kLdsBytes = C::kBlockRows * kPitch;
 
-  u32 sequence, head, tile;
+  u32 split, sequence, head, tile;
   int first_key;
 
   FLASH_INLINE explicit BiasPatch(const Params& p) : p_(p) {
@@ -61,7 +58,8 @@ class BiasPatch {
     first_key = next(ceil_div(p.bias_keys, p.patch_keys)) * p.patch_keys;
     tile = next(ceil_div(p.bias_queries, C::kBlockRows));
     head = next(p.bias_heads);
-    sequence = index;
+    sequence = next(p.bias_sequences);
+    split = index;
   }
 
   FLASH_INLINE Span keys() const {
@@ -136,7 +134,8 @@ class BiasPatch {
                   across = sums_keys() ? i % C::kStepRows : 0;
         sum += lds_load<float>(lds + (row + down) * kPitch + (column + across) * 4);
       }
-      store_element(p_.dbias.elements.address(sequence, head, first_query + row, first + column),
+      store_element(p_.dbias.elements.address(split * p_.bias_sequences + sequence, head,
+                                              first_query + row, first + column),
                     sum);
     }
   }
@@ -179,10 +178,11 @@ FLASH_INLINE void add_to_patch(const Params& p, const DbiasMemory<C>& lds, const
   const auto q = lds.place_score_input(times_sign<C>(OwnedRows<C>(p.q, work).load(), p.scale_sign));
 
   typename DbiasMemory<C>::Stream stream(p, work, mask.streamed);
-  const Logits<C> logits(p, work);
+  Logits<C> logits(p, work);
   const Dropout<C> dropout(p, work);
 
-  for_each_step(lds.stages, stream, mask, [&](Step step, auto&) {
+  const auto no_carry = [] {};
+  const auto add_step = [&](Step step, auto&) {
     Scores<C> scores, ds;
     multiply_add(scores, q, stream.k.by_rows(step));
     logits.apply(scores, step);
@@ -198,22 +198,25 @@ FLASH_INLINE void add_to_patch(const Params& p, const DbiasMemory<C>& lds, const
       return weight * (ds(row, i) - corrections[row]) * rows[row].ds_descale(p);
     });
     patch.add(ds, step.first);
-  });
+  };
+  for_each_step(lds.stages, stream, mask, logits.prefetcher, no_carry, add_step);
 }
 
 template <class C>
 FLASH_INLINE void backward_dbias(const Params& p) {
   const DbiasMemory<C> lds;
   BiasPatch<C> patch(p);
-  const SummedRange sequences(p.bias_sequences == 1, patch.sequence, p.sequences);
-  const SummedRange heads(p.bias_heads == 1, patch.head, p.heads);
-  for (u32 index = sequences.begin; index < sequences.end; ++index) {
+  const Span sequences = summed_range(p.bias_sequences == 1, patch.sequence, p.sequences,
+                                      patch.split % p.splits.of_rows, p.splits.of_rows);
+  const Span heads = summed_range(p.bias_heads == 1, patch.head, p.heads,
+                                  patch.split / p.splits.of_rows, p.splits.of_heads);
+  for (int index = sequences.begin; index < sequences.end; ++index) {
     index = patch.next_sequence(index);
-    if (index == sequences.end) break;
+    if (index >= sequences.end) break;
     const Sequence sequence = sequence_at(p, index);
     const Span tiles = patch.tiles(sequence);
     if (tiles.is_empty()) continue;
-    for (u32 head = heads.begin; head < heads.end; ++head) {
+    for (int head = heads.begin; head < heads.end; ++head) {
       for (int tile = tiles.begin; tile < tiles.end; ++tile) {
         add_to_patch<C>(p, lds, work_on<C>(p, sequence, head, tile), patch);
       }

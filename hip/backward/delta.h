@@ -72,7 +72,8 @@ FLASH_INLINE QueryRow<C> begin_row(const Params& p, const Work& work, int row, f
   QueryRow<C> query(p, work, row, bound, delta, dout);
   const float dlse = query.dlse(p, work, row);
   query.ds_dlse = dlse * keep_probability<C>(p);
-  const OwnedValues<C> terms(p.row_terms, work, row);
+  const Work results = in_results(p, work);
+  const OwnedValues<C> terms(p.row_terms, results, row);
   terms.store(kDelta, delta - dlse);
   terms.store(kDoutBound, bound);
   return query;
@@ -81,11 +82,11 @@ FLASH_INLINE QueryRow<C> begin_row(const Params& p, const Work& work, int row, f
 // Sums over the values that this lane holds of a row, scaled as in the main loop.
 template <class C>
 struct RowSums {
-  RowSum<C> ds{};  // Before the softcap's derivative J.
+  RowSum<C> ds{};  // With the softcap's derivative J.
   // As the product with K sees it: rounded, and times the row's GradientScale.
   RowSum<C> rounded_ds{};
   // Only under a softcap.
-  RowSum<C> capped_ds{};     // dS * J
+  RowSum<C> uncapped_ds{};   // Without J.
   float capped_weights = 0;  // P * J
 };
 
@@ -99,11 +100,12 @@ FLASH_INLINE float finish_row(const Params& p, const Work& work, int row, const 
   const float descale = query.ds_descale(p);
   // The sink has a dS too, with a dP of zero.
   float sink_weight = 0, sink_ds = 0;
-  if (p.sinks.data) {
+  if (p.sinks.data && work.split == 0) {
     sink_weight = query.exponent.weight(sink_score(p, work.head), p.logit_scale_log2);
     sink_ds = canonical_nan(-sink_weight * query.delta * descale);
   }
-  const float correction = sum_across_row(sums.ds) * descale + sink_ds;
+  const float correction =
+      sum_across_row(is_capped<C>(p) ? sums.uncapped_ds : sums.ds) * descale + sink_ds;
   const float rounded = sum_across_row(sums.rounded_ds) * (descale * inverse_ds_scale);
 
   // If the call has only some of the keys, `shared` must be summed over all the calls before it is
@@ -115,14 +117,15 @@ FLASH_INLINE float finish_row(const Params& p, const Work& work, int row, const 
     // rounding of the others.
     const float mass = (sum_across_row(sums.capped_weights) + sink_weight) *
                        power_of_two(-kLog2ProbabilityScale<C>);
-    const float rounding = rounded - sum_across_row(sums.capped_ds) * descale;
+    const float rounding = rounded - sum_across_row(sums.ds) * descale;
     shared = correction;
     own = mass > 0 ? rounding / mass : 0;
   }
   // The derivative of the LSE by q is the mean key.
   if constexpr (!kAddsDlseToDs<C>) own -= query.dlse(p, work, row);
 
-  const OwnedValues<C> terms(p.row_terms, work, row);
+  const Work results = in_results(p, work);
+  const OwnedValues<C> terms(p.row_terms, results, row);
   terms.store(kDeltaCorrection, correction);
   terms.store(kDqCorrection, shared);
   // With only a part of the keys, the caller corrects dQ once it has all the parts.

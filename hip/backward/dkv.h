@@ -25,7 +25,7 @@ FLASH_INLINE void backward_dkv(const Params& p) {
   using Stream = typename DkvMemory<C>::Stream;
   const DkvMemory<C> lds;
   const Work work = find_work<C>(p);
-  if (const UnusedRows<C> unused(work); FLASH_RARELY(unused.exist())) {
+  if (const UnusedRows<C> unused(in_results(p, work)); FLASH_RARELY(unused.exist())) {
     unused.clear(p.dk);
     unused.clear(p.dv);
   }
@@ -40,7 +40,7 @@ FLASH_INLINE void backward_dkv(const Params& p) {
 
   Stream stream(p, work, mask.streamed);
   const int dout_log2_scale = stream.choose_dout_log2_scale(lds.stages);
-  const Logits<C> logits(p, work);
+  Logits<C> logits(p, work);
   const Dropout<C> dropout(p, work);
   const float logit_scale_log2 = p.logit_scale_log2;
   GradientScale<C> ds_scale;
@@ -48,10 +48,16 @@ FLASH_INLINE void backward_dkv(const Params& p) {
     return ds_scale.inverse(row) * power_of_two(-dout_log2_scale);
   };
   LongSum<C> dk_sum, dv_sum;
-  const auto dk_rows = [&] { return OwnedRows<C>(p.dk, work_after_loop<C>(p, work)); };
-  const auto dv_rows = [&] { return OwnedRows<C>(p.dv, work_after_loop<C>(p, work)); };
+  const auto dk_unit = [&](int row) { return ds_scale.scaled(row, 1); };
+  const auto results = [&]() FLASH_FLATTEN { return in_results(p, work_after_loop<C>(p, work)); };
+  const auto dk_rows = [&]() FLASH_FLATTEN { return OwnedRows<C>(p.dk, results()); };
+  const auto dv_rows = [&]() FLASH_FLATTEN { return OwnedRows<C>(p.dv, results()); };
+  const auto carry = [&]() FLASH_FLATTEN {
+    dk_sum.carry(dk_rows(), dk_unit);
+    dv_sum.carry(dv_rows(), UnitOfOne{});
+  };
 
-  for_each_step(lds.stages, stream, mask, [&](Step step, auto& next_tile) {
+  const auto add_step = [&](Step step, auto& next_tile) {
     auto dout_by_rows = stream.dout.by_rows(step);
     auto dout_by_columns = stream.dout.by_columns(step);
     auto q_by_columns = stream.q.by_columns(step);
@@ -73,22 +79,35 @@ FLASH_INLINE void backward_dkv(const Params& p) {
 
     const auto addend = numbers.addend();
     KeepMask<C> kept;
-    const auto start_at_minus_delta = [&] {
-      const auto minus_delta = numbers.minus_delta();
-      ds.assign([&](int, int i) { return minus_delta[i]; });
-    };
-    multiply_from(start_at_minus_delta, ds, v, dout_by_rows, [&](auto part) {
-      weights.assign(part, [&](int row, int i) {
-        return exp2(fma(weights(row, i), logit_scale_log2, addend[i]));
-      });
+    const auto apply_options = [&]() FLASH_FLATTEN {
       kept = dropout.draw(step);
       // P is rounded for dV now, since the softcap's slope is about to change `weights` in place.
       Scores<C> kept_weights = weights;
       kept.clear_dropped(kept_weights);
-      round_weights(rounded_p, kept_weights, part);
-      if (is_capped<C>(p)) cap.multiply(weights);
+      rounded_p = rounded_weights(kept_weights);
+      if (is_capped<C>(p, step)) cap.multiply(weights);
+    };
+    const auto start_at_minus_delta = [&] {
+      const auto minus_delta = numbers.minus_delta();
+      ds.assign([&](int, int i) { return minus_delta[i]; });
+    };
+    multiply_from(start_at_minus_delta, ds, v, dout_by_rows, [&](auto part) FLASH_FLATTEN {
+      weights.assign(part, [&](int row, int i) {
+        return exp2(fma(weights(row, i), logit_scale_log2, addend[i]));
+      });
+      if constexpr (C::kPolicy.interleaves) {
+        round_weights(rounded_p, weights, part);
+      } else {
+        apply_options();
+      }
       dout_by_columns.read_ahead(part);
     });
+    if constexpr (C::kIsGeneral && C::kPolicy.interleaves) {
+      // Their branches cannot go between matrix instructions, so P was rounded on the bet that
+      // the call has none.
+      if (!step.is_whole) ds.compute_here();
+      if (dropout.is_on(step) || is_capped<C>(p, step)) apply_options();
+    }
     if (kept.drops_any) {
       // Read from LDS again, so that it needs no registers during the product.
       const auto minus_delta_again = numbers.read(kMinusDelta);
@@ -117,12 +136,11 @@ FLASH_INLINE void backward_dkv(const Params& p) {
       next_tile.commit_early(step, part);
       band.store(step, mask, rounded_ds, key_descale, part);
     });
-    dk_sum.end_step(dk_rows);
-    dv_sum.end_step(dv_rows);
-  });
+  };
+  for_each_step(lds.stages, stream, mask, logits.prefetcher, carry, add_step);
 
-  auto dk = dk_sum.total(dk_rows), dv = dv_sum.total(dv_rows);
-  const Work done = work_after_loop<C>(p, work);
+  auto dk = dk_sum.total(dk_rows, dk_unit), dv = dv_sum.total(dv_rows, UnitOfOne{});
+  const Work done = results();
   const float descale =
       power_of_two(-kLog2ProbabilityScale<C> - dout_log2_scale) * dropout_scale<C>(p);
   FLASH_FOR(row, C::kLaneRows) {

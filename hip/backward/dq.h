@@ -16,7 +16,7 @@ FLASH_INLINE void backward_dq(const Params& p) {
   using Stream = typename DqMemory<C>::Stream;
   const DqMemory<C> lds;
   const Work work = find_work<C>(p);
-  if (const UnusedRows<C> unused(work); FLASH_RARELY(unused.exist())) {
+  if (const UnusedRows<C> unused(in_results(p, work)); FLASH_RARELY(unused.exist())) {
     unused.clear(p.dq);
     unused.clear(p.mean_key);
     FLASH_FOR(term, kRowTerms) unused.fill(p.row_terms, term, 0);
@@ -38,7 +38,7 @@ FLASH_INLINE void backward_dq(const Params& p) {
 
   const Mask<C> mask(p, work);
   Stream stream(p, work, mask.streamed);
-  const Logits<C> logits(p, work);
+  Logits<C> logits(p, work);
   const Dropout<C> dropout(p, work);
   // Loaded here. Scalar loads share a counter with LDS, so one inside the loop would wait for every
   // LDS read in flight.
@@ -49,9 +49,13 @@ FLASH_INLINE void backward_dq(const Params& p) {
   RowSums<C> sums[C::kLaneRows];
   LongSum<C> dq_sum;
   Accumulator<C, C::kSliceDim> mean_key;
-  const auto dq_rows = [&] { return OwnedRows<C>(p.dq, work_after_loop<C>(p, work)); };
+  const auto dq_rows = [&] {
+    return OwnedRows<C>(p.dq, in_results(p, work_after_loop<C>(p, work)));
+  };
+  const auto dq_unit = [&](int row) { return ds_scale.scaled(row, 1); };
+  const auto carry = [&]() FLASH_FLATTEN { dq_sum.carry(dq_rows(), dq_unit); };
 
-  for_each_step(lds.stages, stream, mask, [&](Step step, auto& next_tile) FLASH_FLATTEN {
+  const auto add_step = [&](Step step, auto& next_tile) FLASH_FLATTEN {
     auto v_by_rows = stream.v.by_rows(step);
     auto k_by_columns = stream.k.by_columns(step);
     Scores<C> weights, ds;
@@ -76,24 +80,40 @@ FLASH_INLINE void backward_dq(const Params& p) {
           weights.assign(part, [&](int row, int i) {
             return exp2(fma(weights(row, i), logit_scale_log2, rows[row].exponent.addend));
           });
-          if constexpr (C::kPolicy.interleaves) round_weights(rounded_p, weights, part);
-          kept = dropout.draw(step);
+          if constexpr (C::kPolicy.interleaves) {
+            round_weights(rounded_p, weights, part);
+          } else {
+            kept = dropout.draw(step);
+          }
           k_by_columns.read_ahead(part);
         });
+    if constexpr (C::kIsGeneral && C::kPolicy.interleaves) {
+      // Its branch cannot go between matrix instructions.
+      if (!step.is_whole) ds.compute_here();
+      kept = dropout.draw(step);
+    }
     kept.replace_dropped(ds, minus_delta);
+    if (is_capped<C>(p, step)) {
+      // From here on, the weights include the softcap's slope, and so does dS.
+      FLASH_FOR(row, C::kLaneRows) {
+        float sum = 0;
+        FLASH_FOR(i, ds.kValues) sum += weights(row, i) * ds(row, i);
+        sums[row].uncapped_ds += sum;
+      }
+      cap.multiply(weights);
+      FLASH_FOR(row, C::kLaneRows) sums[row].capped_weights += weights.lane_sum(row);
+      Scores<C> capped_weights = weights;
+      capped_weight_scale.fit(capped_weights, step.first,
+                              [&](int row, float factor) { mean_key.scale_row(row, factor); });
+      rounded_p = rounded_weights(capped_weights);
+    } else if constexpr (!C::kPolicy.interleaves) {
+      rounded_p = rounded_weights(weights);
+    }
 
     LaneSums<C> ds_sums, rounded_ds_sums;
     const auto find_ds = [&](auto part) {
       ds.assign(part, [&](int row, int i) { return weights(row, i) * ds(row, i); });
       ds_sums.add(ds, part);
-      if (is_capped<C>(p)) {
-        cap.multiply(ds);
-        cap.multiply(weights);
-        FLASH_FOR(row, C::kLaneRows) sums[row].capped_ds += ds.lane_sum(row);
-        FLASH_FOR(row, C::kLaneRows) sums[row].capped_weights += weights.lane_sum(row);
-        capped_weight_scale.fit(weights, step.first,
-                                [&](int row, float factor) { mean_key.scale_row(row, factor); });
-      }
       ds_scale.round(rounded_ds, ds, step.first, part, [&](int row, float factor) {
         dq_sum.scale_row(row, factor);
         sums[row].rounded_ds *= factor;
@@ -108,7 +128,6 @@ FLASH_INLINE void backward_dq(const Params& p) {
     } else {
       // With nothing to overlap, the two products share their reads of K.
       find_ds(AllValues<C>{});
-      rounded_p = rounded_weights(weights);
       rounded_ds_sums.add(rounded_ds, AllValues<C>{});
       if constexpr (kAddsDlseToDs<C>) {
         ds.assign(
@@ -121,10 +140,10 @@ FLASH_INLINE void backward_dq(const Params& p) {
       sums[row].ds += ds_sums[row];
       sums[row].rounded_ds += rounded_ds_sums[row];
     }
-    dq_sum.end_step(dq_rows);
-  });
+  };
+  for_each_step(lds.stages, stream, mask, logits.prefetcher, carry, add_step);
 
-  auto dq = dq_sum.total(dq_rows);
+  auto dq = dq_sum.total(dq_rows, dq_unit);
   const Work done = work_after_loop<C>(p, work);
   const auto mean_key_descale = [&](int row) {
     const float inverse = is_capped<C>(p) ? capped_weight_scale.inverse(row) : 1;
@@ -137,10 +156,10 @@ FLASH_INLINE void backward_dq(const Params& p) {
     FLASH_FOR(i, dq.kValues) dq.set(row, i, fma(factor, mean_key(row, i), dq(row, i)));
     dq.scale_row(row, p.scale);
   }
-  OwnedRows<C>(p.dq, done).store(dq);
+  OwnedRows<C>(p.dq, in_results(p, done)).store(dq);
   if (p.mean_key.data) {
     FLASH_FOR(row, C::kLaneRows) mean_key.scale_row(row, mean_key_descale(row) * p.scale);
-    OwnedRows<C>(p.mean_key, done).store(mean_key);
+    OwnedRows<C>(p.mean_key, in_results(p, done)).store(mean_key);
   }
 }
 

@@ -31,7 +31,8 @@ FLASH_INLINE void backward_dq_from_ds(const Params& p) {
   float row_sums[C::kLaneRows] = {};
   Accumulator<C, C::kSliceDim> dq;
 
-  for_each_step(lds.stages, stream, mask, [&](Step step, auto&) {
+  const auto no_carry = [] {};
+  const auto add_step = [&](Step step, auto&) {
     Scores<C> ds = stream.widened(step);
     mask.apply(ds, step, 0);
     reference.consider(ds, step.first);
@@ -47,7 +48,8 @@ FLASH_INLINE void backward_dq_from_ds(const Params& p) {
     }
     multiply_add(dq, rounded_ds, stream.k.by_columns(step));
     reference.sample(rounded_ds, step, stream.k);
-  });
+  };
+  for_each_step(lds.stages, stream, mask, NoPrefetcher{}, no_carry, add_step);
 
   const Work done = work_after_loop<C>(p, work);
   float factors[C::kLaneRows];

@@ -22,7 +22,8 @@ FLASH_INLINE void store_prepared_terms(const Params& p, const Work& work, int ro
   const OwnedValues<C> terms(p.row_terms, work, row);
   terms.store(kDeltaCorrection, 0);
   terms.store(kTrueRowSum, sink_weight * delta + (1 - sink_weight) * query.ds_dlse);
-  terms.store(kKeyMass, 1 - sink_weight);
+  // Rounding can take the sink's weight past 1, and a negative mass has another meaning.
+  terms.store(kKeyMass, max(1 - sink_weight, 0.0f));
   terms.store(kExponentOffset, query.exponent.offset);
   terms.store(kExponentAddend, query.exponent.addend);
 }

@@ -1,5 +1,5 @@
 // What streams past the keys in the dK/dV kernel: Q, dO and a few numbers per query, for each query
-// head of the group in turn.
+// head of the group in turn, or of its split's share of the group.
 #pragma once
 
 #include "backward/fp16_scaling.h"
@@ -22,14 +22,14 @@ class QueryStream {
   Span remaining;
 
   FLASH_INLINE QueryStream(const Params& p, const Work& work, Span queries)
-      : head(work.kv_head * group_size(p)),
+      : head(first_head(p, work)),
         q(p.q, work, head),
         dout(p.dout, work, head),
         remaining(queries),
         p_(p),
         extent_(work.streamed),
         first_query_(held_alone<C>(queries.begin)),
-        last_head_(head + group_size(p) - 1),
+        last_head_(head + heads_per_split(p) - 1),
         numbers_(p, work.streamed, head) {}
 
   // Chooses the power of two that dO is scaled by. dV sums over the whole stream, so there is one
@@ -48,6 +48,8 @@ class QueryStream {
     }
     return dout_log2_scale_;
   }
+
+  FLASH_INLINE bool is_at_start_of_head() const { return remaining.begin == first_query_; }
 
   // A head's last tile never counts as whole.
   FLASH_INLINE void advance(bool is_whole) {
@@ -79,7 +81,14 @@ class QueryStream {
   }
 
  private:
-  static FLASH_INLINE u32 group_size(const Params& p) { return uniform(p.heads / p.kv_heads); }
+  static FLASH_INLINE u32 heads_per_split(const Params& p) {
+    return uniform(p.heads / (p.kv_heads * p.splits.of_heads));
+  }
+
+  static FLASH_INLINE u32 first_head(const Params& p, const Work& work) {
+    const u32 share = uniform(work.split / p.splits.of_rows);
+    return (work.kv_head * p.splits.of_heads + share) * heads_per_split(p);
+  }
 
   // The largest magnitude in dO, over this thread's share of the whole stream.
   FLASH_INLINE float thread_dout_bound() const {

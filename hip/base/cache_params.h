@@ -26,15 +26,16 @@ struct CacheLayout {
   // a division, which the scalar unit lacks.
   u32 entry_factor, entry_shift;
   Format format;
-  u32 padding;
+  // Whether `k` and `v` are an ordinary call's, whose rows Params::keys divides. Then each batch
+  // is one page.
+  u32 is_absent;
 };
 
 // Here `k` and `v` are the caches, whose batch axis counts pages. With several splits, `out` and
-// `state` have a batch for each split of each batch.
+// `state` have a batch for each split of each batch; or if the launch `takes_few`, of each
+// sequence.
 struct DecodeParams : Params {
   CacheLayout cache;
-  u32 splits;
-  u32 padding;
 };
 
 struct Rotary {
@@ -58,17 +59,15 @@ struct AppendParams {
 };
 
 struct CombineParams {
+  Params call;  // As for the decode kernel, but with the call's own results.
   Rows parts;
-  Elements part_states, out, lse, state;
-  Grid grid;
-  u32 splits;
-  u32 batch, queries, heads, columns;
-  Format format;
-  float logit_scale, logit_scale_log2;
+  Elements part_states;
+  Format format;  // Of `out`.
+  u32 padding;
 };
 
-static_assert(sizeof(CacheLayout) == 112 && sizeof(DecodeParams) == 1360);
+static_assert(sizeof(CacheLayout) == 112 && sizeof(DecodeParams) == 1368);
 static_assert(__builtin_offsetof(AppendParams, k) == 208 && sizeof(AppendParams) == 584);
-static_assert(__builtin_offsetof(CombineParams, grid) == 200 && sizeof(CombineParams) == 240);
+static_assert(sizeof(CombineParams) == 1344);
 
 }  // namespace flash

@@ -71,8 +71,9 @@ struct Grid {
 // An element type that is known only at run time.
 enum Format : u32 { kFp16, kBf16, kFp32, kFp8Ocp, kFp8Fnuz };
 
-// The columns of Params::state.
-enum StateColumn { kRowMax, kRowSum };
+// The columns of Params::state. Only a split's has the third, and only if the call saves a
+// residual: see OnlineSoftmax::rounding_gap.
+enum StateColumn { kRowMax, kRowSum, kRoundingGap };
 
 // The columns of Params::row_terms, which the dQ kernel writes for the kernels that follow it.
 // backward/delta.h explains the first three.
@@ -111,6 +112,22 @@ struct BandParams {
   // fp32 sums over the earlier bands, if a head's queries take several.
   Rows dk_so_far, dv_so_far;
 };
+
+// A launch that would leave the GPU idle shares each block's stream among several blocks, its
+// splits. Its results are then fp32 tensors with a batch for each split of each batch, which a
+// utility kernel adds up.
+struct Splits {
+  // How many shares the streamed rows are cut into. The dbias kernel cuts the sequences instead.
+  u32 of_rows;
+  // The same for the heads, in the dK/dV and dbias kernels. In the former it divides a group.
+  u32 of_heads;
+
+  FLASH_INLINE u32 count() const { return of_rows * of_heads; }
+};
+
+// A split has a multiple of so many rows, which is whole tiles and patches in every kernel that
+// splits.
+constexpr int kSplitGranule = 64;
 
 // The range of Params::patch_keys, which is a power of two.
 constexpr int kMinPatchKeys = 32, kMaxPatchKeys = 128;
@@ -156,6 +173,13 @@ struct Params {
   // For the five-product backward pass.
   Rows residual;
   BandParams band;
+
+  Splits splits;
+  // Unless this is 0, two launches share the forward pass. The decode kernel for few queries takes
+  // the sequences that have at most so many. It follows another kernel, which takes the rest and
+  // clears all other rows.
+  int few_queries;
+  u32 takes_few;  // Whether this launch is the former.
 };
 
 struct CopyParams {
@@ -192,7 +216,7 @@ struct Geometry {
 
 static_assert(sizeof(Rows) == 40 && sizeof(Elements) == 40 && sizeof(Side) == 40);
 static_assert(__builtin_offsetof(Params, q) == 136 && __builtin_offsetof(Params, lse) == 496);
-static_assert(__builtin_offsetof(Params, dropout) == 752 && sizeof(Params) == 1240);
+static_assert(__builtin_offsetof(Params, dropout) == 752 && sizeof(Params) == 1256);
 static_assert(__builtin_offsetof(CopyParams, sequence) == 96 && sizeof(CopyParams) == 120);
 static_assert(__builtin_offsetof(DropoutMaskParams, grid) == 64);
 static_assert(sizeof(DropoutMaskParams) == 104);

@@ -11,6 +11,7 @@ enum class Pass {
   kDkv,
   kDbias,
   kDecode,
+  kOneWaveDecode,
   // The kernels of the five-product backward pass, and the forward pass that saves what they need.
   kForwardWithResidual,
   kPrepare,
@@ -41,7 +42,7 @@ enum class Placement {
 // `step_rows` must be a multiple of Arch::kMatrixColumns, and `tile_rows` of `step_rows`. A tile
 // that loads straight into LDS needs two buffers. The dK/dV kernel needs two threads for each of a
 // tile's rows, in whole waves. The dbias kernel needs a `step_rows` that divides 32.
-// Decoding needs one slice, and tiles of whole granules.
+// Decoding needs one slice, and tiles of whole granules. With one wave, a tile must be one step.
 struct Policy {
   int waves;
   // A wave owns this many times Arch::kMatrixRows rows. Each fragment that it reads from LDS is
@@ -69,13 +70,14 @@ struct Policy {
   // short.
   bool waits_in_pairs = false;
   // Whether tiles that the mask leaves whole have a loop of their own, without branches for it.
-  // That doubles the code, and can take more registers.
+  // That doubles the code, and can take more registers. A general kernel has two such loops, for
+  // calls with only a bias or only a mask, in which it prefetches those.
   bool has_whole_tile_loop = false;
   // Whether vector work is placed between the matrix instructions of an independent product. That
   // pays on CDNA, where both units run at once but a wave issues in order. In the forward pass the
   // independent products are those of the neighbouring tiles, and a tile must be one step.
   bool interleaves = false;
-  // How many loads an fp32 LongSum has in flight while it carries. Each takes four registers.
+  // How many loads a LongSum has in flight while it carries. Each takes four registers.
   int carry_loads = 4;
   // Whether the block's Work is computed again after the main loop. NVIDIA has no scalar registers,
   // so holding it would take vector registers.
@@ -88,6 +90,15 @@ struct Policy {
   // The occupancy that the register allocator must leave room for.
   int waves_per_simd;
 };
+
+// Kernels with the same main loop have the same policy in every dtype, unless the family adjusts it
+// for one that would spill.
+template <class Family>
+constexpr Policy policy_of(Pass pass, int head_dim, bool general, bool is_fp16) {
+  Policy policy = Family::policy(loop_of(pass), head_dim, general);
+  if constexpr (requires { &Family::adjust; }) Family::adjust(policy, pass, head_dim, is_fp16);
+  return policy;
+}
 
 // Two kernels of the five-product pass wait for memory and not for the matrix unit, so one policy
 // suits every family. backward/memory_bound.h has it.

@@ -35,6 +35,10 @@ class Mask {
     const Span seen = Span{work.block_rows.begin + low, work.block_rows.end + high}.within(
         {0, work.streamed.length});
     streamed = {seen.is_empty() ? seen.begin : seen.begin & -alignment, seen.end};
+    if (C::kMaySplit && FLASH_RARELY(p.splits.of_rows > 1)) {
+      const u32 share = uniform(work.split % p.splits.of_rows);
+      streamed = streamed.share(share, p.splits.of_rows, kSplitGranule);
+    }
     const Span rows = {work.wave_rows.begin - rows_of_earlier_waves(), work.wave_rows.end};
     low_ = rows.begin + low;
     // A wave without rows gets a bound that no step reaches, so that it skips them all.
@@ -43,7 +47,7 @@ class Mask {
     unmasked_starts_.end = max(unmasked_starts_.end, unmasked_starts_.begin);
   }
 
-  // The streamed rows that any row of the block sees.
+  // The streamed rows that any row of the block sees, within its split.
   Span streamed;
 
   FLASH_INLINE void narrow_to(Span rows) {
@@ -60,10 +64,11 @@ class Mask {
 
   // Whether the wave sees all of the tile that starts at `first`. Two tiles never count, since they
   // need branches of their own: the first in a pipelined loop, which has no tile before it, and the
-  // last of a head's queries, after which the stream may turn to the next head.
-  FLASH_INLINE bool sees_whole_tile(int first) const {
+  // last of a head's queries, after which the stream may turn to the next head. Nor do those
+  // that start at `limit` or later.
+  FLASH_INLINE bool sees_whole_tile(int first, int limit) const {
     const int begin = max(low_ + kRows - 1, streamed.begin + C::kIsPipelined);
-    const int end = min(high_ + 1, streamed.end - C::kOwnsKeys) - C::kTileRows + 1;
+    const int end = min(min(high_ + 1, streamed.end - C::kOwnsKeys) - C::kTileRows + 1, limit);
     return u32(first) - u32(begin) < u32(max(end, begin)) - u32(begin);
   }
 

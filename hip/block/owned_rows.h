@@ -92,6 +92,15 @@ class OwnedRows {
     buffer_.store(offset(row, column_step(i), kElementBytes), chunk);
   }
 
+  // The 16 bytes at the lane's value `i` in a row of the block's slice, whatever they hold.
+  FLASH_INLINE Chunk load_raw(int row, int i, bool wanted) const {
+    return buffer_.load(wanted ? raw_offset(row, i) : kOutside);
+  }
+
+  FLASH_INLINE void store_raw(int row, int i, Chunk chunk) const {
+    buffer_.store(raw_offset(row, i), chunk);
+  }
+
   // Four of the lane's values in a row of the block's slice, if the tensor is fp32.
   FLASH_INLINE f32x4 load_quad(int row, int quad) const {
     return bit_cast<f32x4>(buffer_.load(offset(row, slice_begin_ + column_step(4 * quad), 4)));
@@ -102,6 +111,10 @@ class OwnedRows {
   }
 
  private:
+  FLASH_INLINE u32 raw_offset(int row, int i) const {
+    return offset(row, slice_begin_ + column_step(i), is_f32_ ? 4 : 2);
+  }
+
   // `column_offset` counts from the lane's first column.
   FLASH_INLINE u32 offset(int row, int column_offset, int element_bytes) const {
     const int column = first_column_ + column_offset;

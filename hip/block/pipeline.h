@@ -1,6 +1,7 @@
 // The main loop: tiles stream through LDS, the next one loading while this one is multiplied.
 #pragma once
 
+#include "block/carry_schedule.h"
 #include "block/mask.h"
 #include "block/stream.h"
 
@@ -84,19 +85,25 @@ class NextTile {
   bool is_committed_ = false;
 };
 
-// Calls compute(step, next_tile) with the first step of each tile of the stream.
+// A general kernel's loops for whole tiles, which its prefetcher enters: see scores/prefetch.h.
+enum GeneralLoop { kBiasLoop, kMaskLoop, kGeneralLoops };
+struct NoPrefetcher {};
+
+// Calls compute(step, next_tile) with the first step of each tile of the stream, and carry()
+// between two tiles when that is due.
 //
 // The loop also fetches one tile past the last. That needs no branch, since loads past the end read
 // nothing.
 template <template <class> class Masks, class C, class Stream>
-FLASH_INLINE void for_each_tile(Lds stages, Stream& stream, const Masks<C>& mask, auto compute) {
+FLASH_INLINE void for_each_tile(Lds stages, Stream& stream, const Masks<C>& mask, auto&& prefetcher,
+                                auto carry, auto compute) {
   if (stream.remaining.is_empty()) return;
   stream.fetch(stages, AllValues<C>{});
   commit_stage<C>(stream, stages);
   int offset = 0;
-  const auto trip = [&](bool is_whole) FLASH_FLATTEN {
+  const auto trip = [&](bool is_whole, int loop = 0) FLASH_FLATTEN {
     barrier();
-    const Step step = {stages + offset, 0, stream.remaining.begin, stream.head, is_whole};
+    const Step step = {stages + offset, 0, stream.remaining.begin, stream.head, is_whole, loop};
     if constexpr (C::kBuffers == 2) offset = stage_pitch<C, Stream>() - offset;
     stream.advance(is_whole);
     NextTile<C, Stream> next_tile(stream, stages + offset, is_whole);
@@ -109,24 +116,36 @@ FLASH_INLINE void for_each_tile(Lds stages, Stream& stream, const Masks<C>& mask
   do {
     if constexpr (C::kPolicy.has_whole_tile_loop) {
       // The waves of a block may be in different loops. A trip has the same barriers in both.
-      while (mask.sees_whole_tile(stream.remaining.begin)) trip(true);
+      const int limit = next_carry_limit<C>(stream.remaining.begin);
+      const auto is_whole = [&] { return mask.sees_whole_tile(stream.remaining.begin, limit); };
+      if constexpr (C::kIsGeneral) {
+        for_each_constant<kGeneralLoops>([&](auto loop) FLASH_FLATTEN {
+          if (!is_whole() || !prefetcher.enter(loop, stream.remaining.begin, stream.head)) return;
+          while (is_whole()) trip(true, loop);
+        });
+      } else {
+        while (is_whole()) trip(true);
+      }
       if (is_done()) break;
     }
     trip(false);
+    carry_if_due<C>(stream, carry);
   } while (!is_done());
 }
 
 // The same for each step of the stream, skipping those that the mask hides from this wave.
 template <template <class> class Masks, class C, class Stream>
-FLASH_INLINE void for_each_step(Lds stages, Stream& stream, const Masks<C>& mask, auto compute) {
-  for_each_tile(stages, stream, mask, [&](Step tile, auto& next_tile) FLASH_FLATTEN {
+FLASH_INLINE void for_each_step(Lds stages, Stream& stream, const Masks<C>& mask, auto&& prefetcher,
+                                auto carry, auto compute) {
+  const auto each_step = [&](Step tile, auto& next_tile) FLASH_FLATTEN {
     FLASH_FOR(n, C::kTileRows / C::kStepRows) {
       Step step = tile;
       step.row_in_tile = n * C::kStepRows;
       step.first += step.row_in_tile;
       if (step.is_whole || mask.sees_any(step.first)) compute(step, next_tile);
     }
-  });
+  };
+  for_each_tile(stages, stream, mask, prefetcher, carry, each_step);
 }
 
 // Runs the five stages of the forward pass on each step, in the order of the arguments. The two
@@ -137,9 +156,9 @@ FLASH_INLINE void for_each_step(Lds stages, Stream& stream, const Masks<C>& mask
 //   matrix unit:   find_scores(t)        add_values(t - 1)
 //   vector unit:   find_weights(t - 1)   find_exponents(t)   rescale(t)
 template <class C, class Stream>
-FLASH_INLINE void for_each_step(Lds stages, Stream& stream, const Mask<C>& mask, auto find_scores,
-                                auto find_exponents, auto rescale, auto find_weights,
-                                auto add_values) {
+FLASH_INLINE void for_each_step(Lds stages, Stream& stream, const Mask<C>& mask, auto&& prefetcher,
+                                auto carry, auto find_scores, auto find_exponents, auto rescale,
+                                auto find_weights, auto add_values) {
   const auto first_half = [&](Step step, auto beside) FLASH_FLATTEN {
     find_scores(step, stream.k.by_rows(step), beside);
     find_exponents(AllValues<C>{});
@@ -150,13 +169,14 @@ FLASH_INLINE void for_each_step(Lds stages, Stream& stream, const Mask<C>& mask,
     add_values(stream.v.by_columns(step), NoWork{});
   };
   if constexpr (!C::kIsPipelined) {
-    for_each_step(stages, stream, mask, [&](Step step, auto& next_tile) FLASH_FLATTEN {
+    const auto both_halves = [&](Step step, auto& next_tile) FLASH_FLATTEN {
       first_half(step, [&](auto part) FLASH_FLATTEN { next_tile.fetch(step, part); });
       second_half(step);
-    });
+    };
+    for_each_step(stages, stream, mask, prefetcher, carry, both_halves);
   } else {
     static_assert(C::kStepRows == C::kTileRows && C::kPolicy.has_whole_tile_loop);
-    for_each_tile(stages, stream, mask, [&](Step step, auto& next_tile) FLASH_FLATTEN {
+    const auto overlap = [&](Step step, auto& next_tile) FLASH_FLATTEN {
       Step last = step;
       last.first -= kValueLag<C>;
       if (step.is_whole) {
@@ -172,7 +192,8 @@ FLASH_INLINE void for_each_step(Lds stages, Stream& stream, const Mask<C>& mask,
         if (last.first >= mask.streamed.begin && mask.sees_any(last.first)) second_half(last);
         if (mask.sees_any(step.first)) first_half(step, NoWork{});
       }
-    });
+    };
+    for_each_tile(stages, stream, mask, prefetcher, carry, overlap);
   }
 }
 

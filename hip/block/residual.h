@@ -13,13 +13,22 @@ namespace flash {
 
 // The rounded and the precise output are at most one and a half units in the last place apart,
 // which just fits 16 bits at this unit.
-template <class C>
-FLASH_INLINE int log2_residual_unit(float rounded_out) {
-  constexpr int kLowestExponent = C::kIsFp16 ? -14 : -100;
-  return max(exponent_of(rounded_out), kLowestExponent) - (C::kIsFp16 ? 24 : 21);
+template <class T>
+FLASH_INLINE int log2_residual_unit(T, float rounded_out) {
+  constexpr int kLowestExponent = kSame<T, fp16> ? -14 : -100;
+  return max(exponent_of(rounded_out), kLowestExponent) - (kSame<T, fp16> ? 24 : 21);
 }
 
-// The precise output of a row is `out * (1 + gap_of(row))`.
+// The residual of one element, whose precise output is `out * (1 + gap)`.
+FLASH_INLINE u16 residual_of(auto type, float out, float gap) {
+  const float rounded_out = Arch::widen(type, Arch::round(type, out, 0), 0);
+  const float distance = fma(out, gap, out - rounded_out);
+  const float units = distance * power_of_two(-log2_residual_unit(type, rounded_out));
+  // Adding this leaves the nearest integer in the low bits.
+  constexpr float kShift = 0x1.8p23f, kMost = 32767;
+  return bit_cast<u32>(fmin(fmax(units, -kMost), kMost) + kShift);
+}
+
 template <class C>
 FLASH_INLINE void store_residual(const OwnedRows<C>& residual,
                                  const Accumulator<C, C::kHeadDim>& out, auto gap_of) {
@@ -32,13 +41,7 @@ FLASH_INLINE void store_residual(const OwnedRows<C>& residual,
         // Hidden from the compiler, which would otherwise keep all of the rounded output in
         // registers, having just stored it.
         const float value = bit_cast<float>(opaque(bit_cast<int>(out(row, strip * kChunk + n))));
-        const float rounded_out = Arch::widen(type, Arch::round(type, value, 0), 0);
-        const float distance = fma(value, gap, value - rounded_out);
-        const float units = distance * power_of_two(-log2_residual_unit<C>(rounded_out));
-        // Adding this leaves the nearest integer in the low bits.
-        constexpr float kShift = 0x1.8p23f, kMost = 32767;
-        const u16 bits = bit_cast<u32>(fmin(fmax(units, -kMost), kMost) + kShift);
-        chunk[n / 2] |= u32(bits) << n % 2 * 16;
+        chunk[n / 2] |= u32(residual_of(type, value, gap)) << n % 2 * 16;
       }
       residual.store_chunk(row, strip * kChunk, chunk);
       scheduling_fence();
@@ -57,8 +60,8 @@ FLASH_INLINE float dot_with_precise_output(const Params& p, const Work& work, in
     const Chunk units = residual.load_chunk(row, strip * kChunk);
     FLASH_FOR(n, kChunk) {
       const float value = Arch::widen(typename C::Element{}, rounded_out[n / 2], n % 2);
-      const float distance =
-          short(units[n / 2] >> n % 2 * 16) * power_of_two(log2_residual_unit<C>(value));
+      const float distance = short(units[n / 2] >> n % 2 * 16) *
+                             power_of_two(log2_residual_unit(typename C::Element{}, value));
       bulk = fma(value, other(row, strip * kChunk + n), bulk);
       rest = fma(distance, other(row, strip * kChunk + n), rest);
     }

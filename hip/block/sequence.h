@@ -62,6 +62,12 @@ FLASH_INLINE Extent extent_of(const Params& p, const Side& side, u32 index) {
   return extent;
 }
 
+// If two launches share the forward pass, each takes the other's queries for padding.
+FLASH_INLINE Extent for_this_launch(const Params& p, Extent queries) {
+  if ((queries.length <= p.few_queries) != bool(p.takes_few)) queries.length = 0;
+  return queries;
+}
+
 FLASH_INLINE Sequence sequence_at(const Params& p, u32 index) {
   return {index, extent_of(p, p.queries, index), extent_of(p, p.keys, index)};
 }

@@ -13,11 +13,12 @@ struct Step {
   u32 head;         // The query head.
   // Whether it is known at compile time that the wave sees all of its tile.
   bool is_whole = false;
+  int loop = 0;  // Of a general kernel's loops for whole tiles, the one that it is in.
 
   // The same step, for a second product with one tile. Without this the compiler would keep all
   // the fragments of the first in registers.
   FLASH_INLINE Step for_reading_again() const {
-    return {stage + opaque(0), row_in_tile, first, head, is_whole};
+    return {stage + opaque(0), row_in_tile, first, head, is_whole, loop};
   }
 };
 

@@ -34,7 +34,7 @@ class UnusedRows {
   }
 
  private:
-  const Work& work_;
+  Work work_;
 };
 
 }  // namespace flash

@@ -1,5 +1,5 @@
-// Maps a block's index to its work: a sequence, a head, a tile of owned rows, and a slice of the
-// head dim.
+// Maps a block's index to its work: a sequence, a head, a tile of owned rows, a slice of the head
+// dim, and a split of the stream.
 #pragma once
 
 #include "block/sequence.h"
@@ -15,6 +15,16 @@ struct Span {
   FLASH_INLINE Span within(Span other) const {
     return {max(begin, other.begin), min(end, other.end)};
   }
+
+  // Share number `n` of `count`, which are equal to within one run of `granule` rows. A kernel cuts
+  // its own share, since only the device knows the lengths. All lanes must pass the same values.
+  FLASH_INLINE Span share(u32 n, u32 count, int granule) const {
+    const u32 granules = ceil_div(max(end - begin, 0), granule);
+    const auto start = [&](u32 i) {
+      return begin + uniform(i * (granules / count) + min(i, granules % count)) * granule;
+    };
+    return {start(n), min(start(n + 1), end)};
+  }
 };
 
 struct Work {
@@ -26,6 +36,7 @@ struct Work {
   Span unused_rows;  // Those that are padding.
   Span wave_rows;    // This wave's. They may reach past the sequence's length.
   int slice_begin;   // The first column of the results that this block computes.
+  u32 split;
 
   FLASH_INLINE bool has_none_of(int result_columns) const {
     return block_rows.is_empty() || (slice_begin > 0 && slice_begin >= result_columns);
@@ -41,7 +52,9 @@ FLASH_INLINE u32 owned_heads_per_kv_head(const Params& p) {
 
 // The work on one tile of a sequence's owned rows. A tile past the sequence's end has no rows.
 template <class C>
-FLASH_INLINE Work work_on(const Params& p, Sequence sequence, u32 head, u32 tile, int slice = 0) {
+FLASH_INLINE Work work_on(const Params& p, Sequence sequence, u32 head, u32 tile, int slice = 0,
+                          u32 split = 0) {
+  if constexpr (C::kIsForward) sequence.queries = for_this_launch(p, sequence.queries);
   const Extent owned = C::kOwnsKeys ? sequence.keys : sequence.queries;
   const int first =
       uniform(min<u32>(tile, ceil_div(owned.padded_length, C::kBlockRows)) * C::kBlockRows);
@@ -55,7 +68,8 @@ FLASH_INLINE Work work_on(const Params& p, Sequence sequence, u32 head, u32 tile
           .block_rows = rows.within({0, owned.length}),
           .unused_rows = rows.within({owned.length, owned.padded_length}),
           .wave_rows = {wave_first, wave_first + C::kWaveRows},
-          .slice_begin = C::kSlices == 1 ? 0 : uniform(slice * C::kSliceDim)};
+          .slice_begin = C::kSlices == 1 ? 0 : uniform(slice * C::kSliceDim),
+          .split = split};
 }
 
 // Orders the blocks for the L2 cache and for load balance. Those of one key head run together and
@@ -73,7 +87,8 @@ FLASH_INLINE Work find_work(const Params& p, u32 index) {
                     : is_packed(p) ? Packed::count(p, side)
                                    : ceil_div(side.rows, C::kBlockRows);
   const u32 group = owned_heads_per_kv_head<C>(p);
-  const u32 blocks_per_kv_head = tiles * group * C::kSlices;
+  const u32 splits = C::kMaySplit ? p.splits.count() : 1;
+  const u32 blocks_per_kv_head = tiles * splits * group * C::kSlices;
 
   // The hardware assigns blocks to the XCDs round-robin. If the key heads do not divide evenly
   // among the XCDs, each of the remaining ones is spread over all of them.
@@ -85,7 +100,8 @@ FLASH_INLINE Work find_work(const Params& p, u32 index) {
   const u32 batch_and_kv_head = first_kv_head + on_xcd / blocks_per_kv_head * xcds + xcd;
   const u32 in_kv_head = on_xcd % blocks_per_kv_head;
 
-  const u32 order = in_kv_head / C::kSlices / group;
+  const u32 order_and_split = in_kv_head / C::kSlices / group;
+  const u32 order = order_and_split / splits;
   u32 tile = uniform(C::kOwnsKeys ? order : first_tile + tiles - 1 - order);
   u32 sequence = uniform(batch_and_kv_head / p.kv_heads);
   if (is_packed(p)) {
@@ -95,7 +111,8 @@ FLASH_INLINE Work find_work(const Params& p, u32 index) {
   }
   const u32 head =
       uniform(batch_and_kv_head % p.kv_heads * group + in_kv_head / C::kSlices % group);
-  return work_on<C>(p, sequence_at(p, sequence), head, tile, in_kv_head % C::kSlices);
+  return work_on<C>(p, sequence_at(p, sequence), head, tile, in_kv_head % C::kSlices,
+                    C::kMaySplit ? uniform(order_and_split % splits) : 0);
 }
 
 template <class C>
@@ -108,6 +125,12 @@ FLASH_INLINE Work find_work(const Params& p) {
 template <class C>
 FLASH_INLINE Work work_after_loop(const Params& p, const Work& work) {
   if constexpr (C::kPolicy.recomputes_work) return find_work<C>(p, opaque(block_index(p.grid)));
+  return work;
+}
+
+// The same work, for addressing results: those of a split go to a batch of their own.
+FLASH_INLINE Work in_results(const Params& p, Work work) {
+  work.owned.batch += work.split * p.batch;
   return work;
 }
 

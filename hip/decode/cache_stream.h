@@ -1,13 +1,16 @@
 // Streams the keys and values of a cache to LDS.
 //
-// They pass through registers on every chip, since fp8 is widened there. No load is predicated. In
-// place of a slot or a column that is not wanted, a lane reads the nearest one that is, and the
-// mask or a zero in q removes it again. So unused slots, which may hold NaN, are never read.
+// They pass through registers on every chip, since fp8 is widened there. Unused slots may hold NaN,
+// and are never read.
+//
+// In a block of one wave, each load lies in one granule, and a Buffer over its wanted slots gives
+// zeros for the rest. With more waves, one load may span granules. There a lane reads the nearest
+// wanted slot or column in place of one that is not, and the mask or a zero in q removes it again.
 #pragma once
 
 #include "block/pipeline.h"
+#include "decode/fp8_widener.h"
 #include "decode/paging.h"
-#include "tile/fp8.h"
 
 namespace flash {
 
@@ -28,6 +31,20 @@ struct TilePages {
       if (n == 0 || row >= n * kGranule) granule = start;
     }
     return granule + u32(nearest_wanted(row)) % kGranule * cache.row_stride;
+  }
+
+  // The wanted rows of granule `n`, counted from its first. They may be none.
+  FLASH_INLINE Span wanted_in(int n) const {
+    const int first = first_ + n * kGranule;
+    // Only a stream's first granule can start before the wanted slots.
+    return {n == 0 ? max(wanted_.begin, first) - first : 0,
+            min(max(wanted_.end, first) - first, kGranule)};
+  }
+
+  FLASH_INLINE Buffer buffer(const Rows& cache, u32 kv_head, int n) const {
+    const Span rows = wanted_in(n);
+    return {cache.address(starts_[n].page, kv_head, starts_[n].row + rows.begin),
+            (rows.end - rows.begin) * cache.row_stride};
   }
 
  private:
@@ -51,27 +68,56 @@ class CachedTensor : public LdsTile<C, kReading, kOffset> {
 
   template <bool kIsNarrow>
   FLASH_INLINE void fetch(const TilePages<C>& pages, u32 kv_head) {
-    FLASH_FOR(i, kShare) {
-      const Place place = this->image.place(i);
-      const u32 column = min(place.column, cache_.columns - kChunk);
-      const u64 row = pages.address(cache_, kv_head, place.row);
-      if constexpr (kIsNarrow) {
-        narrow_[i] = global_load<Narrow>(row + column);
-      } else {
-        chunks_[i] = global_load<Chunk>(row + column * kElementBytes);
+    if constexpr (C::kWaves == 1) {
+      FLASH_FOR(n, pages.kCount) fetch_granule<kIsNarrow>(pages, kv_head, n);
+    } else {
+      FLASH_FOR(i, kShare) {
+        const Place place = this->image.place(i);
+        const u32 column = min(place.column, cache_.columns - kChunk);
+        const u64 row = pages.address(cache_, kv_head, place.row);
+        if constexpr (kIsNarrow) {
+          narrow_[i] = global_load<Narrow>(row + column);
+        } else {
+          chunks_[i] = global_load<Chunk>(row + column * kElementBytes);
+        }
       }
     }
   }
 
   template <bool kIsNarrow>
   FLASH_INLINE void commit(Lds stage, Format format) {
-    if constexpr (kIsNarrow)
-      FLASH_FOR(i, kShare) chunks_[i] = Fp8Widener<C>::widen(format, narrow_[i]);
+    if constexpr (kIsNarrow) Fp8Widener<C>::template widen<kShare>(format, narrow_, chunks_);
     this->image.write(stage + kOffset, chunks_);
   }
 
  private:
+  // A wave's share of a tile goes down the rows, so each granule has a run of its loads, and
+  // their places in it are those of the first run.
+  template <bool kIsNarrow>
+  FLASH_INLINE void fetch_granule(const TilePages<C>& pages, u32 kv_head, int n) {
+    constexpr int kLoads = kShare / TilePages<C>::kCount;
+    const Buffer buffer = pages.buffer(cache_, kv_head, n);
+    // The offset of a row before the Buffer's first wraps around, and so becomes kOutside too.
+    const u32 skipped = pages.wanted_in(n).begin * row_stride_;
+    const u32 row_stride = held_alone<C>(row_stride_);
+    FLASH_FOR(load, kLoads) {
+      const int i = n * kLoads + load;
+      const auto [row, column] = this->image.place(load);
+      const u32 in_granule = column < columns_
+                                 ? row * row_stride + column * (kIsNarrow ? 1 : kElementBytes)
+                                 : kOutside;
+      const u32 offset = n == 0 ? min(in_granule - skipped, kOutside) : in_granule;
+      if constexpr (kIsNarrow) {
+        narrow_[i] = buffer.load_half(offset);
+      } else {
+        chunks_[i] = buffer.load(offset);
+      }
+    }
+  }
+
   const Rows& cache_;
+  u32 row_stride_ = cache_.row_stride;
+  int columns_ = cache_.columns;
   Narrow narrow_[kShare];
   Chunk chunks_[kShare];
 };
@@ -79,10 +125,11 @@ class CachedTensor : public LdsTile<C, kReading, kOffset> {
 template <class C, bool kIsNarrow = false>
 class CacheStream {
   using Keys = CachedTensor<C, kByRows, 0>;
-  using Values = CachedTensor<C, kByColumns, Keys::kEnd>;
+  // In a block of one wave the keys and the values take turns in LDS, so that more blocks fit.
+  using Values = CachedTensor<C, kByColumns, C::kWaves == 1 ? 0 : Keys::kEnd>;
 
  public:
-  static constexpr int kStageBytes = Values::kEnd;
+  static constexpr int kStageBytes = max(Keys::kEnd, Values::kEnd);
 
   Keys k;
   Values v;
@@ -101,14 +148,23 @@ class CacheStream {
   FLASH_INLINE void advance(bool) { remaining.begin += C::kTileRows; }
 
   FLASH_INLINE void fetch(Lds, AllValues<C>) {
-    const TilePages<C> pages(slots_, wanted_, remaining.begin);
-    k.template fetch<kIsNarrow>(pages, head);
-    v.template fetch<kIsNarrow>(pages, head);
+    const TilePages<C> pages = next_pages();
+    fetch(k, pages);
+    fetch(v, pages);
   }
 
   FLASH_INLINE void commit(Lds stage) {
-    k.template commit<kIsNarrow>(stage, format_);
-    v.template commit<kIsNarrow>(stage, format_);
+    commit(k, stage);
+    commit(v, stage);
+  }
+
+  // The same for one tensor at a time.
+  FLASH_INLINE TilePages<C> next_pages() { return {slots_, wanted_, remaining.begin}; }
+  FLASH_INLINE void fetch(auto& tensor, const TilePages<C>& pages) {
+    tensor.template fetch<kIsNarrow>(pages, head);
+  }
+  FLASH_INLINE void commit(auto& tensor, Lds stage) {
+    tensor.template commit<kIsNarrow>(stage, format_);
   }
 
  private:

@@ -1,13 +1,12 @@
-// The forward pass over a KV cache, for one token or a few (Flash-Decoding). A wave owns rows of
-// the heads that share a key head, and one split of the cache streams past. utility/combine.hip
-// merges the splits.
+// The forward pass for few queries, and for any call over a KV cache (Flash-Decoding). A wave owns
+// rows of the heads that share a key head, and one split of the keys streams past.
+// utility/combine.hip merges the splits.
 //
-// One token's rows fill only the first wave, and the others then just help to load. Blocks are
-// small, so that several share a compute unit and keep enough memory requests in flight.
+// The rows of a token or two fill only one wave. So for those a block is one wave, and every wave
+// works on a split of its own. Longer queries take blocks of four waves, which share their keys.
 #pragma once
 
-#include "decode/cache_stream.h"
-#include "decode/slot_mask.h"
+#include "decode/loop.h"
 #include "scores/logits.h"
 #include "scores/scale_sign.h"
 #include "scores/sink.h"
@@ -18,13 +17,13 @@ namespace flash {
 template <class C>
 using DecodeMemory = BlockMemory<C, CacheStream<C>>;
 
-// The softcap and ALiBi, where each row has its own head.
+// As Logits, where each row has its own head.
 template <class C>
 class GroupLogits {
  public:
   FLASH_INLINE GroupLogits(const Params& p, const GroupWork& work, const GroupRows<C>& rows,
                            float key_scale)
-      : p_(p), factor_(p.product_factor * key_scale) {
+      : p_(p), work_(work), factor_(p.product_factor * key_scale) {
     if (!p.alibi_slopes.data) return;
     FLASH_FOR(row, C::kLaneRows) {
       const u64 address = p.alibi_slopes.address(work.sequence, rows.head[row], 0, 0);
@@ -32,37 +31,47 @@ class GroupLogits {
     }
   }
 
-  FLASH_INLINE void apply(Scores<C>& scores, const SlotMask<C>& mask, int first) const {
+  FLASH_INLINE void apply(Scores<C>& scores, const SlotMask<C>& mask, Step step) const {
     FLASH_FOR(row, C::kLaneRows) scores.scale_row(row, factor_);
+    if (!FLASH_RARELY(has_options_)) return;
     if (is_capped<C>(p_)) apply_cap<C>(scores, p_.softcap);
-    if (!p_.alibi_slopes.data) return;
-    FLASH_FOR(row, C::kLaneRows) {
-      add_slope<C>(scores, row, slopes_[row], first + column_of(0) - mask.on_diagonal[row]);
+    if (p_.alibi_slopes.data) {
+      FLASH_FOR(row, C::kLaneRows) {
+        add_slope<C>(scores, row, slopes_[row], step.first + column_of(0) - mask.on_diagonal[row]);
+      }
     }
+    // Only a call without a cache has these. Its slots are its keys.
+    const auto line_of = [&](const Elements& tensor, int row) {
+      const GroupRows<C> rows(work_, work_.block_rows);
+      return tensor.address(work_.sequence, rows.head[row], rows.position[row], 0);
+    };
+    const ScoreLines<C, decltype(line_of)> lines = {line_of, mask.streamed.end};
+    apply_bias_and_mask<C>(p_, scores, lines, step.first);
   }
 
  private:
   const Params& p_;
+  const GroupWork& work_;
+  bool has_options_ =
+      p_.softcap != 0 || p_.alibi_slopes.data || p_.bias.elements.data || p_.mask.elements.data;
   float factor_;
   float slopes_[C::kLaneRows] = {};
 };
 
 template <class C>
-FLASH_INLINE auto output_of(const DecodeParams& p, const GroupWork& work,
-                            const GroupRows<C>& rows) {
-  return typename GroupRows<C>::Output(rows, p.out, work.split * p.batch);
+FLASH_INLINE auto output_of(const DecodeParams& p, const GroupRows<C>& rows) {
+  return typename GroupRows<C>::Output(rows, p.out);
 }
 
 template <class C>
-FLASH_INLINE void store_results(const DecodeParams& p, const GroupWork& work,
-                                const GroupRows<C>& rows, const Accumulator<C, C::kHeadDim>& out,
+FLASH_INLINE void store_results(const DecodeParams& p, const GroupRows<C>& rows,
+                                const Accumulator<C, C::kHeadDim>& out,
                                 const SoftmaxState* states) {
-  const u32 batch_offset = work.split * p.batch;
-  output_of(p, work, rows).store(out);
+  output_of(p, rows).store(out);
   FLASH_FOR(row, C::kLaneRows) {
-    rows.store(p.state, batch_offset, row, kRowMax, states[row].row_max);
-    rows.store(p.state, batch_offset, row, kRowSum, states[row].row_sum);
-    rows.store(p.lse, batch_offset, row, 0, states[row].lse(p.logit_scale));
+    rows.store(p.state, row, kRowMax, states[row].row_max);
+    rows.store(p.state, row, kRowSum, states[row].row_sum);
+    rows.store(p.lse, row, 0, states[row].lse(p.logit_scale));
   }
 }
 
@@ -82,7 +91,7 @@ FLASH_INLINE void decode(const DecodeParams& p) {
   const GroupWork work = find_group_work<C>(p);
   SoftmaxState states[C::kLaneRows];
   if (FLASH_RARELY(!work.unused_rows.is_empty())) {
-    store_results(p, work, GroupRows<C>(work, work.unused_rows), {}, states);
+    store_results(p, GroupRows<C>(work, work.unused_rows), {}, states);
   }
   if (work.block_rows.is_empty()) return;
 
@@ -93,23 +102,26 @@ FLASH_INLINE void decode(const DecodeParams& p) {
   };
   const GroupRows<C> rows(work, work.block_rows);
   const auto q = lds.place_score_input(times_sign<C>(rows.load(p.q), p.scale_sign));
-  Slots slots(p.cache, work.sequence);
+  Slots slots = slots_of(p, work.sequence);
   const SlotMask<C> mask(p, work, rows, slots.used);
   const GroupLogits<C> logits(p, work, rows, scale_of(p.k_descale));
   OnlineSoftmax<C> softmax(p.logit_scale_log2);
   LongSum<C> weighted_values;
-  const auto out_rows = [&] { return output_of(p, work, GroupRows<C>(work, work.block_rows)); };
+  const auto out_rows = [&] { return output_of(p, GroupRows<C>(work, work.block_rows)); };
 
-  const auto attend = [&](auto stream) {
-    for_each_step(lds.stages, stream, mask, [&](Step step, auto&) {
-      Scores<C> scores;
-      multiply_add(scores, q, stream.k.by_rows(step));
-      logits.apply(scores, mask, step.first);
-      mask.apply(scores, step.first);
-      softmax.update(scores, weighted_values);
-      multiply_add(weighted_values, rounded_weights(scores), stream.v.by_columns(step));
-      weighted_values.end_step(out_rows);
-    });
+  const auto carry = [&]() FLASH_FLATTEN { softmax.carry(weighted_values, out_rows()); };
+  const auto find_weights = [&](Step step, const auto& keys) FLASH_FLATTEN {
+    Scores<C> scores;
+    multiply_add(scores, q, keys);
+    logits.apply(scores, mask, step);
+    mask.apply(scores, step.first);
+    softmax.update(scores, weighted_values);
+    return rounded_weights(scores);
+  };
+  const auto add_values = [&](const auto& weights, const auto& values)
+                              FLASH_FLATTEN { multiply_add(weighted_values, weights, values); };
+  const auto attend = [&](auto stream) FLASH_FLATTEN {
+    for_each_cached_step(lds.stages, stream, mask, carry, find_weights, add_values);
   };
   if (is_fp8(format)) {
     attend(CacheStream<C, true>(p, slots, work.kv_head, mask.streamed));
@@ -117,14 +129,14 @@ FLASH_INLINE void decode(const DecodeParams& p) {
     attend(CacheStream<C, false>(p, slots, work.kv_head, mask.streamed));
   }
 
-  auto out = weighted_values.total(out_rows);
+  auto out = softmax.total(weighted_values, out_rows);
   // Recomputed after the loop, so that they need no registers during it.
   const GroupRows<C> done(work, work.block_rows);
   FLASH_FOR(row, C::kLaneRows) {
     const float sink = sink_of_split(p, work, slots, done.head[row]);
     states[row] = softmax.normalise(row, sink, scale_of(p.v_descale), out);
   }
-  store_results(p, work, done, out, states);
+  store_results(p, done, out, states);
 }
 
 }  // namespace flash

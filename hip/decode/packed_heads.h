@@ -13,6 +13,7 @@ struct GroupWork {
   u32 sequence, kv_head, split;
   int group;  // The query heads on one key head.
   Extent queries;
+  Extent results;    // The same rows in `out`, or in this split's part of it.
   Span block_rows;   // The block's rows that are in use.
   Span unused_rows;  // Those that are padding.
   int wave_first;
@@ -24,28 +25,37 @@ template <class C>
 FLASH_INLINE GroupWork find_group_work(const DecodeParams& p) {
   using Packed = VarlenTiles<C::kBlockRows>;
   const int group = uniform(p.heads / p.kv_heads);
-  const u32 tiles = is_packed(p) ? Packed::count(p, p.queries, group)
-                                 : ceil_div(p.queries.rows * group, C::kBlockRows);
-  const u32 index = block_index(p.grid), batch_and_tile = index / p.kv_heads / p.splits;
+  // A launch that takes only the sequences with few queries has the same tiles for every sequence.
+  const bool has_packed_tiles = is_packed(p) && !p.takes_few;
+  const int rows_each = p.takes_few ? p.few_queries : p.queries.rows;
+  const u32 tiles = has_packed_tiles ? Packed::count(p, p.queries, group)
+                                     : ceil_div(rows_each * group, C::kBlockRows);
+  const u32 splits = p.splits.of_rows;
+  const u32 index = block_index(p.grid), batch_and_tile = index / p.kv_heads / splits;
+  const u32 split = uniform(index / p.kv_heads % splits);
   // The last tile goes first, since it has the most work under a causal mask.
   u32 tile = uniform(tiles - 1 - batch_and_tile % tiles);
   u32 sequence = uniform(batch_and_tile / tiles);
-  if (is_packed(p)) {
+  if (has_packed_tiles) {
     const Packed packed(p, p.queries, tile, group);
     sequence = packed.sequence;
     tile -= packed.first;
   }
-  const Extent queries = extent_of(p, p.queries, sequence);
+  const Extent queries = for_this_launch(p, extent_of(p, p.queries, sequence));
+  Extent results = queries;
+  results.batch += split * p.batch;
+  if (p.takes_few && splits > 1) results = {.batch = split * p.sequences + sequence};
   const int used = queries.length * group, padded_length = queries.padded_length * group;
   const int first = uniform(min<u32>(tile, ceil_div(padded_length, C::kBlockRows)) * C::kBlockRows);
   const Span rows = {first, first + C::kBlockRows};
   return {.sequence = sequence,
           .kv_head = u32(uniform(index % p.kv_heads)),
-          .split = u32(uniform(index / p.kv_heads % p.splits)),
+          .split = split,
           .group = group,
           .queries = queries,
+          .results = results,
           .block_rows = rows.within({0, used}),
-          .unused_rows = rows.within({used, padded_length}),
+          .unused_rows = rows.within({used, p.takes_few ? 0 : padded_length}),
           .wave_first = first + wave_index() * C::kWaveRows};
 }
 
@@ -71,8 +81,8 @@ class GroupRows {
     Input<C> matrix;
     FLASH_FOR(row, C::kLaneRows) FLASH_FOR(strip, matrix.kStrips) {
       const int column = column_of(strip * kChunk), last = tensor.columns - kChunk;
-      const Chunk chunk =
-          global_load<Chunk>(start(tensor, 0, row) + u32(min(column, last) * kElementBytes));
+      const Chunk chunk = global_load<Chunk>(start(tensor, work_.queries, row) +
+                                             u32(min(column, last) * kElementBytes));
       matrix.chunks[strip][row] = column <= last ? chunk : Chunk{};
     }
     return matrix;
@@ -81,10 +91,10 @@ class GroupRows {
   // These rows in the output, or in one split's part of it.
   class Output {
    public:
-    FLASH_INLINE Output(const GroupRows& rows, const Rows& tensor, u32 batch_offset)
+    FLASH_INLINE Output(const GroupRows& rows, const Rows& tensor)
         : columns_(tensor.columns), is_f32_(tensor.is_f32) {
       FLASH_FOR(row, C::kLaneRows) {
-        starts_[row] = rows.start(tensor, batch_offset, row);
+        starts_[row] = rows.start(tensor, rows.work_.results, row);
         is_wanted_[row] = rows.is_wanted_[row];
       }
     }
@@ -97,15 +107,16 @@ class GroupRows {
                    });
     }
 
-    // Four of the lane's values in a row, if the tensor is fp32.
-    FLASH_INLINE f32x4 load_quad(int row, int quad) const {
-      const int offset = column_step(4 * quad);
-      return has(row, offset) ? global_load<f32x4>(address(row, offset, 4)) : f32x4{};
+    // The 16 bytes at the lane's value `i` in a row, whatever they hold.
+    FLASH_INLINE Chunk load_raw(int row, int i, bool wanted) const {
+      const int offset = column_step(i);
+      return wanted && has(row, offset) ? global_load<Chunk>(address(row, offset, is_f32_ ? 4 : 2))
+                                        : Chunk{};
     }
 
-    FLASH_INLINE void store_quad(int row, int quad, f32x4 values) const {
-      const int offset = column_step(4 * quad);
-      if (has(row, offset)) global_store(address(row, offset, 4), values);
+    FLASH_INLINE void store_raw(int row, int i, Chunk chunk) const {
+      const int offset = column_step(i);
+      if (has(row, offset)) global_store(address(row, offset, is_f32_ ? 4 : 2), chunk);
     }
 
    private:
@@ -128,18 +139,14 @@ class GroupRows {
   };
 
   // Several lanes share the row, and only the first writes. A null tensor is skipped.
-  FLASH_INLINE void store(const Elements& tensor, u32 batch_offset, int row, int column,
-                          float value) const {
+  FLASH_INLINE void store(const Elements& tensor, int row, int column, float value) const {
     if (!tensor.data || !is_wanted_[row] || Arch::chunk_in_strip() != 0) return;
-    const u32 batch = work_.queries.batch + batch_offset;
-    global_store(tensor.address(batch, head[row], work_.queries.first + position[row], column),
-                 value);
+    global_store(address_in(tensor, work_.results, head[row], position[row], column), value);
   }
 
  private:
-  FLASH_INLINE u64 start(const Rows& tensor, u32 batch_offset, int row) const {
-    return tensor.address(work_.queries.batch + batch_offset, head[row],
-                          work_.queries.first + position[row]);
+  FLASH_INLINE u64 start(const Rows& tensor, Extent extent, int row) const {
+    return tensor.address(extent.batch, head[row], extent.first + position[row]);
   }
 
   const GroupWork& work_;

@@ -20,6 +20,7 @@ class Slots {
   FLASH_INLINE Slots(const CacheLayout& cache, u32 sequence)
       : cache_(cache),
         sequence_(sequence),
+        first_row_(0),
         pages_{cache.table.data ? cache.table.address(sequence, 0, 0, 0) : 0,
                cache.table.row_stride} {
     const int length = given_length();
@@ -27,6 +28,15 @@ class Slots {
     is_valid = 0 <= padding && padding <= length && length <= cache.capacity - cache.appended;
     used = is_valid ? Span{padding, length + cache.appended} : Span{0, 0};
   }
+
+  // The keys of a call without a cache, as one page.
+  FLASH_INLINE Slots(const CacheLayout& cache, Extent keys)
+      : used{0, keys.length},
+        is_valid(true),
+        cache_(cache),
+        sequence_(keys.batch),
+        first_row_(keys.first),
+        pages_{} {}
 
   // The slots in use. The tokens that this call appends are the last.
   Span used;
@@ -37,7 +47,7 @@ class Slots {
     const u32 index = u64(slot / kGranule) * cache_.entry_factor >> cache_.entry_shift;
     const u32 page = pages_.data ? entry(pages_, index) : sequence_;
     is_valid &= page < cache_.pages;
-    return {page < cache_.pages ? page : 0, slot - index * cache_.page_size};
+    return {page < cache_.pages ? page : 0, first_row_ + slot - index * cache_.page_size};
   }
 
  private:
@@ -52,8 +62,13 @@ class Slots {
   }
 
   const CacheLayout& cache_;
-  u32 sequence_;
+  u32 sequence_, first_row_;
   Indices pages_;
 };
+
+FLASH_INLINE Slots slots_of(const DecodeParams& p, u32 sequence) {
+  if (p.cache.is_absent) return {p.cache, extent_of(p, p.keys, sequence)};
+  return {p.cache, sequence};
+}
 
 }  // namespace flash

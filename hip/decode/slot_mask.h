@@ -18,7 +18,7 @@ class SlotMask {
       return Span{slot_under(group_rows.begin) - left_,
                   slot_under(group_rows.end - 1) + right_ + 1};
     };
-    streamed = split_of(seen_by_any(work.block_rows).within(used), work.split, p.splits);
+    streamed = split_of(seen_by_any(work.block_rows).within(used), work.split, p.splits.of_rows);
 
     const Span wave_rows =
         Span{work.wave_first, work.wave_first + C::kWaveRows}.within(work.block_rows);
@@ -45,16 +45,10 @@ class SlotMask {
   }
 
  private:
-  // Cuts `seen` into equal splits of whole tiles. The kernel does that, not the host, so that a
-  // captured graph stays balanced as the lengths change.
+  // Splits have whole tiles, from the start of a granule on.
   static FLASH_INLINE Span split_of(Span seen, u32 split, u32 splits) {
     if (seen.is_empty()) return {0, 0};
-    const int origin = seen.begin & -kGranule;
-    const u32 tiles = ceil_div(seen.end - origin, C::kTileRows);
-    const auto start = [&](u32 n) {
-      return origin + uniform(n * (tiles / splits) + min(n, tiles % splits)) * C::kTileRows;
-    };
-    return Span{start(split), start(split + 1)}.within(seen);
+    return Span{seen.begin & -kGranule, seen.end}.share(split, splits, C::kTileRows).within(seen);
   }
 
   int left_, right_;

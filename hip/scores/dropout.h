@@ -42,13 +42,18 @@ class Dropout {
  public:
   FLASH_INLINE Dropout(const Params& p, const Work& work) : p_(p), work_(work) {}
 
+  // A call with dropout has no whole tiles: see prefetch.h.
+  FLASH_INLINE bool is_on(Step step) const {
+    return C::kIsGeneral && !step.is_whole && p_.dropout.threshold != 0;
+  }
+
   // Never call this between a product and the first use of its result: the compiler would move the
   // product past the branch here, and keep all its operands waiting in registers.
   FLASH_INLINE KeepMask<C> draw(Step step) const {
     KeepMask<C> kept;
     if constexpr (C::kIsGeneral) {
       static_assert(Scores<C>::kValues <= 32);
-      kept.drops_any = p_.dropout.threshold != 0;
+      kept.drops_any = is_on(step);
       if (kept.drops_any) FLASH_FOR(row, C::kLaneRows) kept.bits[row] = draw_row(step, row);
     }
     return kept;

@@ -2,7 +2,7 @@
 // costs one scalar branch when it is absent, and the plain kernels have none of it.
 #pragma once
 
-#include "scores/per_score.h"
+#include "scores/prefetch.h"
 
 namespace flash {
 
@@ -81,23 +81,53 @@ FLASH_INLINE bool is_capped(const Params& p) {
   return C::kIsGeneral && p.softcap != 0;
 }
 
+// A general kernel's whole tiles have no option but a bias or a mask: see prefetch.h.
+template <class C>
+FLASH_INLINE bool is_capped(const Params& p, Step step) {
+  return !step.is_whole && is_capped<C>(p);
+}
+
+// Adds the bias and applies the mask, if the call has them.
+template <class C>
+FLASH_INLINE void apply_bias_and_mask(const Params& p, Scores<C>& scores, const auto& lines,
+                                      int first) {
+  if (p.bias.elements.data) {
+    if (C::kIsFp32 || p.bias.is_f32) {
+      apply_per_score<u32>(scores, p.bias, lines, first,
+                           [](float score, u32 bias) { return score + bit_cast<float>(bias); });
+    } else if constexpr (!C::kIsFp32) {
+      apply_per_score<u16>(scores, p.bias, lines, first, [](float score, u16 bias) {
+        return score + Arch::widen(typename C::Element{}, bias, 0);
+      });
+    }
+  }
+  if (p.mask.elements.data) {
+    apply_per_score<u8>(scores, p.mask, lines, first,
+                        [](float score, u8 is_seen) { return is_seen ? score : -kInfinity; });
+  }
+}
+
 template <class C>
 class Logits {
  public:
-  FLASH_INLINE Logits(const Params& p, const Work& work) : p_(p), work_(work) {}
+  FLASH_INLINE Logits(const Params& p, const Work& work)
+      : prefetcher(p, work), p_(p), work_(work) {}
 
-  FLASH_INLINE SoftcapSlopes<C> apply(Scores<C>& scores, Step step) const {
+  PerScorePrefetcher<C> prefetcher;
+
+  FLASH_INLINE SoftcapSlopes<C> apply(Scores<C>& scores, Step step) {
     SoftcapSlopes<C> cap;
+    if constexpr (C::kIsGeneral && C::kPolicy.has_whole_tile_loop) {
+      if (step.is_whole) {
+        prefetcher.apply(scores, step);
+        return cap;
+      }
+    }
     if constexpr (C::kIsGeneral) {
       FLASH_FOR(row, C::kLaneRows) scores.scale_row(row, p_.product_factor);
       if (is_capped<C>(p_)) cap = apply_cap<C>(scores, p_.softcap);
       if (p_.alibi_slopes.data) add_alibi(scores, step);
-      if (p_.bias.elements.data) add_bias(scores, step);
-      if (p_.mask.elements.data) {
-        apply_per_score<u8, C>(scores, p_.mask, work_, step, [](float score, u8 is_seen) {
-          return is_seen ? score : -kInfinity;
-        });
-      }
+      apply_bias_and_mask<C>(p_, scores, score_lines<C>(work_, step.head), step.first);
     }
     return cap;
   }
@@ -111,17 +141,6 @@ class Logits {
       const int owned = opaque(work_.wave_rows.begin + C::row_in_wave(row));
       add_slope<C>(scores, row, slope,
                    step.first + column_of(0) - owned - (C::kOwnsKeys ? -diagonal : diagonal));
-    }
-  }
-
-  FLASH_INLINE void add_bias(Scores<C>& scores, Step step) const {
-    if (C::kIsFp32 || p_.bias.is_f32) {
-      apply_per_score<float, C>(scores, p_.bias, work_, step,
-                                [](float score, float bias) { return score + bias; });
-    } else if constexpr (!C::kIsFp32) {
-      apply_per_score<u16, C>(scores, p_.bias, work_, step, [](float score, u16 bias) {
-        return score + Arch::widen(typename C::Element{}, bias, 0);
-      });
     }
   }
 

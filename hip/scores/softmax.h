@@ -5,6 +5,7 @@
 #include "scores/softmax_state.h"
 #include "tile/lane_sums.h"
 #include "tile/long_sum.h"
+#include "tile/spread_over_lanes.h"
 
 namespace flash {
 
@@ -171,6 +172,35 @@ class OnlineSoftmax {
     exponentiate(scores, AllValues<C>{});
   }
 
+  // Carries `out`. In 16 bits the row sums so far become the unit of its bulk, which sets them
+  // aside too, for no further register. In fp32 they are compensated sums already.
+  FLASH_INLINE void carry(LongSum<C>& out, const auto& out_rows) {
+    out.carry(
+        out_rows, [&](int row) { return bulk_units_(row); },
+        [&](int row) {
+          float unit = 1;
+          if constexpr (!C::kIsFp32) {
+            const float latest = rows_[row].row_sum;
+            unit = bulk_units_(row) + sum_across_row(latest);
+            rows_[row].row_sum = 0;
+            rows_[row].rounded_sum -= latest;
+          }
+          bulk_units_.set(row, unit);
+          return unit;
+        });
+  }
+
+  // After the main loop: takes back what `carry` has set aside, and gives the whole of `out`.
+  FLASH_INLINE auto total(const LongSum<C>& out, auto find_out_rows) {
+    if constexpr (!C::kIsFp32 && kTermsPerCarry<C> > 0) {
+      FLASH_FOR(row, C::kLaneRows) {
+        rows_[row].row_sum += bulk_units_(row) / Arch::kLanesPerRow;
+        rows_[row].rounded_sum += bulk_units_(row) / Arch::kLanesPerRow;
+      }
+    }
+    return out.total(find_out_rows, [&](int row) { return bulk_units_(row); });
+  }
+
   // By what share of itself a row's output would grow, if it were divided by the sum of the rounded
   // weights instead.
   FLASH_INLINE float rounding_gap(int row) const {
@@ -263,11 +293,13 @@ class OnlineSoftmax {
       state.row_sum *= factor;
       state.rounded_sum *= factor;
       out.scale_row(row, factor);
+      if constexpr (kTermsPerCarry<C> > 0) bulk_units_.scale(row, factor);
     }
   }
 
   float logit_scale_log2_;
   Row rows_[C::kLaneRows];
+  SpreadOverLanes<C> bulk_units_;  // Of the output's LongSum.
   // Of the lane's values in the current step: the largest score, the addend of their exponents, and
   // the sums of their weights.
   float tops_[C::kLaneRows], addends_[C::kLaneRows];

@@ -50,22 +50,21 @@ struct Config {
   static constexpr bool kIsFp32 = kSame<T, fp32>;
   static constexpr bool kIsFp8 = kSame<T, fp8>;
   static constexpr int kHeadDim = kDim;
+  static constexpr bool kIsForward =
+      loop_of(kPass) == Pass::kForward || kPass == Pass::kDecode || kPass == Pass::kOneWaveDecode;
   static constexpr bool kOwnsKeys = loop_of(kPass) == Pass::kDkv;
+  static constexpr bool kIsDbias = kPass == Pass::kDbias;
   static constexpr bool kSavesResidual = kPass == Pass::kForwardWithResidual;
   static constexpr bool kWorksOnBand = kPass == Pass::kBandDkv || kPass == Pass::kBandDq;
   static constexpr bool kIsGeneral = kGeneral;
+  // Whether several blocks may share the streamed rows of one tile of owned rows. See work.h.
+  static constexpr bool kMaySplit = kIsForward || kOwnsKeys || kPass == Pass::kDq;
 
   static constexpr Policy kPolicy = [] {
     if constexpr (kPass == Pass::kPrepare || kPass == Pass::kBandDq) {
       return memory_bound_policy<Arch>(kPass, kDim, kIsFp16);
-    } else if constexpr (kPass == Pass::kBandDkv && kIsFp16 && kHasAsyncProducts) {
-      // It also stores the scales of dS, for which Hopper's policy leaves no registers.
-      Policy policy = Arch::policy(Pass::kDkv, kDim, kGeneral);
-      policy.interleaves = false;
-      policy.waves_per_simd = 2;
-      return policy;
     } else {
-      return Arch::policy(loop_of(kPass), kDim, kGeneral);
+      return policy_of<Arch>(kPass, kDim, kGeneral, kIsFp16);
     }
   }();
   // Whether a tile's second product runs one trip of the loop after its first.

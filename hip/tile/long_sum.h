@@ -1,15 +1,30 @@
-// Sums over a whole stream that keep fp32's accuracy at any length.
+// Sums over a whole stream that keep their accuracy at any length.
 //
 // A running sum rounds each term to its own last bit. Once it holds one large term, such as an
-// attention sink's, it rounds small ones away altogether, and thousands of those add up. The fp32
-// kernels therefore carry what rounding leaves over into the next addition (Kahan's method). The
-// 16-bit kernels, whose results have 13 bits fewer, use plain sums and pay nothing here.
+// attention sink's, it rounds small ones away altogether, and thousands of those add up. The matrix
+// units of NVIDIA and RDNA also truncate as they add, so there any long sum drifts. Both errors are
+// in proportion to the running sum. So from time to time most of it is set aside, and the terms
+// that follow are added to the small remainder.
 #pragma once
 
 #include "tile/accumulator.h"
 
 namespace flash {
 
+// The streamed rows between two carries of a LongSum, or 0 if it needs none. In fp32, the terms
+// that follow a large one can lose 2^-24 of it each. 16-bit results have 13 bits fewer, and their
+// gradients have no such large term, so those need carries only against drift.
+template <class C>
+constexpr int kTermsPerCarry = [] {
+  if (C::kIsDbias || C::kIsFp8) return 0;
+  // These lack the registers. Where sums drift, the plan gives them no long ones.
+  if (C::kWorksOnBand && (!C::kOwnsKeys || C::kIsFp16)) return 0;
+  if (C::kIsFp32) return 128;
+  constexpr bool kDrifts = requires { C::Family::kLongSumsDrift; };
+  return C::kIsForward || kDrifts ? 8192 : 0;
+}();
+
+// Kahan's method.
 class CompensatedSum {
  public:
   FLASH_INLINE void operator+=(float term) {
@@ -36,83 +51,107 @@ using RowSum = Either<C::kIsFp32, CompensatedSum, float>;
 
 // The accumulator of a result: the output, dQ, dK or dV.
 //
-// There are no registers for a second accumulator, so in fp32 the bulk of the sum lives in the
-// result's own rows in global memory, and the registers hold only the remainder and the latest
-// terms. A lane reads back only what it wrote itself, so this needs no barrier.
+// There are no registers for a second accumulator, so the bulk of the sum lives in the result's own
+// rows in global memory, and the registers hold only the remainder and the latest terms. A 16-bit
+// kernel keeps the bulk in bf16, which fits any result. That loses nothing, since the remainder has
+// what bf16 cannot hold. A lane reads back only what it wrote itself, so this needs no barrier.
 //
-// `find_rows()` gives those rows, with load_quad and store_quad. It is called only when they are
-// needed, so that their addresses take no registers in the main loop.
+// A row's bulk is stored in a unit that the kernel chooses, and that it scales whenever it scales
+// the sum, so that the bulk need not be touched. unit_of(row) gives it. `rows` are the result's,
+// with load_raw and store_raw.
 template <class C>
 class LongSum : public Accumulator<C, C::kSliceDim> {
   using Latest = Accumulator<C, C::kSliceDim>;
-  static constexpr int kQuads = Latest::kValues / 4;
-  // The terms that follow a large one until the next carry can lose 2^-24 of it each.
-  static constexpr int kTermsPerCarry = 128;
-  static constexpr int kStepsPerCarry = ceil_div(kTermsPerCarry, C::kStepRows);
+  static constexpr int kChunks = Latest::kValues / kChunk;
 
  public:
-  FLASH_INLINE LongSum() { FLASH_FOR(row, C::kLaneRows) bulk_scales_[row] = 1; }
+  // With the implicit constructor, clang 22 moves the last products of the dK/dV kernel away from
+  // the vector work that they should hide. The test of the main loops' cycles shows that.
+  FLASH_INLINE LongSum() {}
 
-  FLASH_INLINE void scale_row(int row, float factor) {
-    Latest::scale_row(row, factor);
-    bulk_scales_[row] *= factor;
-  }
+  FLASH_INLINE void carry(const auto& rows, auto unit_of) { carry(rows, unit_of, unit_of); }
 
-  // Call this after each step's product.
-  FLASH_INLINE void end_step(auto find_rows) {
-    if constexpr (C::kIsFp32) {
-      if (FLASH_RARELY(++steps_ % kStepsPerCarry == 0)) carry(find_rows());
-    }
-  }
-
-  FLASH_INLINE Latest total(auto find_rows) const {
-    Latest sums = *this;
-    if constexpr (C::kIsFp32) {
-      if (steps_ < kStepsPerCarry) return sums;
-      for_each_quad(find_rows(), [&](int row, int quad, f32x4 bulk) {
-        FLASH_FOR(i, 4) sums.set(row, 4 * quad + i, bulk[i] + sums(row, 4 * quad + i));
+  // Moves as much as the bulk can take out of the registers. It then has the unit
+  // next_unit_of(row), which must be 1 in fp32.
+  FLASH_INLINE void carry(const auto& rows, auto unit_of, auto next_unit_of) {
+    FLASH_FOR(row, C::kLaneRows) {
+      const float old_unit = has_bulk_ ? unit_of(row) : 0;
+      // With no usable unit, the bulk becomes 0 and the registers keep everything.
+      const float unit = next_unit_of(row), inverse = unit < __FLT_MIN__ ? 0 : reciprocal(unit);
+      for_each_chunk(rows, row, old_unit, [&](int first, auto bulk) {
+        Chunk stored = {};
+        FLASH_FOR(n, kChunk) {
+          const float latest = (*this)(row, first + n), sum = bulk(n) + latest;
+          float remainder;
+          if constexpr (C::kIsFp32) {
+            stored[n] = bit_cast<u32>(sum);
+            remainder = latest - (sum - bulk(n));
+          } else {
+            const u32 truncated = bit_cast<u32>(sum * inverse) & 0xffff0000;
+            stored[n / 2] |= truncated >> (n % 2 == 0 ? 16 : 0);
+            remainder = fma(-bit_cast<float>(truncated), unit, sum);
+          }
+          // `opaque` makes the compiler compute the remainder here. It would otherwise put them all
+          // off until after the last store, and run out of registers for their operands.
+          this->set(row, first + n, bit_cast<float>(opaque(bit_cast<int>(remainder))));
+        }
+        rows.store_raw(row, first, in_other_order(stored));
       });
+    }
+    has_bulk_ = true;
+  }
+
+  // find_rows() is called only if there is a bulk.
+  FLASH_INLINE Latest total(auto find_rows, auto unit_of) const {
+    Latest sums = *this;
+    if constexpr (kTermsPerCarry<C> > 0) {
+      if (!has_bulk_) return sums;
+      const auto rows = find_rows();
+      FLASH_FOR(row, C::kLaneRows) {
+        for_each_chunk(rows, row, unit_of(row), [&](int first, auto bulk) {
+          FLASH_FOR(n, kChunk) sums.set(row, first + n, bulk(n) + sums(row, first + n));
+        });
+      }
     }
     return sums;
   }
 
  private:
-  // Moves as much as fp32 can take from the registers to the bulk.
-  FLASH_INLINE void carry(const auto& rows) {
-    if (steps_ == kStepsPerCarry) {
-      FLASH_FOR(row, C::kLaneRows) FLASH_FOR(quad, kQuads) rows.store_quad(row, quad, f32x4{});
-    }
-    for_each_quad(rows, [&](int row, int quad, f32x4 bulk) {
-      f32x4 sum;
-      FLASH_FOR(i, 4) {
-        const float latest = (*this)(row, 4 * quad + i);
-        sum[i] = bulk[i] + latest;
-        // `opaque` makes the compiler compute the remainder here. It would otherwise put them all
-        // off until after the last store, and run out of registers for their operands.
-        const int remainder = opaque(bit_cast<int>(latest - (sum[i] - bulk[i])));
-        this->set(row, 4 * quad + i, bit_cast<float>(remainder));
+  // Calls visit(first, bulk) for each chunk of a row, where bulk(n) is that of the lane's value
+  // `first + n`. A few loads are in flight at a time: one would wait for memory too often, and all
+  // of them would not fit the registers.
+  FLASH_INLINE void for_each_chunk(const auto& rows, int row, float unit, auto visit) const {
+    constexpr int kInFlight = min(kChunks, C::kPolicy.carry_loads);
+    FLASH_FOR(group, kChunks / kInFlight) {
+      const int first = group * kInFlight * kChunk;
+      Chunk loaded[kInFlight];
+      FLASH_FOR(i, kInFlight) loaded[i] = rows.load_raw(row, first + i * kChunk, has_bulk_);
+      FLASH_FOR(i, kInFlight) {
+        const Chunk stored = in_other_order(loaded[i]);
+        visit(first + i * kChunk, [&](int n) {
+          const u32 word = stored[n / kWordElements];
+          return unit * (C::kIsFp32 ? bit_cast<float>(word) : bf16_of_pair(word, n % 2));
+        });
       }
-      rows.store_quad(row, quad, sum);
-    });
-    FLASH_FOR(row, C::kLaneRows) bulk_scales_[row] = 1;
-  }
-
-  // Calls visit(row, quad, bulk) for every four of the lane's values. A few loads are in flight at
-  // a time: one would wait for memory too often, and all of them would not fit the registers.
-  FLASH_INLINE void for_each_quad(const auto& rows, auto visit) const {
-    constexpr int kInFlight = min(kQuads, C::kPolicy.carry_loads);
-    FLASH_FOR(row, C::kLaneRows) FLASH_FOR(group, kQuads / kInFlight) {
-      const int first = group * kInFlight;
-      f32x4 bulk[kInFlight];
-      FLASH_FOR(n, kInFlight) bulk[n] = rows.load_quad(row, first + n);
-      FLASH_FOR(n, kInFlight) visit(row, first + n, bulk[n] * bulk_scales_[row]);
       scheduling_fence();
     }
   }
 
-  u32 steps_ = 0;
-  // What each row has been multiplied by since its bulk was stored.
-  float bulk_scales_[C::kLaneRows];
+  // From the order of a product's results to that of the columns, and back: see in_chunks. The
+  // bulk must lie in its own columns, since those past the head dim are not stored.
+  static FLASH_INLINE Chunk in_other_order(Chunk pairs) {
+    if constexpr (requires { C::Family::transposed_in_quad(f32x4{}); }) {
+      return bit_cast<Chunk>(C::Family::transposed_in_quad(bit_cast<f32x4>(pairs)));
+    }
+    return pairs;
+  }
+
+  bool has_bulk_ = false;
+};
+
+// The unit of a sum that is never scaled.
+struct UnitOfOne {
+  FLASH_INLINE float operator()(int) const { return 1; }
 };
 
 }  // namespace flash

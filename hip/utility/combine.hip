@@ -41,30 +41,42 @@ FLASH_INLINE float across_splits(Lds lds, u32 splits, float own, float identity,
 
 FLASH_KERNEL(flash_combine, CombineParams, kThreads, 1, 1, 1, kLdsBytes) {
   const Lds lds = lds_allocate<kLdsBytes>();
-  const u32 row = block_index(p.grid), thread = thread_index();
-  if (row >= p.grid.blocks) return;
-  const u32 head = row % p.heads, query = row / p.heads % p.queries,
-            batch = row / p.heads / p.queries;
+  const Params& call = p.call;
+  const u32 row = block_index(call.grid), thread = thread_index();
+  if (row >= call.grid.blocks) return;
+  // The shape of the parts.
+  const u32 splits = call.splits.of_rows, columns = p.parts.columns;
+  const u32 batches = call.takes_few ? call.sequences : call.batch;
+  const u32 rows = call.takes_few ? call.few_queries : call.queries.rows;
+  const u32 head = row % call.heads, query = row / call.heads % rows;
+  const u32 batch = uniform(row / call.heads / rows);
+
+  Extent queries = {.batch = batch};
+  if (call.takes_few) {
+    queries = for_this_launch(call, extent_of(call, call.queries, batch));
+    if (query >= u32(queries.length)) return;
+  }
 
   SoftmaxState own, all;
-  if (thread < p.splits) {
-    const u32 part = thread * p.batch + batch;
+  if (thread < splits) {
+    const u32 part = thread * batches + batch;
     own.row_max = global_load<float>(p.part_states.address(part, head, query, kRowMax));
     own.row_sum = global_load<float>(p.part_states.address(part, head, query, kRowSum));
   }
-  all.row_max = across_splits(lds + kMaxima, p.splits, own.row_max, -kInfinity,
+  all.row_max = across_splits(lds + kMaxima, splits, own.row_max, -kInfinity,
                               [](float a, float b) { return fmax(a, b); });
-  const float weight = own.row_sum == 0 ? 0 : own.sum_relative_to(all.row_max, p.logit_scale_log2);
+  const float weight =
+      own.row_sum == 0 ? 0 : own.sum_relative_to(all.row_max, call.logit_scale_log2);
   all.row_sum =
-      across_splits(lds + kWeights, p.splits, weight, 0, [](float a, float b) { return a + b; });
+      across_splits(lds + kWeights, splits, weight, 0, [](float a, float b) { return a + b; });
 
   const u32 team = thread / kTeamThreads, column = thread % kTeamThreads * 4;
   f32x4 sums = {};
-  if (column < p.columns) {
+  if (column < columns) {
     // Unrolled, so that several loads are in flight.
 #pragma unroll 8
-    for (u32 split = team; split < p.splits; split += kTeams) {
-      const u64 start = p.parts.address(split * p.batch + batch, head, query);
+    for (u32 split = team; split < splits; split += kTeams) {
+      const u64 start = p.parts.address(split * batches + batch, head, query);
       const f32x4 part = global_load<f32x4>(start + column * sizeof(float));
       const float its_weight = lds_load<float>(lds + kWeights + split * sizeof(float));
       FLASH_FOR(i, 4) sums[i] = fma(its_weight, part[i], sums[i]);
@@ -73,20 +85,24 @@ FLASH_KERNEL(flash_combine, CombineParams, kThreads, 1, 1, 1, kLdsBytes) {
   lds_store(lds + kSums + thread * sizeof(f32x4), sums);
   barrier();
 
-  if (thread < p.columns) {
+  if (thread < columns) {
     float sum = 0;
     FLASH_FOR(n, kTeams) {
       sum += lds_load<float>(lds + kSums + (n * kMaxColumns + thread) * sizeof(float));
     }
-    store(p.format, p.out.address(batch, head, query, thread),
+    store(p.format,
+          call.out.address(queries.batch, head, queries.first + query) +
+              thread * (p.format == kFp32 ? 4 : 2),
           all.row_sum == 0 ? 0 : sum / all.row_sum);
   }
   if (thread != 0) return;
-  if (p.lse.data) global_store(p.lse.address(batch, head, query, 0), all.lse(p.logit_scale));
-  if (p.state.data) {
-    global_store(p.state.address(batch, head, query, kRowMax), all.row_max);
-    global_store(p.state.address(batch, head, query, kRowSum), all.row_sum);
-  }
+  const auto store_number = [&](const Elements& tensor, int number, float value) {
+    if (!tensor.data) return;
+    global_store(tensor.address(queries.batch, head, queries.first + query, number), value);
+  };
+  store_number(call.lse, 0, all.lse(call.logit_scale));
+  store_number(call.state, kRowMax, all.row_max);
+  store_number(call.state, kRowSum, all.row_sum);
 }
 
 }  // namespace flash

@@ -36,8 +36,8 @@ SHORTENINGS = {
     r"(benches/distributed.py)": r"\1 --tokens 256",
     r"--suite --scaling --plot \S+": "--dtype bf16 --rounds 1",
     r"(compare_accuracy.py cpu) hip:0": r"\1",
-    # The tests have run it on the other chips, and the test of five products needs those.
-    r"gfx1101,gfx1201,sm_80,(sm_90 cargo test.*)": r"\1 --skip five_products",
+    # The Rust tests have run all of it.
+    r"gfx1101,gfx1201,sm_80,sm_90,\S+ (cargo test.*)": r"sm_90 \1 tail_behind",
     r"(cargo test --test (sweep|errata)|cargo bench --manifest-path \S+)": r"\1 --no-run",
     r"(check( --device \S+)?)$": r"\1 --only random",
     r"FLASH_ATTN_HIP_UPDATE_DOCS=1 ": "",

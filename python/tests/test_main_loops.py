@@ -9,7 +9,7 @@ import pytest
 
 sys.path.append(str(Path(__file__).parents[2] / "benches"))
 
-from main_loops import ours, peer
+from main_loops import decoding, ours, peer
 from main_loops.chips import CHIPS, VARIATIONS
 
 IS_FULL = bool(os.environ.get("FLASH_ATTN_HIP_TEST_FULL"))
@@ -45,6 +45,23 @@ def test_the_table_has_every_plain_unit(folder):
 def test_the_targets_are_met(folder, family):
     forward, *_, band_dkv, _ = ours.time_unit(folder, (family, "bf16", 128), {})
     assert forward.busy >= TARGETS[family][0] and band_dkv.busy >= TARGETS[family][1]
+
+
+@pytest.mark.parametrize(("family", "fp8"), [("gfx90a", 0.7), ("gfx942", 1.25), ("gfx950", 1.5)])
+def test_decoding_keeps_up_with_memory(folder, family, fp8):
+    wide, narrow = decoding.over_memory(folder, (family, "bf16", 128), {})
+    assert wide >= 1.5 and narrow >= fp8
+
+
+# Three quarters of what the plain forward, dQ and dK/dV kernels of the first release reached.
+@pytest.mark.parametrize(
+    ("family", "least"),
+    [("gfx90a", (63, 64.5, 54.75)), ("gfx942", (52.5, 51.75, 40.5)), ("gfx950", (43.5, 45, 37.5))],
+)
+def test_a_prefetched_bias_or_mask_keeps_the_matrix_unit_busy(folder, family, least):
+    found = ours.time_prefetching(folder, (family, "bf16", 128))
+    for loops, own_least in zip(found, least, strict=True):
+        assert len(loops) == 2 and min(x.busy for x in loops) >= own_least, found
 
 
 # Triton takes half a minute to compile for each family.

@@ -14,12 +14,20 @@ impl Attention<'_> {
     }
 
     /// Lowers the limit on the part of the workspace that is not linear in the lengths. It is 1 GiB
-    /// or a 64th of the GPU's memory, whichever is less, and only
-    /// [five products](BackwardAlgorithm::FiveProducts) use it. With less they take more launches,
-    /// and may change the last bits of `dk` and `dv`. With too little the plan takes two phases.
+    /// or a 64th of the GPU's memory, whichever is less. [Five products](BackwardAlgorithm::FiveProducts)
+    /// use it, and so do calls that are too small to fill the GPU without splitting their sums. With
+    /// less they are slower, and their last bits may change. With too little the plan takes two phases.
     #[inline]
     pub fn workspace_limit(mut self, bytes: usize) -> Self {
         self.options.workspace_limit = Some(bytes);
+        self
+    }
+
+    /// Makes a GPU cut each kernel's stream into so many splits, whatever the call's size. That lets
+    /// small test cases take the paths of both small calls and large ones.
+    #[cfg(any(feature = "cli", test))]
+    pub(crate) fn splits(mut self, splits: usize) -> Self {
+        self.options.splits = Some(splits);
         self
     }
 
@@ -53,6 +61,8 @@ impl Attention<'_> {
             algorithm: options.algorithm,
             is_batch_invariant: options.is_batch_invariant,
             workspace_limit: options.workspace_limit.unwrap_or(usize::MAX),
+            // Splits follow the size of the whole batch.
+            splits: if options.is_batch_invariant { Some(1) } else { options.splits },
         }
     }
 }

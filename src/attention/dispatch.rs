@@ -4,12 +4,13 @@ use super::operands::Operands;
 use super::validate::{Checked, check_workspace};
 use crate::device::float_mode;
 use crate::problem::merge::Merger;
-use crate::problem::{Access, Dropout, Outline, Strided, Workspace};
+use crate::problem::{Access, Dropout, Outline, Problem, Strided, Workspace};
 use crate::{Device, Error, Result, TensorViewMut, cpu, gpu};
 
 /// A checked call with its kernels chosen, which only needs a workspace to run.
 pub struct Plan<'p, 'a> {
     operands: &'p Operands<'a>,
+    problem: &'p Problem<'a>,
     backend: Backend<'p>,
 }
 
@@ -21,6 +22,10 @@ enum Backend<'p> {
 
 impl<'p, 'a> Plan<'p, 'a> {
     pub(super) fn new(Checked { problem, operands }: &'p Checked<'a>) -> Result<Self> {
+        Self::of(operands, problem)
+    }
+
+    fn of(operands: &'p Operands<'a>, problem: &'p Problem<'a>) -> Result<Self> {
         let device = operands.stream.device();
         let backend = match operands.stream.gpu() {
             Some(stream) => {
@@ -30,7 +35,7 @@ impl<'p, 'a> Plan<'p, 'a> {
                 Backend::Cpu(cpu::Plan::new(device.threads(), device.cpu_overrides(), problem)?)
             }
         };
-        Ok(Self { operands, backend })
+        Ok(Self { operands, problem, backend })
     }
 
     /// As [`Attention::workspace_size`](crate::Attention::workspace_size).
@@ -45,6 +50,10 @@ impl<'p, 'a> Plan<'p, 'a> {
     pub fn run(self) -> Result<()> {
         let bytes = self.workspace_size();
         if bytes > 0 && self.operands.stream.gpu().is_some_and(gpu::Stream::is_borrowed) {
+            let unsplit = self.problem.without_splits();
+            if let Some(plan) = self.replan_within(0, &unsplit) {
+                return plan.run();
+            }
             let reason = format!("the call needs {bytes} bytes, and a raw stream never allocates");
             return Err(Error::invalid("workspace", reason, "call `run_with_workspace`"));
         }
@@ -54,11 +63,24 @@ impl<'p, 'a> Plan<'p, 'a> {
     /// As [`Attention::run_with_workspace`](crate::Attention::run_with_workspace).
     pub fn run_with_workspace(self, workspace: TensorViewMut) -> Result<()> {
         let bytes = self.workspace_size();
+        let given = workspace.0.layout.len() * workspace.0.dtype.size();
+        if given < bytes {
+            let unsplit = self.problem.without_splits();
+            if let Some(plan) = self.replan_within(given, &unsplit) {
+                return plan.run_with_workspace(workspace);
+            }
+        }
         check_workspace(&workspace, bytes)?;
         let TensorViewMut(view) = workspace;
         self.operands.check_workspace(&view)?;
         // SAFETY: the view is exclusive, and was just found to be large enough and on the device.
         unsafe { self.launch(Workspace::new(view.data, bytes), view.owner) }
+    }
+
+    /// Splits only make a GPU faster. So a caller who has no room for them, such as one who sized a
+    /// workspace for a larger call that needed none, gets a plan without.
+    fn replan_within<'q>(&'q self, bytes: usize, unsplit: &'q Problem<'a>) -> Option<Plan<'q, 'a>> {
+        Plan::of(self.operands, unsplit).ok().filter(|plan| plan.workspace_size() <= bytes)
     }
 
     pub(super) fn run_in_streams_workspace(self) -> Result<()> {

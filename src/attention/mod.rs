@@ -138,13 +138,15 @@ impl<'a> Attention<'a> {
         Ok(Gradients { dq, dk, dv, dbias, dsinks })
     }
 
-    /// Runs a pass into the caller's tensors, with the stream's own workspace.
+    /// Runs a pass into the caller's tensors, with the stream's own workspace. A raw stream has none,
+    /// so there a small call cannot split its sums to fill the GPU.
     pub fn run(&self, stream: &Stream, pass: impl Pass) -> Result<()> {
         self.plan(stream, pass, |plan| plan.run())?
     }
 
     /// Runs a pass with the caller's workspace: a dense tensor of any dtype and contents, of at
-    /// least [`workspace_size`](Self::workspace_size) bytes.
+    /// least [`workspace_size`](Self::workspace_size) bytes. If a smaller one lacks only the room for
+    /// a GPU's splits, the call runs without those.
     pub fn run_with_workspace<'w>(
         &self,
         stream: &Stream,

@@ -45,6 +45,7 @@ pub(super) struct Options<'a> {
     pub algorithm: BackwardAlgorithm,
     pub is_batch_invariant: bool,
     pub workspace_limit: Option<usize>,
+    pub splits: Option<usize>,
 }
 
 impl<'a> Attention<'a> {

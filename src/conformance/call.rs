@@ -112,6 +112,9 @@ pub struct Call {
     pub(super) runs_in_phases: bool,
     is_forward_only: bool,
     pub(super) five_products: Option<BandSize>,
+    /// On a GPU, unless the call has a cache. Left to the plan, calls as small as these would always
+    /// be split, and so would not test what large ones run.
+    pub(super) splits: usize,
 }
 
 impl Call {
@@ -139,6 +142,7 @@ impl Call {
             runs_in_phases: false,
             is_forward_only: false,
             five_products: None,
+            splits: 1,
         }
     }
 
@@ -177,6 +181,12 @@ impl Call {
     /// Runs the backward pass as its two phases.
     pub fn in_phases(self) -> Self {
         Self { runs_in_phases: true, ..self }
+    }
+
+    /// Makes each kernel of a GPU share its stream among so many blocks, and the heads of a group
+    /// among up to as many.
+    pub fn in_splits(self, splits: usize) -> Self {
+        Self { splits, ..self }
     }
 
     /// Runs only the forward pass, and saves no state.
@@ -298,6 +308,9 @@ impl fmt::Display for Call {
         let (dtype, value_dim, scale) = (inputs.dtype, inputs.v.dim().3, self.exact_scale());
         write!(f, "{dtype} {shape}, value dim {value_dim}, scale {scale}, placed {placements:?}")?;
         options.fmt(f)?;
+        if self.splits > 1 {
+            write!(f, ", in {} splits", self.splits)?;
+        }
         self.five_products
             .map_or(Ok(()), |bands| write!(f, ", five products in {bands:?} bands"))?;
         self.filled.as_ref().map_or(Ok(()), |filled| write!(f, ", {:?}", filled.cache))

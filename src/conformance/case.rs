@@ -26,6 +26,8 @@ pub struct Case {
     set_options: fn(&mut Options),
     cache: Option<Cache>,
     parts: usize,
+    splits: usize,
+    is_forward_only: bool,
     bands: BandSize,
     /// A result that cancels, but that five products must get right on average all the same.
     averaged_with_five_products: Option<Quantity>,
@@ -81,7 +83,9 @@ impl Case {
         let call = Call::new(self.shape, inputs)
             .scale(self.scale)
             .placed(self.placements)
+            .in_splits(self.splits)
             .with(options)?;
+        let call = if self.is_forward_only { call.forward_only() } else { call };
         match self.cache {
             Some(cache) => call.through(cache),
             None if dtype.is_fp8() => call.descaled(),
@@ -133,6 +137,8 @@ impl Case {
             set_options: |_| {},
             cache: None,
             parts: 1,
+            splits: 1,
+            is_forward_only: false,
             bands: BandSize::Planned,
             averaged_with_five_products: None,
         }
@@ -154,6 +160,14 @@ impl Case {
 
     pub(super) fn in_parts(self, parts: usize) -> Self {
         Self { parts, ..self }
+    }
+
+    pub(super) fn in_splits(self, splits: usize) -> Self {
+        Self { splits, ..self }
+    }
+
+    pub(super) fn forward_only(self) -> Self {
+        Self { is_forward_only: true, ..self }
     }
 
     pub(super) fn in_smallest_bands(self) -> Self {

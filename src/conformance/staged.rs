@@ -108,6 +108,9 @@ impl Staged<'_> {
             .causal(shape.causal)
             .window(options.window[0], options.window[1])
             .alignment(options.alignment);
+        if self.call.filled.is_none() {
+            attention = attention.splits(self.call.splits);
+        }
         if let Some(scale) = *scale {
             attention = attention.scale(scale);
         }

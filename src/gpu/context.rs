@@ -64,6 +64,11 @@ impl Context {
         self.load(self.unit_for(workload, needs_general)?)
     }
 
+    /// By [`DecodeRole`](super::table::DecodeRole), with or without a cache.
+    pub(super) fn decode_kernels(&self, workload: Workload) -> Result<&[Kernel]> {
+        self.kernels_for(workload.cached(workload.dtype), true)
+    }
+
     /// By [`FiveProductRole`](super::table::FiveProductRole). `None` if the table has none for
     /// `workload` on this family.
     pub(super) fn five_product_kernels(&self, workload: Workload) -> Result<Option<&[Kernel]>> {
@@ -105,7 +110,9 @@ impl Context {
             Unit::Attention { dtype, head_dim, general } => {
                 !is_cached && dtype == wanted && head_dim >= widest && general >= needs_general
             }
-            Unit::Decode { dtype, head_dim } => is_cached && dtype == wanted && head_dim >= widest,
+            Unit::Decode { dtype, head_dim, .. } => {
+                is_cached && dtype == wanted && head_dim >= widest
+            }
             Unit::Fp8 { head_dim } => head_dim >= widest && own_fp8() == Some(wanted),
             Unit::FiveProducts { .. } | Unit::Utility(_) => false,
         })?;

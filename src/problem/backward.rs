@@ -1,4 +1,4 @@
-//! What the choice between the two backward passes of a GPU depends on.
+//! What a GPU's choice of kernels depends on: which backward pass, and how many splits.
 
 use super::Band;
 use crate::{DType, Workload};
@@ -13,9 +13,9 @@ pub enum BackwardAlgorithm {
     Fastest,
     /// Computes the scores once, and passes their gradients through the workspace. It needs matrix
     /// instructions, bf16 or ungrouped heads in fp16, no softcap, ALiBi, bias, mask or dropout, no
-    /// [batch invariance](crate::Attention::batch_invariant), and the forward pass's [residual](crate::Forward::residual). On NVIDIA and RDNA it keeps the
-    /// contract only for rows up to a length, past which `Fastest` does not take it; see
-    /// `docs/numerics.md`.
+    /// [batch invariance](crate::Attention::batch_invariant), and the forward pass's
+    /// [residual](crate::Forward::residual). On NVIDIA and RDNA it keeps the contract only
+    /// for sequences up to a length, past which `Fastest` does not take it; see `docs/numerics.md`.
     FiveProducts,
     /// Computes the scores for `dq`, and again for `dk` and `dv`: eight products. It runs every call.
     TwoPhases,
@@ -43,6 +43,8 @@ pub(crate) struct Outline {
     pub is_batch_invariant: bool,
     /// The caller's limit on the part of the workspace that is not linear in the lengths.
     pub workspace_limit: usize,
+    /// How many splits each kernel has, unless the plan is to choose. A cache may have its own say.
+    pub splits: Option<usize>,
 }
 
 impl Outline {

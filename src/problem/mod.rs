@@ -133,6 +133,10 @@ impl Problem<'_> {
             || (saves_nothing && self.dropout.is_none() && !self.outline.is_batch_invariant)
     }
 
+    pub fn without_splits(&self) -> Self {
+        Self { outline: Outline { splits: Some(1), ..self.outline }, ..*self }
+    }
+
     /// The logit of a score of 1.
     pub fn logit_scale(&self) -> f32 {
         if self.logits.are_scores() { 1.0 } else { self.scale.magnitude }

@@ -65,7 +65,7 @@ fn the_quick_cases_reach_every_kind_of_kernel_every_dtype_and_every_bucket() {
     let Some(gpu) = common::simulated("gfx950") else { return };
     let (shell, line) = (Shell::new(), format!("check --quick --device {}", gpu.id()));
     let output = shell.command(&line).env("FLASH_SIM_LAUNCHES", "log").output().unwrap();
-    assert!(output.stdout.ends_with(b"15 of 15 cases pass.\n"), "{output:?}");
+    assert!(output.stdout.ends_with(b"17 of 17 cases pass.\n"), "{output:?}");
 
     let traits = |symbol: &str| {
         let is_size = |word: &&str| word.contains(|c: char| c.is_ascii_digit()) && *word != "fp8";
@@ -73,7 +73,7 @@ fn the_quick_cases_reach_every_kind_of_kernel_every_dtype_and_every_bucket() {
         sizes.into_iter().map(String::from).chain([kind.join("_")]).collect::<Vec<_>>()
     };
     let log = fs::read_to_string(shell.path("log")).unwrap();
-    let launched = log.lines().map(|line| line.strip_suffix(" on gfx950").unwrap());
+    let launched = log.lines().map(|line| line.split_once(" on gfx950").unwrap().0);
     let built = code_objects().iter().flat_map(|object| object.kernels).map(|kernel| kernel.symbol);
     assert_eq!(BTreeSet::from_iter(launched.flat_map(traits)), built.flat_map(traits).collect());
     shell.refuses("check --quick --only causal", 2, &["--quick", "--only"]);

@@ -39,6 +39,11 @@ pub fn global_accesses() -> u64 {
     call!(flashSimGlobalAccesses() -> u64)
 }
 
+/// From now on, the process's launches are checked and logged, but not run.
+pub fn skip_kernels() {
+    call!(flashSimSkipKernels() -> ());
+}
+
 /// Runs `work`, of whose calls into the runtime that of this `index` fails. Also returns its name.
 pub fn failing<T>(index: u64, work: impl FnOnce() -> T) -> (T, Option<&'static str>) {
     call!(flashSimFailAfter(index => u64) -> ());

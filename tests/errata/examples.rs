@@ -177,7 +177,10 @@ pub const EXAMPLES: &[(&str, &str, &[&str])] = &[
         "global_load_b32 v2, v[4:5], off",
     ]),
     ("unreviewed-instruction", "gfx90a", &["-s_setpc_b64 s[0:1]"]),
-    ("unreviewed-instruction", "gfx942", &["-v_cvt_f32_fp8 v0, v1"]),
+    ("unreviewed-instruction", "gfx942", &["-v_cvt_f32_fp8 v0, v1", "+v_cvt_pk_f32_fp8 v[0:1], v2"]),
+    ("unreviewed-instruction", "gfx950", &[
+        "-v_cvt_scalef32_pk_fp8_f16 v0, v1, 1.0", "+v_cvt_scalef32_pk_f16_fp8 v0, v1, 1.0",
+    ]),
     ("unreviewed-instruction", "gfx1201", &["-v_exp_f16 v0, v1", "+v_exp_f32 v0, v1"]),
     ("wave-of-64", "gfx1030", &["-.amdhsa_wavefront_size32 0"]),
     ("dot-select", "gfx1100", &[

@@ -33,7 +33,8 @@ fn on_simulated_gpus_through_every_embedded_kernel() {
             assert_eq!(accepted, walk::valid_workloads(), "{}", common::label(&gpu));
 
             let (arch, log) = (gpu.info().arch, fs::read_to_string(launch_log).unwrap());
-            let launched = log.lines().filter_map(|line| line.strip_suffix(&format!(" on {arch}")));
+            let launched =
+                log.lines().filter_map(|line| Some(line.split_once(&format!(" on {arch},"))?.0));
             let mut embedded = embedded_symbols(&arch);
             for bucket in
                 HEAD_DIM_BUCKETS.iter().copied().filter(|&x| !common::runs_bucket(&gpu, x))

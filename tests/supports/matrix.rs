@@ -120,7 +120,7 @@ fn kernels() -> Vec<Vec<String>> {
         of_kind(
             ["Decode", "Forward over a cache: the plain ones, softcap and ALiBi"],
             &|_, unit, wanted| match unit {
-                Unit::Decode { dtype, head_dim } => (dtype == wanted).then_some(head_dim),
+                Unit::Decode { dtype, head_dim, .. } => (dtype == wanted).then_some(head_dim),
                 _ => None,
             },
         ),

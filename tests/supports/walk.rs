@@ -98,7 +98,9 @@ fn walk_inference(stream: &Stream) {
                     .fold(Attention::new(&q, &k, &v), |x, _| x.cached(CacheLayout::new()));
                 assert_eq!(attention.forward(stream).map(drop), Err(refusal), "{label}");
             } else if common::runs_bucket(device, bucket) {
-                let shape = Shape::new(3, 40, head_dim).causal();
+                // A group of 12 has too many rows for the decode kernel of one wave.
+                let heads = if head_dim == 3 { 12 } else { 1 };
+                let shape = Shape::new(3, 40, head_dim).heads(heads, 1).causal();
                 let call = Call::new(
                     shape,
                     Inputs::with_value_dim(dtype, shape, value_dim, &mut Random::new(0)),
@@ -151,7 +153,12 @@ fn assert_right(stream: &Stream, dtype: DType, [head_dim, value_dim]: [usize; 2]
         let inputs = Inputs::with_value_dim(dtype, shape, value_dim, random);
         let call = Call::new(shape, inputs).with(options).unwrap();
         let five_products = call.with_five_products(stream.device(), BandSize::Planned);
-        [call].iter().chain(&five_products).for_each(|call| assert_passes(stream, call));
+        let split = (head_dim == 3).then(|| call.clone().in_splits(2));
+        [call]
+            .iter()
+            .chain(&five_products)
+            .chain(&split)
+            .for_each(|call| assert_passes(stream, call));
     }
 }
 

@@ -6,7 +6,7 @@ use flash_attn_hip::conformance::{
     BandSize, Cache, Call, ELEMENTS_FOR_BIAS, Inputs, Kind, Limits, Options, Placement, Random,
     Shape,
 };
-use flash_attn_hip::{DType, Result, Stream};
+use flash_attn_hip::{DType, DeviceId, Result, Stream};
 
 use crate::common;
 
@@ -20,12 +20,21 @@ pub struct Trial {
     pub cache: Option<Cache>,
     scale: Option<f32>,
     placements: [Placement; 4],
+    is_drawn: bool,
 }
 
 impl Trial {
     pub fn plain(shape: Shape) -> Self {
         let (options, placements) = Default::default();
-        Self { shape, value_dim: shape.head_dim, options, cache: None, scale: None, placements }
+        Self {
+            shape,
+            value_dim: shape.head_dim,
+            options,
+            cache: None,
+            scale: None,
+            placements,
+            is_drawn: false,
+        }
     }
 
     /// Without options.
@@ -60,6 +69,7 @@ impl Trial {
             cache: None,
             scale: factor.map(|factor| factor / (head_dim as f32).sqrt()),
             placements: random.pick(&[[Placement::Contiguous; 4], strided]),
+            is_drawn: true,
         }
     }
 
@@ -80,10 +90,17 @@ impl Trial {
     pub fn failure(self, stream: &Stream, dtype: DType, seed: u64) -> Option<String> {
         let is_flat = self.scale == Some(0.0);
         let limits = Limits::new(if is_flat { Kind::Extreme } else { Kind::Random });
+        let (has_cache, is_drawn) = (self.cache.is_some(), self.is_drawn);
         let call = self.call(dtype, seed).expect("the options fit the shape");
         let bands = if seed.is_multiple_of(2) { BandSize::Smallest } else { BandSize::Planned };
         let five_products = call.with_five_products(stream.device(), bands);
-        [call].into_iter().chain(five_products).find_map(|call| {
+        // Only a GPU has splits, and without a cache only a call that saves no state is decoded.
+        let is_on_gpu = stream.device().id() != DeviceId::Cpu && !has_cache;
+        let split = five_products.as_ref().filter(|_| seed % 4 < 2).unwrap_or(&call).clone();
+        let splits = 2 + seed as usize % 3;
+        let others = [split.in_splits(splits), call.clone().forward_only().in_splits(splits - 1)];
+        let others = others.into_iter().filter(|_| is_on_gpu && is_drawn);
+        [call].into_iter().chain(five_products).chain(others).find_map(|call| {
             let problem = match call.run(stream).and_then(|results| limits.judge(&call, &results)) {
                 Ok(verdict) if verdict.passed() => return None,
                 Ok(verdict) => verdict.to_string(),
@@ -94,7 +111,7 @@ impl Trial {
     }
 
     fn call(self, dtype: DType, seed: u64) -> Result<Call> {
-        let Self { shape, value_dim, options, cache, scale, placements } = self;
+        let Self { shape, value_dim, options, cache, scale, placements, .. } = self;
         let inputs = Inputs::with_value_dim(dtype, shape, value_dim, &mut Random::new(seed));
         let call = Call::new(shape, inputs).scale(scale).placed(placements).with(options);
         cache.into_iter().fold(call, |call, cache| call?.through(cache))

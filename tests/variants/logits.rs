@@ -66,7 +66,7 @@ fn a_zero_tiny_or_negative_scale_keeps_masks_biases_and_sinks() {
 }
 
 #[test]
-fn the_gradient_of_a_bias_needs_no_workspace_larger_than_the_bias() {
+fn the_gradient_of_a_bias_needs_no_workspace_beyond_the_bias_and_the_limit() {
     const SHAPE: [usize; 4] = [4, 1024, 8, 16];
     for stream in streams() {
         let zeros = |dtype, shape: [usize; 4]| Tensor::zeros(&stream, dtype, &shape).unwrap();
@@ -74,12 +74,18 @@ fn the_gradient_of_a_bias_needs_no_workspace_larger_than_the_bias() {
         let state = zeros(DType::F32, [4, 8, 1024, 2]);
         for shape in [[1, 1, 1024, 1024], [1, 8, 1024, 1024], [4, 1, 1, 1024], [1, 8, 1024, 1]] {
             let [bias, mut dbias] = [shape; 2].map(|shape| zeros(DType::BF16, shape));
-            let attention = Attention::new(&x, &x, &x).bias(&bias);
-            let pass = Backward::new(Saved::new(&x, &state, &x), &mut dq, &mut dk, &mut dv);
-            let without = attention.workspace_size(&stream, &pass).unwrap();
-            let with = attention.workspace_size(&stream, &pass.dbias(&mut dbias)).unwrap();
-            let bytes = 2 * shape.iter().product::<usize>();
-            assert!(with <= without + bytes, "{with} after {without} for {shape:?} on {stream:?}");
+            // A GPU's splits count against the limit, and come on top.
+            for limit in [0, 1 << 20] {
+                let attention = Attention::new(&x, &x, &x).bias(&bias).workspace_limit(limit);
+                let pass = Backward::new(Saved::new(&x, &state, &x), &mut dq, &mut dk, &mut dv);
+                let without = attention.workspace_size(&stream, &pass).unwrap();
+                let with = attention.workspace_size(&stream, &pass.dbias(&mut dbias)).unwrap();
+                let bytes = 2 * shape.iter().product::<usize>() + limit;
+                assert!(
+                    with <= without + bytes,
+                    "{with} after {without} for {shape:?} on {stream:?}"
+                );
+            }
         }
     }
 }

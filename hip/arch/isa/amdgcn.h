@@ -147,6 +147,10 @@ __attribute__((device)) void raw_buffer_store(u32x4 value, u32x4 descriptor, u32
                                               u32 scalar_offset, u32 cache)  //
     __asm("llvm.amdgcn.raw.buffer.store.v4i32");
 
+__attribute__((device)) u32x2
+raw_buffer_load_half(u32x4 descriptor, u32 offset, u32 scalar_offset,
+                     u32 cache) __asm("llvm.amdgcn.raw.buffer.load.v2i32");
+
 __attribute__((device)) u32
 raw_buffer_load_word(u32x4 descriptor, u32 offset, u32 scalar_offset,
                      u32 cache) __asm("llvm.amdgcn.raw.buffer.load.i32");
@@ -173,6 +177,9 @@ struct Buffer {
   }
   FLASH_INLINE void store(u32 offset, Chunk value) const {
     raw_buffer_store(value, descriptor, offset, 0, 0);
+  }
+  FLASH_INLINE u32x2 load_half(u32 offset) const {
+    return raw_buffer_load_half(descriptor, offset, 0, 0);
   }
   FLASH_INLINE u32 load_word(u32 offset) const {
     return raw_buffer_load_word(descriptor, offset, 0, 0);

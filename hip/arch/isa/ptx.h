@@ -93,6 +93,9 @@ struct Buffer {
   FLASH_INLINE void store(u32 offset, Chunk value) const {
     if (offset < bytes) global_store(address + offset, value);
   }
+  FLASH_INLINE u32x2 load_half(u32 offset) const {
+    return offset < bytes ? global_load<u32x2>(address + offset) : u32x2{};
+  }
   FLASH_INLINE u32 load_word(u32 offset) const {
     return offset < bytes ? global_load<u32>(address + offset) : 0;
   }

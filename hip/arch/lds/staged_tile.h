@@ -35,7 +35,7 @@ class StagedTile {
   static constexpr int kRowGroups = C::kTileRows / kThreadRows;
   // A thread's rows come in runs of consecutive ones.
   static constexpr int kRun = kIsSkewed ? min(kThreadRows, 2) : kThreadRows;
-  static_assert(kThreadRows <= 4 && kLoaders <= C::kThreads);
+  static_assert(kRun <= 4 && kLoaders <= C::kThreads);
 
  public:
   static constexpr int kBytes = kRowImageBytes + kColumnImageBytes;

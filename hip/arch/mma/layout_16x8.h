@@ -19,6 +19,7 @@ struct Layout16x8 {
   static constexpr int kLanesBetweenRows = 4;
   static constexpr int kXcds = 1;
   static constexpr bool kFlushesSubnormals = false;
+  static constexpr bool kLongSumsDrift = true;
   static constexpr bool kLoadsStraightIntoLds = true;
 
   using Accumulator = f32x16;

@@ -41,11 +41,11 @@ struct Mfma : Pairs {
 
   static FLASH_INLINE Operand as_accumulator(Operand x) { return in_accumulation_registers(x); }
 
-  // The plain backward kernels at head dim 128 need more than the 256 vector registers. Their
+  // The backward kernels at head dim 128 need more than the 256 vector registers. Their
   // inputs are placed in AGPRs explicitly, since the compiler would copy its own choice back on
   // every trip of the loop.
-  static constexpr Placement backward_placement(int head_dim, bool general) {
-    return head_dim == 128 && !general ? Placement::kAccumulators : Placement::kOperands;
+  static constexpr Placement backward_placement(int head_dim) {
+    return head_dim == 128 ? Placement::kAccumulators : Placement::kOperands;
   }
 
   static FLASH_INLINE Accumulator in_chunks(Accumulator sums) { return sums; }

@@ -33,6 +33,9 @@ struct Mfma32x32x8 : Mfma {
   }
 
   static constexpr Policy policy(Pass pass, int head_dim, bool general) {
+    if (pass == Pass::kOneWaveDecode) {
+      return {.waves = 1, .tile_rows = 32, .buffers = 1, .waves_per_simd = 2};
+    }
     if (pass == Pass::kDecode) {
       return {.waves = 4,
               .tile_rows = head_dim <= 64 ? 64 : 32,
@@ -42,11 +45,12 @@ struct Mfma32x32x8 : Mfma {
     }
     // At head dim 32 the dQ kernel has far more vector work than its products could hide.
     const bool interleaves = !general && (head_dim > 32 || pass != Pass::kDq);
+    const bool prefetches = general && head_dim <= 128 && pass != Pass::kDbias;
     if (pass == Pass::kForward) {
       return {.waves = head_dim == 128 ? 8 : 4,
               .tile_rows = head_dim <= 128 ? 64 : 32,
               .buffers = 1,
-              .has_whole_tile_loop = interleaves,
+              .has_whole_tile_loop = interleaves || prefetches,
               .interleaves = interleaves,
               .waves_per_simd = head_dim <= 128 ? 2 : 1};
     }
@@ -54,10 +58,10 @@ struct Mfma32x32x8 : Mfma {
             .tile_rows = 32,
             .buffers = head_dim == 128 && pass == Pass::kDq ? 2 : 1,
             .slices = ceil_div(head_dim, 128),
-            .score_input = backward_placement(head_dim, general),
-            .dp_input = backward_placement(head_dim, general),
-            .has_whole_tile_loop = interleaves,
-            .interleaves = interleaves,
+            .score_input = backward_placement(head_dim),
+            .dp_input = backward_placement(head_dim),
+            .has_whole_tile_loop = interleaves || prefetches,
+            .interleaves = interleaves || (prefetches && head_dim > 32),
             .waves_per_simd = head_dim <= 64 ? 2 : 1};
   }
 };

@@ -81,7 +81,12 @@ struct VectorProducts : WordMath {
                      .buffers = head_dim <= 64 ? 2 : 1,
                      .read_ahead = 1,
                      .waves_per_simd = 1};
-    if (pass == Pass::kDecode) return policy;
+    if (head_dim > 128) policy.carry_loads = 1;
+    if (pass == Pass::kDecode) {
+      // On RDNA 2, the widest tile of fp8 would spill while it waits to be widened.
+      policy.fetches_early = head_dim <= 128 || kIsFp32 || kWaveSize == 64;
+      return policy;
+    }
     if (pass == Pass::kForward) {
       policy.stacked = head_dim <= 128 ? 2 : 1;
       return policy;

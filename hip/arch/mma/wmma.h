@@ -8,6 +8,8 @@
 namespace flash {
 
 struct Wmma : MixedPairs {
+  static constexpr bool kLongSumsDrift = true;
+
   // The value of lane `lane ^ 16`.
   static FLASH_INLINE u32 from_other_half(u32 value) {
     return __builtin_amdgcn_permlanex16(value, value, 0x76543210, 0xfedcba98, true, false);

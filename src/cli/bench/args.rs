@@ -48,6 +48,10 @@ pub struct Args {
     #[arg(long, value_name = "N")]
     pub(super) kv_heads: Option<NonZeroUsize>,
 
+    /// Time shapes that easily leave a GPU idle: few queries, small grids and long sums
+    #[arg(long, conflicts_with_all = ["batch", "seq", "kv_seq", "heads", "kv_heads", "packed"])]
+    pub(super) thin: bool,
+
     /// Head dims
     #[arg(long, value_name = "LIST", value_delimiter = ',', default_value = "64,128")]
     pub(super) head_dim: Vec<NonZeroUsize>,
@@ -123,6 +127,10 @@ impl Args {
                 "--page-size and --cache-dtype do nothing without the decode pass; drop them";
             return Err(Failure::Input(message.into()));
         }
+        if self.thin && self.has(PassFlag::Decode) {
+            let message = "--thin has no shapes for the decode pass; drop one of the two";
+            return Err(Failure::Input(message.into()));
+        }
         if self.has(PassFlag::Decode) && !self.variant.can_decode() {
             let message = "decoding has no --packed, --bias, --mask or --dropout; drop them";
             return Err(Failure::Input(message.into()));
@@ -145,7 +153,7 @@ impl Args {
             _ if !self.pass.is_empty() => self.pass.contains(&flag),
             PassFlag::Forward => true,
             PassFlag::Backward => !is_fp8,
-            PassFlag::Decode => !is_fp8 && self.variant.can_decode(),
+            PassFlag::Decode => !is_fp8 && !self.thin && self.variant.can_decode(),
         }
     }
 

@@ -27,7 +27,8 @@ pub struct Fused<'a> {
     inputs: [Tensor; 4],
     options: Staged<'a>,
     out: Tensor,
-    state: Tensor,
+    /// If the backward pass is timed. Without it, few queries take the decode kernels.
+    state: Option<Tensor>,
     algorithm: BackwardAlgorithm,
     /// If the backward pass is timed and uses one. The forward pass then saves it, as in training.
     residual: Option<Tensor>,
@@ -46,8 +47,11 @@ impl<'a> Fused<'a> {
         let zeros = |shape: &[usize]| Tensor::zeros(stream, dtype, shape);
         let out = Tensor::zeros(stream, dtype.of_output(), &like_out)?;
         let gradients = [zeros(&like_q)?, zeros(&like_k)?, zeros(&like_v)?];
-        let state =
-            Tensor::zeros(stream, DType::F32, &[shape.batch, shape.heads, shape.queries, 2])?;
+        let state_shape = [shape.batch, shape.heads, shape.queries, 2];
+        let state = args
+            .has(PassFlag::Backward)
+            .then(|| Tensor::zeros(stream, DType::F32, &state_shape))
+            .transpose()?;
 
         let rows = shape.queries + shape.keys;
         super::check_room_to_draw(&[rows, shape.head_dim + values.head_dim])?;
@@ -165,8 +169,9 @@ impl<'a> Fused<'a> {
     fn bytes(&mut self, pass: Pass) -> Result<usize> {
         let size = |x: &Tensor| x.shape().iter().product::<usize>() * x.dtype().size();
         let ([q, k, v, dout], [dq, dk, dv]) = (&self.inputs, &self.gradients);
-        let in_both = [q, k, v, &self.out, &self.state]
+        let in_both = [q, k, v, &self.out]
             .into_iter()
+            .chain(&self.state)
             .chain(&self.residual)
             .chain(self.options.tensors());
         let gradients = [dout, dq, dk, dv].into_iter().chain(&self.dbias).chain(&self.dsinks);
@@ -187,15 +192,15 @@ impl<'a> Fused<'a> {
 
     fn forward(&mut self) -> (Attention<'_>, Forward<'_>) {
         let [q, k, v, _] = &self.inputs;
-        let pass = Forward::new(&mut self.out).state(&mut self.state);
+        let pass = self.state.iter_mut().fold(Forward::new(&mut self.out), Forward::state);
         let pass = self.residual.iter_mut().fold(pass, Forward::residual);
         (self.options.apply(Attention::new(q, k, v)).backward_algorithm(self.algorithm), pass)
     }
 
     fn backward(&mut self) -> (Attention<'_>, Backward<'_>) {
         let ([q, k, v, dout], [dq, dk, dv]) = (&self.inputs, &mut self.gradients);
-        let saved =
-            self.residual.iter().fold(Saved::new(&self.out, &self.state, dout), Saved::residual);
+        let state = self.state.as_ref().expect("it is saved if the backward pass is timed");
+        let saved = self.residual.iter().fold(Saved::new(&self.out, state, dout), Saved::residual);
         let pass = Backward::new(saved, dq, dk, dv);
         let pass = self.dbias.iter_mut().fold(pass, Backward::dbias);
         let pass = self.dsinks.iter_mut().fold(pass, Backward::dsinks);

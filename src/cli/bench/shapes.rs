@@ -10,8 +10,22 @@ use crate::cli::failure::{Failure, Result};
 use crate::conformance::Shape;
 use crate::{DType, Device, DeviceId, Stream};
 
+/// Queries, keys, heads and key heads of one sequence: few queries, small grids and long sums.
+const THIN: [[usize; 4]; 7] = [
+    [1, 16_384, 32, 8],
+    [4, 16_384, 32, 8],
+    [1024, 1024, 8, 8],
+    [1024, 1024, 8, 1],
+    [1024, 1024, 32, 8],
+    [128, 65_536, 4, 4],
+    [65_536, 128, 4, 4],
+];
+
 impl Args {
     pub(super) fn shapes(&self, stream: &Stream, dtype: DType) -> Result<Vec<Shape>> {
+        if self.thin {
+            return Ok(self.thin_shapes(stream.device()));
+        }
         let (batch, heads, longest) = match stream.device().info() {
             info if info.id == DeviceId::Cpu => (1, 8, 2048),
             info if device::is_simulated(&info) => (1, 2, 128),
@@ -42,6 +56,22 @@ impl Args {
         }
         let at_length = |length| self.head_dim.iter().map(move |dim| shape(length, dim));
         Ok(lengths.into_iter().flat_map(at_length).collect())
+    }
+
+    fn thin_shapes(&self, device: &Device) -> Vec<Shape> {
+        let shrink = if device::is_simulated(&device.info()) { [256, 8] } else { [1, 1] };
+        let at_sizes = |[queries, keys, heads, kv_heads]: [usize; 4]| {
+            self.head_dim.iter().map(move |dim| Shape {
+                batch: 1,
+                queries: queries.div_ceil(shrink[0]),
+                keys: keys.div_ceil(shrink[0]),
+                heads: heads.div_ceil(shrink[1]),
+                kv_heads: kv_heads.div_ceil(shrink[1]),
+                head_dim: dim.get(),
+                causal: self.variant.flags.causal,
+            })
+        };
+        THIN.into_iter().flat_map(at_sizes).collect()
     }
 
     /// By default, a long context of a common model.

@@ -1,8 +1,9 @@
 //! Inputs that need the remedies of the five-product backward pass, or several of its bands.
 
-use ndarray::s;
+use ndarray::{arr1, s};
 
 use super::activations::cancel_over_like_queries;
+use super::normals;
 use crate::DType::{BF16, F16};
 use crate::conformance::Kind::Realistic;
 use crate::conformance::Quantity::{Dk, Dv};
@@ -52,6 +53,16 @@ pub(super) fn cases() -> Vec<Case> {
         .per_element(&[Dk, Dv])
         .averaged_with_five_products(Dk),
         Case::new(
+            "sink-alone",
+            "a row without keys that is taken for one with a saturated first key",
+            Shape::new(16, 2, 128).heads(3, 1).causal(),
+        )
+        .dtypes(&[BF16])
+        .options(|o| {
+            o.sinks = Some(arr1(&[-3.924_165_2, 4.032_919, -2.214_284_7]));
+            o.dlse = Some(normals([1, 3, 16]));
+        }),
+        Case::new(
             "bands",
             "a sum that is lost between bands",
             Shape::new(270, 290, 32).batch(2).heads(2, 1).causal(),
@@ -77,7 +88,7 @@ pub(super) fn cases() -> Vec<Case> {
 
 /// Each query gives one late key most of its weight, but too little to move the softmax's reference.
 /// So that weight is not a power of two, and its rounding matters.
-fn add_late_peak(x: &mut Inputs) {
+pub(super) fn add_late_peak(x: &mut Inputs) {
     x.q = &x.q / 4.0 + 1.0;
     x.k /= 4.0;
     for (key, rise) in [(0, 0.625), (200, 1.2)] {

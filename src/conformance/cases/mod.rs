@@ -7,6 +7,7 @@ mod gradients;
 mod inference;
 mod sequences;
 mod shapes;
+mod splits;
 mod tails;
 mod variant_causes;
 mod variants;
@@ -18,7 +19,7 @@ use crate::DType::{self, BF16, F16, F32};
 
 /// The cases of [`Case::quick`]. They reach every kind of kernel, dtype and bucket; whole, partial
 /// and empty tiles; and tensors that end in mid-tile.
-pub(super) const QUICK: [(&str, &[DType]); 15] = [
+pub(super) const QUICK: [(&str, &[DType]); 17] = [
     ("random", &[BF16]),
     ("empty-rows", &[F16]),
     ("head-dim-1", &[BF16]),
@@ -34,6 +35,8 @@ pub(super) const QUICK: [(&str, &[DType]); 15] = [
     ("fp8-cache", &[F16]),
     ("merged-parts", &[BF16]),
     ("fp8-forward", &FP8_DTYPES),
+    ("splits", &[BF16]),
+    ("mixed-batch", &[F16]),
 ];
 
 pub(super) fn all() -> Vec<Case> {
@@ -48,6 +51,7 @@ pub(super) fn all() -> Vec<Case> {
         inference::cases(),
         tails::cases(),
         five_products::cases(),
+        splits::cases(),
     ]
     .concat()
 }

@@ -29,6 +29,17 @@ pub(super) fn cases() -> Vec<Case> {
         Case::new("fp32-tail", "a running sum that swallows small terms", Shape::new(2, 65_536, 8))
             .dtypes(&[F32])
             .inputs(Extreme, |x| x.put_tail_behind_sink(21.3, 1.0)),
+        Case::new(
+            "carried-sums",
+            "a long sum that loses what it has set aside",
+            Shape::new(16, 16_500, 24),
+        )
+        .inputs(Extreme, raise_later_scores),
+        Case::new(
+            "carried-gradients",
+            "the same in dk and dv, over the heads of a group",
+            Shape::new(2100, 48, 24).heads(4, 1),
+        ),
         Case::new("cached-tail", "a tail that is lost in decoding", Shape::new(64, 4096, 64))
             .dtypes(&[F16, F32])
             .inputs(Extreme, |x| x.put_tail_behind_sink(19.0, 0.01))
@@ -52,6 +63,12 @@ impl Inputs {
         self.v.slice_mut(s![.., 0, .., ..]).mapv_inplace(|x| x * sink_value);
         self.v.slice_mut(s![.., 1.., .., ..]).scaled_add(1.0, &offset);
     }
+}
+
+/// The softmax's reference moves after the first carry, so the bulk must be rescaled.
+fn raise_later_scores(x: &mut Inputs) {
+    x.q.slice_mut(s![.., .., .., 0]).fill(1.0);
+    x.k.slice_mut(s![.., 9000, .., 0]).fill(50.0);
 }
 
 /// Two sinks share the weight, so their dS is 2^27 times the tail's. Their keys are so small that

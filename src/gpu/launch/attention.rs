@@ -2,9 +2,13 @@
 
 use smallvec::SmallVec;
 
+use super::cache_params::CacheLayout;
+use super::decode::Decoding;
+use super::estimate::Estimate;
 use super::five_products::{Choice, FiveProducts};
 use super::grid::{Grid, tile_count};
-use super::params::{CHUNK, PATCH_KEYS, Params, or_null};
+use super::params::{CHUNK, Params, Splits, or_null};
+use super::parts::{Of, Parts};
 use super::staging::Staging;
 use crate::gpu::modules::Kernel;
 use crate::gpu::table::{FiveProductRole, Role, Utility};
@@ -15,12 +19,21 @@ use crate::{DType, Result};
 pub(super) struct AttentionPlan<'a> {
     context: &'a Context,
     problem: &'a Problem<'a>,
-    kernels: &'a [Kernel],
+    estimate: Estimate<'a>,
     pub staging: Staging<'a>,
     params: Params,
     /// If there are any, they come before the other launches.
     five_products: Option<FiveProducts<'a>>,
-    launches: SmallVec<[(Kernel, Grid); 4]>,
+    launches: SmallVec<[Launch; 4]>,
+    /// These come after them.
+    decoding: Option<Decoding>,
+}
+
+struct Launch {
+    kernel: Kernel,
+    grid: Grid,
+    /// If it is split.
+    parts: Option<Parts>,
 }
 
 impl<'a> AttentionPlan<'a> {
@@ -32,15 +45,15 @@ impl<'a> AttentionPlan<'a> {
             v: staging.input(&problem.v)?,
             ..Params::with_options(problem)
         };
-        let kernels = context.kernels_for(problem.workload(), problem.outline.is_general)?;
         let mut plan = Self {
             context,
             problem,
-            kernels,
+            estimate: Estimate::on(context, &problem.outline),
             staging,
             params,
             five_products: None,
             launches: SmallVec::new(),
+            decoding: None,
         };
         plan.add_task()?;
         Ok(plan)
@@ -52,37 +65,39 @@ impl<'a> AttentionPlan<'a> {
     pub unsafe fn launch(&mut self, stream: &Stream, workspace: u64) -> Result<()> {
         self.staging.relocate(workspace);
         self.params.relocate(workspace);
+        let five_products = self.five_products.iter_mut().map(|pass| &mut pass.parts);
+        let parts = self.launches.iter_mut().map(|launch| &mut launch.parts).chain(five_products);
+        parts.flatten().for_each(|parts| parts.relocate(workspace));
+        let call = &self.params;
         // SAFETY: the plan addresses only those, each within its shape. The kernels clamp every
         // index that they read from the device.
         unsafe {
             self.staging.around(stream, || {
-                self.five_products.iter().try_for_each(|pass| pass.launch(stream, &self.params))?;
-                self.launches.iter().try_for_each(|&(kernel, grid)| {
-                    stream.launch(kernel, grid.dimensions(), Params { grid, ..self.params })
+                self.five_products.iter().try_for_each(|pass| pass.launch(stream, call))?;
+                for &Launch { kernel, grid, ref parts } in &self.launches {
+                    let params = parts.as_ref().map_or(*call, |parts| parts.redirect(call));
+                    stream.launch(kernel, grid.dimensions(), Params { grid, ..params })?;
+                    parts.iter().try_for_each(|parts| parts.add_up(stream, call))?;
+                }
+                self.decoding.iter().try_for_each(|decoding| {
+                    decoding.launch(stream, call, CacheLayout::absent(self.problem), workspace)
                 })
             })
         }
     }
 
     /// The checks let through only the tasks that the unit has kernels for.
-    fn kernel(&self, role: Role) -> Kernel {
-        self.kernels[role as usize]
+    fn kernel(&self, role: Role) -> Result<Kernel> {
+        let is_general = self.problem.outline.is_general;
+        Ok(self.context.kernels_for(self.problem.workload(), is_general)?[role as usize])
     }
 
     fn add_task(&mut self) -> Result<()> {
         let problem = self.problem;
         match &problem.task {
             Task::Forward { out, lse, state, residual } => {
-                self.params.out = self.staging.result(out)?;
                 (self.params.lse, self.params.state) = (or_null(lse), or_null(state));
-                let Some(residual) = residual else {
-                    return self.add_launch_owning(self.kernel(Role::Forward), out);
-                };
-                self.params.residual =
-                    self.staging.result_in_chunks(residual, 2 * CHUNK)?.in_pairs();
-                let kernels = self.context.five_product_kernels(problem.workload())?;
-                let kernels = kernels.expect("the checks admit a residual only beside these");
-                self.add_launch_owning(kernels[FiveProductRole::ForwardWithResidual as usize], out)
+                self.add_forward(out, residual.as_ref())
             }
             Task::Backward { saved, dq, keys } => {
                 if let Some(residual) = &saved.residual
@@ -106,6 +121,26 @@ impl<'a> AttentionPlan<'a> {
                 self.add_key_value_phase(keys)
             }
         }
+    }
+
+    fn add_forward(&mut self, out: &Strided, residual: Option<&Strided>) -> Result<()> {
+        self.params.out = self.staging.result(out)?;
+        let decoding = Decoding::new(self.context, self.problem, &mut self.staging, out)?;
+        self.params.few_queries = decoding.few_queries();
+        if self.decoding.insert(decoding).takes_all() {
+            return Ok(());
+        }
+        let kernel = match residual {
+            None => self.kernel(Role::Forward)?,
+            Some(residual) => {
+                self.params.residual =
+                    self.staging.result_in_chunks(residual, 2 * CHUNK)?.in_pairs();
+                let kernels = self.context.five_product_kernels(self.problem.workload())?;
+                let kernels = kernels.expect("the checks admit a residual only beside these");
+                kernels[FiveProductRole::ForwardWithResidual as usize]
+            }
+        };
+        self.add_launch_owning(kernel, out, Of::Forward, self.estimate.forward(kernel.info).splits)
     }
 
     fn add_five_products(
@@ -145,13 +180,16 @@ impl<'a> AttentionPlan<'a> {
         self.params.dlse = or_null(&saved.dlse);
         self.params.out = self.staging.input(&saved.out)?;
         self.params.dq = self.staging.result(dq)?;
-        self.add_launch_owning(self.kernel(Role::QueryPhase), dq)
+        let kernel = self.kernel(Role::QueryPhase)?;
+        self.add_launch_owning(kernel, dq, Of::Dq, self.estimate.query_phase(kernel.info).splits)
     }
 
     fn add_key_value_phase(&mut self, results: &KeyGradients) -> Result<()> {
         self.params.dk = self.staging.result(&results.dk)?;
         self.params.dv = self.staging.result(&results.dv)?;
-        self.add_launch_owning(self.kernel(Role::KeyValuePhase), &results.dk)?;
+        let kernel = self.kernel(Role::KeyValuePhase)?;
+        let splits = self.estimate.key_value_phase(kernel.info).splits;
+        self.add_launch_owning(kernel, &results.dk, Of::Dkv, splits)?;
         if let Some(dbias) = &results.dbias {
             self.add_bias_gradient(dbias)?;
         }
@@ -161,35 +199,50 @@ impl<'a> AttentionPlan<'a> {
     fn add_sink_gradient(&mut self, results: &KeyGradients) -> Result<()> {
         let Some(dsinks) = &results.dsinks else { return Ok(()) };
         self.params.dsinks = dsinks.into();
-        self.add_launch(self.context.utility(Utility::SinkGradient)?, dsinks, dsinks.shape)
+        self.add_launch(self.context.utility(Utility::SinkGradient)?, dsinks, dsinks.shape, None)
     }
 
     fn add_bias_gradient(&mut self, dbias: &Strided) -> Result<()> {
-        let kernel = self.kernel(Role::BiasGradient);
+        let kernel = self.kernel(Role::BiasGradient)?;
         let [sequences, queries, heads, keys] = dbias.shape;
-        let tiles = queries.div_ceil(kernel.info.rows_per_block as usize);
-        let blocks = |patch_keys| [sequences, heads, tiles, keys.div_ceil(patch_keys)];
-        // Wide patches read Q and dO less often, but a small bias has too few to fill the device.
-        let fills = |&patch_keys: &usize| {
-            blocks(patch_keys).iter().product::<usize>() >= 2 * self.context.info.processors
-        };
-        let [.., narrowest] = PATCH_KEYS;
-        let patch_keys = PATCH_KEYS.into_iter().find(fills).unwrap_or(narrowest);
+        let (patch_keys, splits) = self.estimate.bias_gradient(kernel.info, dbias.shape);
         self.params.dbias = dbias.into();
         self.params.bias_shape = dbias.shape.map(|size| size as u32);
         self.params.patch_keys = patch_keys as i32;
-        self.add_launch(kernel, dbias, blocks(patch_keys))
+        let mut parts = None;
+        if splits.count() > 1 {
+            let of = Of::Dbias(self.staging.result(dbias)?, dbias.shape);
+            parts = Parts::new(self.context, self.problem, &mut self.staging, of, splits)?;
+        }
+        let tiles = queries.div_ceil(kernel.info.rows_per_block as usize);
+        let factors = [splits.count() * sequences, heads, tiles, keys.div_ceil(patch_keys)];
+        self.add_launch(kernel, dbias, factors, parts)
     }
 
     /// Adds a launch whose blocks own the rows of `result`, as `hip/block/work.h` deals them out.
-    fn add_launch_owning(&mut self, kernel: Kernel, result: &Strided) -> Result<()> {
+    fn add_launch_owning(
+        &mut self,
+        kernel: Kernel,
+        result: &Strided,
+        of: Of,
+        splits: Splits,
+    ) -> Result<()> {
         let [batch, rows, heads, _] = result.shape;
+        let parts = Parts::new(self.context, self.problem, &mut self.staging, of, splits)?;
         let tiles = tile_count(self.problem, rows, kernel);
-        self.add_launch(kernel, result, [batch, heads, tiles, kernel.info.slices as usize])
+        let per_tile = kernel.info.slices as usize * splits.count();
+        self.add_launch(kernel, result, [batch, heads, tiles, per_tile], parts)
     }
 
-    fn add_launch(&mut self, kernel: Kernel, result: &Strided, factors: [usize; 4]) -> Result<()> {
-        self.launches.extend(Grid::of(self.context, factors, result)?.map(|grid| (kernel, grid)));
+    fn add_launch(
+        &mut self,
+        kernel: Kernel,
+        result: &Strided,
+        factors: [usize; 4],
+        parts: Option<Parts>,
+    ) -> Result<()> {
+        let grid = Grid::of(self.context, factors, result)?;
+        self.launches.extend(grid.map(|grid| Launch { kernel, grid, parts }));
         Ok(())
     }
 }

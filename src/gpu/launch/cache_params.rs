@@ -24,10 +24,16 @@ pub struct CacheLayout {
     entry_factor: u32,
     entry_shift: u32,
     format: Format,
-    padding: u32,
+    is_absent: u32,
 }
 
 impl CacheLayout {
+    /// For the decode kernels in a call without a cache.
+    pub fn absent(problem: &Problem) -> Self {
+        let (pages, format) = (problem.batch as u32, problem.dtype.into());
+        Self { pages, format, is_absent: 1, ..Self::zeroed() }
+    }
+
     pub fn new(problem: &Problem, cache: &Cache) -> Self {
         let [pages, page_size, ..] = problem.k.shape;
         let (lengths, length) = match &cache.lengths {
@@ -55,7 +61,7 @@ impl CacheLayout {
             entry_factor,
             entry_shift,
             format: problem.k.dtype.into(),
-            padding: 0,
+            is_absent: 0,
         }
     }
 }
@@ -72,8 +78,6 @@ fn reciprocal(divisor: usize) -> (u32, u32) {
 pub struct DecodeParams {
     pub attention: Params,
     pub cache: CacheLayout,
-    pub splits: u32,
-    pub padding: u32,
 }
 
 #[repr(C)]
@@ -129,26 +133,17 @@ pub struct AppendParams {
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct CombineParams {
+    pub call: Params,
     pub parts: Rows,
     pub part_states: Elements,
-    pub out: Elements,
-    pub lse: Elements,
-    pub state: Elements,
-    pub grid: Grid,
-    pub splits: u32,
-    pub batch: u32,
-    pub queries: u32,
-    pub heads: u32,
-    pub columns: u32,
     pub format: Format,
-    pub logit_scale: f32,
-    pub logit_scale_log2: f32,
+    pub padding: u32,
 }
 
 const _: () = {
-    assert!(size_of::<CacheLayout>() == 112 && size_of::<DecodeParams>() == 1360);
+    assert!(size_of::<CacheLayout>() == 112 && size_of::<DecodeParams>() == 1368);
     assert!(offset_of!(AppendParams, k) == 208 && size_of::<AppendParams>() == 584);
-    assert!(offset_of!(CombineParams, grid) == 200 && size_of::<CombineParams>() == 240);
+    assert!(size_of::<CombineParams>() == 1344);
 };
 
 #[cfg(test)]

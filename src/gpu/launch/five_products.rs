@@ -1,9 +1,10 @@
 //! The five-product backward pass: whether a call takes it, and its launches, band by band.
 
 use super::bands::Bands;
-use super::estimate::Estimate;
+use super::estimate::{Estimate, Timed, workspace_limit_of};
 use super::grid::{Grid, tile_count};
-use super::params::{BandParams, CHUNK, Params};
+use super::params::{BandParams, CHUNK, Params, Rows, Splits};
+use super::parts::{Of, Parts};
 use super::staging::Staging;
 use crate::gpu::modules::Kernel;
 use crate::gpu::table::{FiveProductRole, Role};
@@ -13,10 +14,8 @@ use crate::{BackwardAlgorithm, DType, Error, Result};
 
 /// The fp32 values that `hip/backward/prepare.h` writes for each query.
 const PREPARED_TERMS: usize = 8;
-/// The workspace takes at most so many bytes, and this share of the GPU's memory, beyond what is
-/// linear in the lengths.
-const MOST_BYTES: usize = 1 << 30;
-const MOST_OF_MEMORY: usize = 64;
+/// In fp16 the dK/dV kernel does not carry its sums, so where they drift it takes only so many.
+const MOST_FP16_QUERIES: usize = 32_768;
 /// So that each line of a patch is one cache line.
 const DS_ALIGNMENT: usize = 128;
 
@@ -30,6 +29,8 @@ pub(crate) fn takes_five_products(context: &Context, outline: &Outline) -> Resul
 pub(super) struct Choice<'a> {
     kernels: &'a [Kernel],
     bands: Bands,
+    /// Of the dK/dV kernel.
+    splits: Splits,
     so_far_bytes: usize,
 }
 
@@ -50,15 +51,14 @@ impl<'a> Choice<'a> {
             return Ok(None);
         };
 
-        let estimate = Estimate::new(outline, speeds, context.info.processors);
+        let estimate = Estimate::on(context, outline);
         let so_far_bytes = estimate.so_far_bytes();
-        let own_limit = MOST_BYTES.min(context.memory_bytes / MOST_OF_MEMORY);
         let [dkv, dq] = [FiveProductRole::BandDkv, FiveProductRole::BandDq]
             .map(|role| kernels[role as usize].info);
-        let best = estimate.best_bands(outline.workspace_limit.min(own_limit), dkv, dq);
-        let Some((seconds, bands)) = best else {
+        let best = estimate.best_bands(dkv, dq);
+        let Some((Timed { seconds, splits }, bands)) = best else {
             return if is_asked_for {
-                Err(too_little_room(outline, own_limit, so_far_bytes))
+                Err(too_little_room(outline, workspace_limit_of(context), so_far_bytes))
             } else {
                 Ok(None)
             };
@@ -68,9 +68,14 @@ impl<'a> Choice<'a> {
         let [dq, dkv] =
             [Role::QueryPhase, Role::KeyValuePhase].map(|role| phases[role as usize].info);
         let most_keys = speeds.most_keys[usize::from(outline.workload.dtype == DType::BF16)];
-        let row_keys = outline.keys.min(outline.band.left + outline.band.right + 1);
-        let is_better = row_keys <= most_keys && seconds < estimate.two_phases(dq, dkv);
-        Ok((is_asked_for || is_better).then_some(Self { kernels, bands, so_far_bytes }))
+        let seen = |rows: usize| rows.min(outline.band.left + outline.band.right + 1);
+        let sums_drift = most_keys < usize::MAX;
+        let is_precise = seen(outline.keys) <= most_keys
+            && !(sums_drift
+                && outline.workload.dtype == DType::F16
+                && seen(outline.queries) > MOST_FP16_QUERIES);
+        let is_better = is_precise && seconds < estimate.two_phases(dq, dkv);
+        Ok((is_asked_for || is_better).then_some(Self { kernels, bands, splits, so_far_bytes }))
     }
 }
 
@@ -101,6 +106,8 @@ pub(super) struct FiveProducts<'a> {
     key_blocks: usize,
     prepare: Grid,
     first_key: Grid,
+    /// If the dK/dV kernel is split.
+    pub parts: Option<Parts>,
 }
 
 impl<'a> FiveProducts<'a> {
@@ -113,7 +120,7 @@ impl<'a> FiveProducts<'a> {
         params: &mut Params,
     ) -> Result<Self> {
         let &Problem { batch, queries, keys, heads, kv_heads, .. } = problem;
-        let Choice { kernels, bands, so_far_bytes } = choice;
+        let Choice { kernels, bands, splits, so_far_bytes } = choice;
         params.row_terms =
             (&staging.take(DType::F32, [batch, queries, heads, PREPARED_TERMS])?).into();
         let ds = staging.take(DType::U8, [1, 1, 1, bands.ds_bytes() + DS_ALIGNMENT])?;
@@ -122,7 +129,13 @@ impl<'a> FiveProducts<'a> {
         params.band.head_shelves = bands.head_shelves() as u32;
         params.band.folded_strips = if bands.is_folded { 2 * params.band.head_shelves } else { 0 };
         if bands.split_queries() {
-            let shape = [1, keys, bands.size[0], so_far_bytes / 2 / keys / size_of::<f32>()];
+            // Only one band's heads need room, unless the batches have to tell splits apart.
+            let [batches, heads] = if splits.count() > 1 {
+                [splits.count() * batch, kv_heads]
+            } else {
+                [1, bands.size[0]]
+            };
+            let shape = [batches, keys, heads, so_far_bytes / 2 / keys / size_of::<f32>()];
             params.band.dk_so_far = staging.stage(DType::F32, shape, CHUNK)?.1;
             params.band.dv_so_far = staging.stage(DType::F32, shape, CHUNK)?.1;
         }
@@ -132,7 +145,7 @@ impl<'a> FiveProducts<'a> {
             Ok(Grid::of(context, factors, result)?.expect("an empty call takes two phases"))
         };
         let dkv = kernel(FiveProductRole::BandDkv);
-        let key_blocks = tile_count(problem, keys, dkv) * dkv.info.slices as usize;
+        let key_blocks = tile_count(problem, keys, dkv) * dkv.info.slices as usize * splits.count();
         let query_blocks = problem.group() * kernel(FiveProductRole::BandDq).info.slices as usize;
         // No band has more blocks than the whole call would.
         grid([batch, kv_heads, key_blocks, 1], &problem.k)?;
@@ -148,48 +161,47 @@ impl<'a> FiveProducts<'a> {
             key_blocks,
             prepare: grid([batch, heads, query_tiles, 1], &problem.q)?,
             first_key: grid([problem.sequences.count, kv_heads, slices, 1], &problem.k)?,
+            parts: Parts::new(context, problem, staging, Of::Dkv, splits)?,
         })
     }
 
     /// # Safety
     ///
-    /// As for [`Stream::launch`], with the tensors of `params`, which must have been relocated.
-    pub unsafe fn launch(&self, stream: &Stream, params: &Params) -> Result<()> {
-        let launch = |role: FiveProductRole, grid: Grid, band| {
+    /// As for [`Stream::launch`], with the parts and the tensors of `call`, all relocated.
+    pub unsafe fn launch(&self, stream: &Stream, call: &Params) -> Result<()> {
+        let launch = |role: FiveProductRole, grid: Grid, params: Params| {
+            let kernel = self.choice.kernels[role as usize];
             // SAFETY: the caller's promise, and a band lies within what `new` took for one.
-            unsafe {
-                stream.launch(
-                    self.choice.kernels[role as usize],
-                    grid.dimensions(),
-                    Params { grid, band, ..*params },
-                )
-            }
+            unsafe { stream.launch(kernel, grid.dimensions(), Params { grid, ..params }) }
         };
-        launch(FiveProductRole::Prepare, self.prepare, params.band)?;
+        launch(FiveProductRole::Prepare, self.prepare, *call)?;
         let bands = self.choice.bands;
+        let for_dkv = self.parts.as_ref().map_or(*call, |parts| parts.redirect(call));
         for kv_heads in (0..bands.count(0)).map(|index| bands.range(0, index)) {
+            let so_far = |sums: Rows| match self.parts {
+                Some(_) => sums,
+                None => sums.with_first_head(kv_heads.start, self.kv_heads),
+            };
             for tiles in (0..bands.count(1)).map(|index| bands.range(1, index)) {
                 let band = BandParams {
-                    ds: params.band.ds.next_multiple_of(DS_ALIGNMENT as u64),
+                    ds: call.band.ds.next_multiple_of(DS_ALIGNMENT as u64),
                     first_kv_head: kv_heads.start as u32,
                     first_tile: tiles.start as u32,
                     tiles: tiles.len() as u32,
-                    dk_so_far: params.band.dk_so_far.with_first_head(kv_heads.start, self.kv_heads),
-                    dv_so_far: params.band.dv_so_far.with_first_head(kv_heads.start, self.kv_heads),
-                    ..params.band
+                    dk_so_far: so_far(call.band.dk_so_far),
+                    dv_so_far: so_far(call.band.dv_so_far),
+                    ..call.band
                 };
-                launch(
-                    FiveProductRole::BandDkv,
-                    Grid::new(kv_heads.len() * self.key_blocks),
-                    band,
-                )?;
-                launch(
-                    FiveProductRole::BandDq,
-                    Grid::new(kv_heads.len() * self.query_blocks * tiles.len()),
-                    band,
-                )?;
+                let grid = Grid::new(kv_heads.len() * self.key_blocks);
+                launch(FiveProductRole::BandDkv, grid, Params { band, ..for_dkv })?;
+                let grid = Grid::new(kv_heads.len() * self.query_blocks * tiles.len());
+                launch(FiveProductRole::BandDq, grid, Params { band, ..*call })?;
             }
         }
-        launch(FiveProductRole::FirstKey, self.first_key, params.band)
+        if let Some(parts) = &self.parts {
+            // SAFETY: the caller's promise.
+            unsafe { parts.add_up(stream, call)? };
+        }
+        launch(FiveProductRole::FirstKey, self.first_key, *call)
     }
 }

@@ -40,10 +40,6 @@ impl Grid {
         Self::new(rows.div_ceil(rows_per_block as usize).min(1 << 20))
     }
 
-    pub fn is_empty(self) -> bool {
-        self.blocks == 0
-    }
-
     pub fn dimensions(self) -> [u32; 2] {
         [self.width, self.blocks.div_ceil(self.width)]
     }

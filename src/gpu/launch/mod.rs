@@ -4,12 +4,15 @@ mod attention;
 mod bands;
 mod cache;
 mod cache_params;
+mod decode;
 mod dropout;
 mod estimate;
 mod five_products;
 mod grid;
 mod merge;
 mod params;
+mod parts;
+mod split_params;
 mod staging;
 
 pub(crate) use dropout::write_dropout_mask;

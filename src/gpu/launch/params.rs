@@ -48,6 +48,12 @@ impl Rows {
         relocate(&mut self.data, workspace);
     }
 
+    pub fn as_elements(self) -> Elements {
+        let element = if self.is_f32 == 1 { 4 } else { 2 };
+        let strides = [self.batch_stride, self.row_stride.into(), self.head_stride, element];
+        Elements { data: self.data, strides }
+    }
+
     /// Bytes, seen as elements of 16 bits.
     pub fn in_pairs(self) -> Self {
         Self { columns: self.columns / 2, ..self }
@@ -115,6 +121,13 @@ pub struct PerScore {
     elements: Elements,
     is_f32: u32,
     is_in_chunks: u32,
+}
+
+impl PerScore {
+    /// An fp32 tensor that is only written.
+    pub fn of_f32(elements: Elements) -> Self {
+        Self { elements, is_f32: 1, is_in_chunks: 0 }
+    }
 }
 
 impl From<&Strided<'_>> for PerScore {
@@ -196,6 +209,28 @@ pub struct BandParams {
     pub dv_so_far: Rows,
 }
 
+/// How many blocks share the stream of one tile of owned rows.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+pub struct Splits {
+    pub of_rows: u32,
+    pub of_heads: u32,
+}
+
+impl Splits {
+    pub const NONE: Self = Self::of_rows(1);
+    /// A split of the rows has a multiple of so many.
+    pub const GRANULE: usize = 64;
+
+    pub const fn of_rows(count: usize) -> Self {
+        Self { of_rows: count as u32, of_heads: 1 }
+    }
+
+    pub fn count(self) -> usize {
+        self.of_rows as usize * self.of_heads as usize
+    }
+}
+
 /// An element type that a kernel learns at run time.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -268,6 +303,9 @@ pub struct Params {
     pub v_descale: Elements,
     pub residual: Rows,
     pub band: BandParams,
+    pub splits: Splits,
+    pub few_queries: u32,
+    pub takes_few: u32,
 }
 
 impl Params {
@@ -304,6 +342,7 @@ impl Params {
             q_descale: or_null(&problem.descales.q),
             k_descale: or_null(&problem.descales.k),
             v_descale: or_null(&problem.descales.v),
+            splits: Splits::NONE,
             ..Self::zeroed()
         }
     }
@@ -369,7 +408,7 @@ pub struct DropoutMaskParams {
 const _: () = {
     assert!(size_of::<Rows>() == 40 && size_of::<Elements>() == 40 && size_of::<Side>() == 40);
     assert!(offset_of!(Params, q) == 136 && offset_of!(Params, lse) == 496);
-    assert!(offset_of!(Params, dropout) == 752 && size_of::<Params>() == 1240);
+    assert!(offset_of!(Params, dropout) == 752 && size_of::<Params>() == 1256);
     assert!(offset_of!(DropoutMaskParams, grid) == 64 && size_of::<DropoutMaskParams>() == 104);
     assert!(offset_of!(CopyParams, sequence) == 96 && size_of::<CopyParams>() == 120);
 };

@@ -1,10 +1,10 @@
-//! What the plan knows of a family's speed. It only compares the two backward passes with this.
+//! What the plan knows of a family's speed. With this it chooses a backward pass, and how to split.
 //!
 //! Only Hopper's were measured on a GPU. `docs/performance.md` says where the figures come from.
 
 use super::busy::{self, BusyTable, busy};
 
-/// Of a family that has matrix instructions, and so has the five-product backward pass.
+/// Of a family that has matrix instructions, and so has the five-product backward pass; or [`VECTOR`].
 #[derive(Debug, PartialEq, Eq)]
 pub struct Speeds {
     /// GFLOP/s of one of the runtime's processors whose matrix units are never idle.
@@ -21,6 +21,9 @@ pub struct Speeds {
 
 const ANY: [usize; 2] = [usize::MAX; 2];
 
+/// Stands for fp32 on any chip, and for any dtype without matrix instructions.
+pub const VECTOR: Speeds =
+    Speeds { gflops: 400, gbps: 10, is_power_limited: false, most_keys: ANY, busy: busy::SM80 };
 /// One die of an MI250X.
 pub const GFX90A: Speeds =
     Speeds { gflops: 1740, gbps: 10, is_power_limited: false, most_keys: ANY, busy: busy::GFX90A };

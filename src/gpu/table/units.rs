@@ -1,6 +1,6 @@
 //! The kernels that a chip has.
 
-use super::{Family, HOPPER};
+use super::{Family, HOPPER, Vendor};
 
 /// The dtypes that have plain kernels, and those that have general ones.
 const PLAIN_DTYPES: [&str; 2] = ["fp16", "bf16"];
@@ -26,16 +26,21 @@ pub enum Utility {
     Append,
     /// Adds up the splits of a decode kernel.
     Combine,
+    /// The same for the forward kernel, and for the backward ones.
+    MergeSplits,
+    SumSplits,
 }
 
 impl Utility {
-    const ALL: [Self; 6] = [
+    const ALL: [Self; 8] = [
         Self::Copy,
         Self::DropoutMask,
         Self::SinkGradient,
         Self::Merge,
         Self::Append,
         Self::Combine,
+        Self::MergeSplits,
+        Self::SumSplits,
     ];
 
     fn name(self) -> &'static str {
@@ -46,6 +51,8 @@ impl Utility {
             Self::Merge => "merge",
             Self::Append => "append",
             Self::Combine => "combine",
+            Self::MergeSplits => "merge_splits",
+            Self::SumSplits => "sum_splits",
         }
     }
 }
@@ -69,6 +76,13 @@ pub enum FiveProductRole {
     FirstKey,
 }
 
+/// The kernels of [`Unit::Decode`], in their order.
+#[derive(Clone, Copy)]
+pub enum DecodeRole {
+    FourWaves,
+    OneWave,
+}
+
 /// One run of the compiler, which gives one code object.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Unit {
@@ -84,10 +98,13 @@ pub enum Unit {
         dtype: &'static str,
         head_dim: usize,
     },
-    /// The forward pass over a cache, which holds `dtype` or either fp8.
+    /// The forward pass for few queries, and over a cache, which holds `dtype` or either fp8.
     Decode {
         dtype: &'static str,
         head_dim: usize,
+        /// Whether it also has the kernel whose blocks are one wave. A whole tile must then fit that
+        /// wave's registers.
+        one_wave: bool,
     },
     /// The forward pass on a family's own fp8.
     Fp8 {
@@ -108,8 +125,15 @@ impl Unit {
                 general,
             })
         };
-        let decode =
-            |dtype| INFERENCE_BUCKETS.iter().map(move |&head_dim| Self::Decode { dtype, head_dim });
+        let decode = move |dtype| {
+            let has_matrices = family.speeds.is_some() && PLAIN_DTYPES.contains(&dtype);
+            let widest = if family.vendor == Vendor::Nvidia { 64 } else { 128 };
+            INFERENCE_BUCKETS.iter().map(move |&head_dim| Self::Decode {
+                dtype,
+                head_dim,
+                one_wave: has_matrices && head_dim <= widest,
+            })
+        };
         let fp8 = |_| INFERENCE_BUCKETS.iter().map(move |&head_dim| Self::Fp8 { head_dim });
         let five_products = |dtype| {
             HEAD_DIM_BUCKETS.iter().map(move |&head_dim| Self::FiveProducts { dtype, head_dim })
@@ -136,7 +160,7 @@ impl Unit {
                 format!("{dtype}_d{head_dim}{}", if general { "_general" } else { "" })
             }
             Self::FiveProducts { dtype, head_dim } => format!("{dtype}_d{head_dim}_five_products"),
-            Self::Decode { dtype, head_dim } => format!("{dtype}_d{head_dim}_decode"),
+            Self::Decode { dtype, head_dim, .. } => format!("{dtype}_d{head_dim}_decode"),
             Self::Fp8 { head_dim } => format!("fp8_d{head_dim}"),
             Self::Utility(utility) => utility.name().into(),
         }
@@ -158,7 +182,7 @@ impl Unit {
         let sizes = match self {
             Self::Attention { dtype, head_dim, .. }
             | Self::FiveProducts { dtype, head_dim }
-            | Self::Decode { dtype, head_dim } => Some((dtype, head_dim)),
+            | Self::Decode { dtype, head_dim, .. } => Some((dtype, head_dim)),
             Self::Fp8 { head_dim } => Some(("fp8", head_dim)),
             Self::Utility(_) => None,
         };
@@ -178,10 +202,13 @@ impl Unit {
         if let Self::Attention { general, .. } = self {
             defines.push(format!("-DFLASH_GENERAL={}", u8::from(general)));
         }
+        if let Self::Decode { one_wave, .. } = self {
+            defines.push(format!("-DFLASH_ONE_WAVE={}", u8::from(one_wave)));
+        }
         defines
     }
 
-    /// Its kernels, by [`Role`] or [`FiveProductRole`].
+    /// Its kernels, by [`Role`], [`FiveProductRole`] or [`DecodeRole`].
     pub fn symbols(self) -> Vec<String> {
         let prefixes: &[_] = match self {
             Self::Attention { general: false, .. } => &["fwd_", "bwd_dq_", "bwd_dkv_"],
@@ -191,6 +218,11 @@ impl Unit {
                 let backward = ["prepare", "dkv", "dq", "first_key"]
                     .map(|name| format!("flash_bwd5_{name}_{dtype}_d{head_dim}"));
                 return [forward].into_iter().chain(backward).collect();
+            }
+            Self::Decode { one_wave: true, .. } => {
+                return ["", "_one_wave"]
+                    .map(|end| format!("flash_fwd_{}{end}", self.name()))
+                    .into();
             }
             Self::Decode { .. } | Self::Fp8 { .. } => &["fwd_"],
             Self::Utility(_) => &[""],

@@ -1,6 +1,8 @@
 // Clang's AMDGPU builtins for the host, so that the headers in hip/arch run as they are.
 #pragma once
 
+#include <array>
+
 #include "common.h"
 
 namespace sim {
@@ -43,9 +45,38 @@ inline u32 pack_fp8(float first, float second, u32 old, bool is_high) {
   return is_high ? (old & 0xffff) | pair << 16 : (old & 0xffff0000) | pair;
 }
 
+// In the chip's encoding.
+inline float from_fp8(u32 code) {
+  if (SIM_FP8_IS_FNUZ ? code == 0x80 : (code & 0x7f) == 0x7f) return NAN;
+  const int exponent = code >> 3 & 15, mantissa = code & 7, bias = SIM_FP8_IS_FNUZ ? 8 : 7;
+  const float magnitude = exponent == 0 ? std::ldexp(mantissa, 1 - bias - 3)
+                                        : std::ldexp(8 + mantissa, exponent - bias - 3);
+  return code & 0x80 ? -magnitude : magnitude;
+}
+
+inline std::array<float, 2> unpack_fp8(u32 word, bool is_high, float scale = 1) {
+  const u32 pair = word >> (is_high ? 16 : 0);
+  return {from_fp8(pair & 0xff) * scale, from_fp8(pair >> 8 & 0xff) * scale};
+}
+
+// For an instruction whose own rounding is not modelled.
+inline u32 exact_pair(u32 (*round)(float, float), std::array<float, 2> values) {
+  for (const float value : values) {
+    if (value == value && (flash::bit_cast<u32>(value) << 16 || from_f16(to_f16(value)) != value))
+      __builtin_trap();
+  }
+  return round(values[0], values[1]);
+}
+
 }  // namespace sim
 
 #define __builtin_amdgcn_cvt_pk_fp8_f32 sim::pack_fp8
+#define __builtin_amdgcn_cvt_pk_f32_fp8 sim::unpack_fp8
+#define __builtin_amdgcn_cvt_pkrtz(a, b) sim::exact_pair(flash::f16_pair, {a, b})
+#define __builtin_amdgcn_cvt_scalef32_pk_f16_fp8(word, scale, is_high) \
+  sim::exact_pair(flash::f16_pair, sim::unpack_fp8(word, is_high, scale))
+#define __builtin_amdgcn_cvt_scalef32_pk_bf16_fp8(word, scale, is_high) \
+  sim::exact_pair(flash::bf16_pair, sim::unpack_fp8(word, is_high, scale))
 #define __builtin_amdgcn_perm sim::permute_bytes
 #define __builtin_amdgcn_fdot2(a, b, sum, clamp) sim::dot2_f16(a, b, sum)
 #define __builtin_amdgcn_fdot2_f32_bf16(a, b, sum, clamp) sim::dot2_bf16(a, b, sum)

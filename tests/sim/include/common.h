@@ -136,6 +136,10 @@ class Buffer {
     if (const u32 count = reach(offset)) std::memcpy((void*)(address + offset), &value, count);
   }
 
+  u32x2 load_half(u32 offset) const {
+    return offset < bytes ? global_load<u32x2>(address + offset) : u32x2{};
+  }
+
   u32 load_word(u32 offset) const {
     return offset < bytes ? global_load<u32>(address + offset) : 0;
   }

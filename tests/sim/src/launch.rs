@@ -1,6 +1,6 @@
 //! Runs a grid of blocks on the host's cores.
 
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Mutex, PoisonError};
 use std::thread;
 
@@ -14,6 +14,9 @@ use crate::{Chip, Memory, block};
 
 const CONFLICTS_LOG: &str = "FLASH_SIM_CONFLICTS";
 const STACK_BYTES: usize = 128 << 10;
+
+/// For tests of the plan, whose calls are too large to simulate.
+pub(crate) static SKIPS_KERNELS: AtomicBool = AtomicBool::new(false);
 
 /// Mapping a stack costs more than a small block's whole run.
 static SPARE_STACKS: Mutex<Vec<Vec<DefaultStack>>> = Mutex::new(Vec::new());
@@ -33,8 +36,11 @@ impl Launch {
     /// Runs every block, or stops at a fault.
     pub fn run(&self, memory: &Memory) -> Result<()> {
         let name = format!("{} on {}", self.symbol, self.chip.arch);
-        log("FLASH_SIM_LAUNCHES", &name);
         let blocks = self.grid.iter().map(|&size| u64::from(size)).product::<u64>();
+        log("FLASH_SIM_LAUNCHES", format_args!("{name}, {blocks} blocks"));
+        if SKIPS_KERNELS.load(Ordering::Relaxed) {
+            return Ok(());
+        }
         let cores = thread::available_parallelism().map_or(1, |cores| cores.get() as u64);
         let next = AtomicU64::new(0);
         let counts = self.chip.vendor == Vendor::Amd && std::env::var_os(CONFLICTS_LOG).is_some();

@@ -1,4 +1,4 @@
-//! The estimate for a long call on each family, which `docs/performance.md` quotes.
+//! What the estimate says of a few calls. `docs/performance.md` quotes the long one.
 
 use super::*;
 use crate::gpu::table::{Family, FiveProductRole, Role};
@@ -30,6 +30,7 @@ fn long_call(causal: bool) -> Outline {
         algorithm: BackwardAlgorithm::Fastest,
         is_batch_invariant: false,
         workspace_limit: usize::MAX,
+        splits: None,
     }
 }
 
@@ -46,12 +47,14 @@ fn five_products_keep_their_modelled_gain() {
             object.expect("build with FLASH_ATTN_HIP_ARCHS=all").kernels
         });
         for (mask, outline) in [("none", long_call(false)), ("causal", long_call(true))] {
-            let estimate = Estimate::new(&outline, family.speeds.unwrap(), processors);
+            let estimate =
+                Estimate::new(&outline, family.speeds.unwrap(), processors, mebibytes << 20);
             let [dq, dkv] = [Role::QueryPhase, Role::KeyValuePhase].map(|x| &phases[x as usize]);
             let two_phases = estimate.two_phases(dq, dkv);
             let [dkv, dq] =
                 [FiveProductRole::BandDkv, FiveProductRole::BandDq].map(|x| &five[x as usize]);
-            let (five_products, bands) = estimate.best_bands(mebibytes << 20, dkv, dq).unwrap();
+            let (Timed { seconds: five_products, .. }, bands) =
+                estimate.best_bands(dkv, dq).unwrap();
             let (gain, count) = (two_phases / five_products, bands.count(0) * bands.count(1));
             let [two_phases, five_products] = [two_phases, five_products].map(|x| x * 1e3);
             println!(
@@ -59,5 +62,30 @@ fn five_products_keep_their_modelled_gain() {
             );
             assert!(gain >= least_gain);
         }
+    }
+}
+
+/// Each split would write its share of dQ and of the reference key, as those of two phases do.
+#[test]
+#[ignore = "needs FLASH_ATTN_HIP_ARCHS=all"]
+fn splitting_the_dq_kernel_of_five_products_would_not_pay_on_an_mi300x() {
+    for (tokens, dim) in [1024, 2048, 3072].into_iter().flat_map(|x| [(x, 64), (x, 128)]) {
+        let unit = format!("bf16_d{dim}_five_products");
+        let object = code_objects().iter().find(|x| x.arch == "gfx942" && x.name == unit);
+        let dq = &object.expect("build with FLASH_ATTN_HIP_ARCHS=all").kernels
+            [FiveProductRole::BandDq as usize];
+        let workload = Workload::new(DType::BF16, dim);
+        let outline = Outline {
+            workload,
+            queries: tokens,
+            keys: tokens,
+            heads: 8,
+            kv_heads: 8,
+            ..long_call(false)
+        };
+        let estimate = Estimate::new(&outline, &speeds::GFX942, 304, MOST_BYTES);
+        let launch = estimate.owning_queries(dq, estimate.busy.band_dq, 1.0, 8.0, estimate.whole());
+        let best = estimate.split(launch, estimate.part_bytes(2.0, 0.0), 1, MOST_BYTES);
+        assert_eq!(best.splits, Splits::NONE, "{tokens} tokens, head dim {dim}");
     }
 }

@@ -7,6 +7,7 @@ use std::sync::atomic::Ordering;
 
 use super::{OUT_OF_MEMORY, Status, lock};
 use crate::block::GLOBAL_ACCESSES;
+use crate::launch::SKIPS_KERNELS;
 use crate::table::Vendor;
 
 thread_local! {
@@ -71,4 +72,10 @@ extern "C" fn flashSimLiveObjects() -> u64 {
 #[unsafe(no_mangle)]
 extern "C" fn flashSimGlobalAccesses() -> u64 {
     GLOBAL_ACCESSES.load(Ordering::Relaxed)
+}
+
+/// From now on, the process's launches are checked and logged, but not run.
+#[unsafe(no_mangle)]
+extern "C" fn flashSimSkipKernels() {
+    SKIPS_KERNELS.store(true, Ordering::Relaxed);
 }
