@@ -46,22 +46,17 @@ fn offset_values_over_keys() {
 
 #[test]
 fn offset_keys_over_keys() {
-    offset_keys().holds_when_long_except_on("gfx1201");
+    LongSum::over_keys(&[Dq], Limit::Floors(6.0), |x| x.k += 64.0).holds_when_long();
 }
 
-/// Its sums drift toward -inf, so the errors between carries add up where elsewhere they cancel.
+/// Long enough to fail if the errors between carries add up, as they would with one sign.
 #[test]
-fn offset_keys_on_rdna_4_hold_only_up_to_the_stated_length() {
-    let (Some(gpu), sum) = (common::simulated("gfx1201"), offset_keys()) else { return };
-    for (keys, should_hold) in [(1 << 14, true), (1 << 17, false)] {
-        let call = sum.call(keys);
-        let (holds, report) = sum.judge(&gpu, &call, &sum.exact(call.inputs()));
-        assert_eq!(holds, should_hold, "{report}");
-    }
-}
-
-fn offset_keys() -> LongSum {
-    LongSum::over_keys(&[Dq], Limit::Floors(6.0), |x| x.k += 64.0)
+fn offset_keys_on_rdna_4() {
+    let Some(gpu) = common::simulated("gfx1201") else { return };
+    let sum = LongSum::over_keys(&[Dq], Limit::Floors(6.0), |x| x.k += 64.0);
+    let call = sum.call(1 << 17);
+    let (holds, report) = sum.judge(&gpu, &call, &sum.exact(call.inputs()));
+    assert!(holds, "{report}");
 }
 
 #[test]
@@ -137,10 +132,6 @@ impl LongSum {
     /// The full run has a million terms on each kind of arithmetic. The ordinary one has enough for
     /// a forward pass without carries to fail on Ampere and RDNA 3, and for two carries in backward.
     fn holds_when_long(&self) {
-        self.holds_when_long_except_on("");
-    }
-
-    fn holds_when_long_except_on(&self, exception: &str) {
         let log2 = match (common::is_full_run(), self.needs_backward()) {
             (true, _) => 20,
             (false, false) => 17,
@@ -152,7 +143,6 @@ impl LongSum {
                 || (log2 == 20 && !self.needs_backward() && STEADY_ARCHS.contains(&arch))
         };
         gpus.retain(|gpu| common::is_simulated(gpu) && is_tested(&gpu.info().arch));
-        gpus.retain(|gpu| gpu.info().arch != exception);
         if gpus.is_empty() {
             return common::skip(&format!("without any of simulated {ARCHS:?}"));
         }

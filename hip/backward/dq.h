@@ -11,6 +11,12 @@ namespace flash {
 template <class C>
 using DqMemory = BlockMemory<C, KeyStream<C, kBothWays, kByRows>>;
 
+// Whether dQ is summed with the opposite sign after each carry. Where sums always drift down, the
+// errors between carries would add up, and keys with a common offset make them large. With
+// alternating signs they cancel. bf16's floor is high enough without that.
+template <class C>
+constexpr bool kAlternatesSign = C::kIsFp16 && requires { C::Family::kDriftsDown; };
+
 template <class C>
 FLASH_INLINE void backward_dq(const Params& p) {
   using Stream = typename DqMemory<C>::Stream;
@@ -43,7 +49,7 @@ FLASH_INLINE void backward_dq(const Params& p) {
   // Loaded here. Scalar loads share a counter with LDS, so one inside the loop would wait for every
   // LDS read in flight.
   const float logit_scale_log2 = p.logit_scale_log2;
-  GradientScale<C> ds_scale;
+  GradientScale<C, kAlternatesSign<C>> ds_scale;
   // The slope of a saturated softcap takes the weights of the mean key far below fp16's range.
   GradientScale<C> capped_weight_scale;
   RowSums<C> sums[C::kLaneRows];
@@ -52,8 +58,20 @@ FLASH_INLINE void backward_dq(const Params& p) {
   const auto dq_rows = [&] {
     return OwnedRows<C>(p.dq, in_results(p, work_after_loop<C>(p, work)));
   };
-  const auto dq_unit = [&](int row) { return ds_scale.scaled(row, 1); };
-  const auto carry = [&]() FLASH_FLATTEN { dq_sum.carry(dq_rows(), dq_unit); };
+  const auto dq_unit = [&](int row) { return C::kIsFp16 ? ds_scale.magnitude(row) : 1; };
+  const auto rescale = [&](int row, float factor) {
+    dq_sum.scale_row(row, factor);
+    sums[row].rounded_ds *= factor;
+  };
+  const auto carry = [&]() FLASH_FLATTEN {
+    if constexpr (kAlternatesSign<C>) {
+      ds_scale.negate(rescale);
+      // The bulk so far is read with a negative unit, which gives it the new sign.
+      dq_sum.carry(dq_rows(), [&](int row) { return -dq_unit(row); }, dq_unit);
+    } else {
+      dq_sum.carry(dq_rows(), dq_unit);
+    }
+  };
 
   const auto add_step = [&](Step step, auto& next_tile) FLASH_FLATTEN {
     auto v_by_rows = stream.v.by_rows(step);
@@ -114,10 +132,7 @@ FLASH_INLINE void backward_dq(const Params& p) {
     const auto find_ds = [&](auto part) {
       ds.assign(part, [&](int row, int i) { return weights(row, i) * ds(row, i); });
       ds_sums.add(ds, part);
-      ds_scale.round(rounded_ds, ds, step.first, part, [&](int row, float factor) {
-        dq_sum.scale_row(row, factor);
-        sums[row].rounded_ds *= factor;
-      });
+      ds_scale.round(rounded_ds, ds, step.first, part, rescale);
     };
     if constexpr (C::kPolicy.interleaves) {
       multiply_add(mean_key, rounded_p, k_by_columns, find_ds);

@@ -21,7 +21,7 @@ FLASH_INLINE int dout_log2_scale_for(float bound) { return clamp(15 - exponent_o
 // scale shrinks as soon as a value would overflow. It also grows again, so that a long tail of
 // small values behind a large one does not underflow. Such a tail matters only if it has thousands
 // of values, so growth is checked once every kRowsPerCheck streamed rows.
-template <class C>
+template <class C, bool kMayBeNegative = false>
 class GradientScale {
   // A new scale puts the step's largest value just above 2^kTarget, which leaves room for larger
   // ones.
@@ -71,9 +71,27 @@ class GradientScale {
   }
 
   // The factor that takes the scale out again.
-  FLASH_INLINE float inverse(int row) const { return power_of_two(-exponent_of(scales_[row])); }
+  FLASH_INLINE float inverse(int row) const {
+    return with_sign(row, power_of_two(-exponent_of(scales_[row])));
+  }
+
+  FLASH_INLINE float magnitude(int row) const {
+    return kMayBeNegative ? fabs(scales_[row]) : scales_[row];
+  }
+
+  FLASH_INLINE void negate(auto rescale) {
+    static_assert(kMayBeNegative);
+    FLASH_FOR(row, C::kLaneRows) {
+      scales_[row] = -scales_[row];
+      rescale(row, -1);
+    }
+  }
 
  private:
+  FLASH_INLINE float with_sign(int row, float value) const {
+    return kMayBeNegative ? __builtin_copysignf(value, scales_[row]) : value;
+  }
+
   FLASH_INLINE void measure(const Scores<C>& ds, auto part) {
     // Two values at a time make one v_max3.
     part.for_each([&](int row, int i) {
@@ -88,7 +106,7 @@ class GradientScale {
 
   FLASH_INLINE bool may_change(int first) const {
     bool overflows = false;
-    FLASH_FOR(row, C::kLaneRows) overflows |= largest_[row] * scales_[row] > kLargestFp16;
+    FLASH_FOR(row, C::kLaneRows) overflows |= largest_[row] * magnitude(row) > kLargestFp16;
     return vote_any(overflows | may_grow(first));
   }
 
@@ -100,10 +118,10 @@ class GradientScale {
 
   // Returns the new scale over the old one.
   FLASH_INLINE float refit(int row, float largest, bool may_grow) {
-    const float scaled = largest * scales_[row], old_inverse = inverse(row);
+    const float scaled = largest * magnitude(row), old_inverse = inverse(row);
     if (scaled > kLargestFp16 || (may_grow && largest > 0 && scaled < kLowest)) {
       const int highest = max(exponent_of(scales_[row]), kHighestGrowth);
-      scales_[row] = power_of_two(min(kTarget - exponent_of(largest), highest));
+      scales_[row] = with_sign(row, power_of_two(min(kTarget - exponent_of(largest), highest)));
     }
     return scales_[row] * old_inverse;
   }

@@ -55,7 +55,7 @@ impl<'a> Forward<'a> {
     /// log-sum-exp, the pair stays exact for huge scores, and states over disjoint keys merge.
     /// With a softcap, ALiBi or a bias, the score is the whole logit and `|scale|` is left out.
     ///
-    /// Leave it out unless you need it: few queries are several times as fast without.
+    /// Leave it out unless you need it: few queries get the faster decode kernels only without.
     pub fn state(mut self, state: impl Into<TensorViewMut<'a>>) -> Self {
         self.state = Some(state.into());
         self

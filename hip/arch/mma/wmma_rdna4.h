@@ -8,6 +8,8 @@ namespace flash {
 
 struct WmmaRdna4 : Layout16x16<Wmma> {
   static constexpr int kXcds = 1;
+  // Every term is rounded down as it is added, whatever the sign of the sum.
+  static constexpr bool kDriftsDown = true;
 
   using Accumulator = f32x8;
 
