@@ -28,6 +28,9 @@ impl CacheLayout<'_> {
         cu_seqlens_k: Option<Strided<'c>>,
         band: Band,
     ) -> Result<Keys<'c>> {
+        if self.block_table.is_some() && caches.is_some_and(|[k, v]| share_a_pool(&k.0, &v.0)) {
+            checker.operands.may_overlap = Some(["k_cache", "v_cache"]);
+        }
         let [k, v] = check_caches(checker, inputs, caches)?;
         let table = self.check_table(checker, &k)?;
         let room = table.map_or(1, |table| table.shape[1]).saturating_mul(k.shape[1]);
@@ -173,6 +176,26 @@ unsafe fn touched_slots(problem: &Problem, cache: &Cache, sequence: usize) -> Ra
     };
     let first_seen = slots.start + problem.band.first_key_seen(queries.len(), slots.len());
     first_seen.min(slots.end - cache.appended())..slots.end
+}
+
+/// Whether both caches are views of one pool of pages, and start a whole number of pages apart.
+///
+/// The block table then keeps keys and values apart. If it fails to, they meet only within one
+/// head, as two sequences do that append to the same slot.
+fn share_a_pool(k: &TensorView, v: &TensorView) -> bool {
+    let ([_, inner_shape @ ..], [page_stride, inner_strides @ ..]) = (k.shape(), k.strides())
+    else {
+        return false;
+    };
+    let extents = inner_shape.iter().zip(inner_strides);
+    let page_span = extents.map(|(size, stride)| size.saturating_sub(1) * stride.unsigned_abs());
+    let page_stride = page_stride.unsigned_abs();
+    let distance = k.data.addr().abs_diff(v.data.addr());
+    (k.dtype, k.shape(), k.strides()) == (v.dtype, v.shape(), v.strides())
+        && !k.shape().contains(&0)
+        && page_span.sum::<usize>() < page_stride
+        && distance > 0
+        && distance.is_multiple_of(page_stride.saturating_mul(k.dtype.size()))
 }
 
 fn check_caches<'c>(

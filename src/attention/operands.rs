@@ -15,6 +15,8 @@ type Uses<'a> = SmallVec<[Use<'a>; 12]>;
 pub(super) struct Operands<'a> {
     pub stream: &'a Stream,
     admitted: SmallVec<[Operand<'a>; 12]>,
+    /// The names of two tensors that may overlap each other, in the order of their admission.
+    pub may_overlap: Option<[&'static str; 2]>,
 }
 
 struct Operand<'a> {
@@ -25,7 +27,7 @@ struct Operand<'a> {
 
 impl<'a> Operands<'a> {
     pub fn new(stream: &'a Stream) -> Self {
-        Self { stream, admitted: SmallVec::new() }
+        Self { stream, admitted: SmallVec::new(), may_overlap: None }
     }
 
     pub fn admit(
@@ -62,6 +64,7 @@ impl<'a> Operands<'a> {
         }
         let new = Operand { name, access, footprint: Footprint::new(view) };
         self.admitted.iter().try_for_each(|old| match (access, old.access) {
+            _ if self.may_overlap == Some([old.name, name]) => Ok(()),
             (Access::Write, _) => new.check_apart_from(old),
             (_, Access::Write) => old.check_apart_from(&new),
             _ => Ok(()),

@@ -5,6 +5,7 @@ mod common;
 mod decoding;
 mod fp8;
 mod indices;
+mod pool;
 mod refusals;
 
 use flash_attn_hip::conformance::{Random, round, upload};
