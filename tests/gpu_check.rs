@@ -49,6 +49,7 @@ fn assert_reports(arch: &str, expected_code: i32, texts: &[&str]) {
     }
     let named = [
         "Eager inference past the dispatcher: passed",
+        "The switch: passed",
         "A process group of one (NCCL or RCCL; gloo on the CPU): passed",
         "A side stream: skipped (it needs PyTorch's tensors on a real GPU)",
     ];

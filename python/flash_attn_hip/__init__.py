@@ -6,19 +6,22 @@ A replacement for `flash_attn`:
 
     out = flash_attn_func(q, k, v, causal=True)  # (batch, seq, heads, dim)
 
-`scaled_dot_product_attention` replaces PyTorch's, `forward` and `backward` serve arrays without
-autograd, `transformers.register()` serves Hugging Face models, and `distributed` spreads a sequence
-over GPUs. Importing this package needs no GPU, and does not import PyTorch.
+`activate()` sends PyTorch's own attention here, and `scaled_dot_product_attention` replaces it in
+one place. `forward` and `backward` serve arrays without autograd, `transformers.register()` serves
+Hugging Face models, and `distributed` spreads a sequence over GPUs. Importing this package needs no
+GPU, does not import PyTorch, and changes no call of PyTorch's.
 """
 
 import importlib
-import sys
 from typing import TYPE_CHECKING
 
 from ._explicit import Gradients, Output, backward, dropout_mask, forward
+from ._imports import once_imported
 from ._native import DeviceArray, __version__
 from ._sdpa import scaled_dot_product_attention
 from ._settings import set_batch_invariant, set_workspace_limit
+from ._summary import Summary, summary
+from ._switch import activate, deactivate
 from .flash_attn_interface import (
     flash_attn_func,
     flash_attn_kvpacked_func,
@@ -33,8 +36,11 @@ __all__ = [
     "DeviceArray",
     "Gradients",
     "Output",
+    "Summary",
     "__version__",
+    "activate",
     "backward",
+    "deactivate",
     "dropout_mask",
     "flash_attn_func",
     "flash_attn_kvpacked_func",
@@ -47,6 +53,7 @@ __all__ = [
     "scaled_dot_product_attention",
     "set_batch_invariant",
     "set_workspace_limit",
+    "summary",
 ]
 
 if TYPE_CHECKING:
@@ -55,8 +62,7 @@ if TYPE_CHECKING:
     from . import ops as ops
     from . import transformers as transformers
 else:
-    if sys.modules.get("torch") is not None:
-        from . import ops as ops
+    once_imported("torch", lambda: importlib.import_module(f"{__name__}.ops"))
 
     def __getattr__(name: str) -> object:
         if name in ("bert_padding", "distributed", "ops", "transformers"):

@@ -9,6 +9,14 @@ from typing import Any, Literal
 Alignment = Literal["bottom_right", "top_left"]
 
 
+class LengthError(ValueError, RuntimeError):
+    """The lengths of the keys are wrong, as when a cache overflows.
+
+    It is a `ValueError` like our other errors about arguments, and a `RuntimeError` for programs
+    that catch what `flash_attn` raises.
+    """
+
+
 def invalid(argument: str, reason: str, fix: str) -> str:
     """Word an error as the Rust library does."""
     return f"invalid `{argument}`: {reason}; {fix}"

@@ -37,7 +37,7 @@ def scaled_dot_product_attention(
     Tensors are `(..., heads, seq, dim)`, and their leading axes broadcast. A boolean `attn_mask`
     hides a key where it is False; any other is added to the scores, and is differentiable.
     `is_causal` puts the first query on the first key, and may be combined with a mask. The masks of
-    `torch.nn.attention.bias` are taken too.
+    `torch.nn.attention.bias` are taken too, and so are jagged nested tensors, without a mask.
     """
     torch: Any = sys.modules.get("torch")
     for name, tensor in (("query", query), ("key", key), ("value", value)):
@@ -59,6 +59,8 @@ def scaled_dot_product_attention(
 
     scale = None if scale is None else number("scale", scale)
     settings = number("dropout_p", dropout_p), scale, bool(is_causal), top_left
+    if query.is_nested or key.is_nested or value.is_nested:
+        return _attend_nested(settings, query, key, value, attn_mask, enable_gqa)
     q, k, v = query.shape, key.shape, value.shape
     if len(q) == len(k) == len(v) == 4 and q[0] == k[0] == v[0] and k[1] == v[1]:
         is_empty = q[1] == 0 or k[1] == 0 or q[3] == 0 or v[3] == 0
@@ -115,14 +117,45 @@ def _attend(
         scale=scale,
         causal=causal,
         top_left=top_left,
-        # Like PyTorch's, the output is contiguous if the query is.
-        heads_first=query.is_contiguous(),
+        # Like PyTorch's, the output has its heads outermost if the query has.
+        heads_first=query.is_contiguous() or query.stride(1) > query.stride(2),
     )
+    return _output(call, by_heads=True)
+
+
+def _attend_nested(
+    settings: tuple[float, float | None, bool, bool],
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None,
+    enable_gqa: bool,
+) -> Tensor:
+    if attn_mask is not None or not settings[3]:
+        fix = "leave it out; each sequence already sees only its own keys"
+        raise ValueError(invalid("attn_mask", "it is given with nested tensors", fix))
+    dropout_p, scale, causal, _ = settings
+
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return scaled_dot_product_attention(q, k, v, None, dropout_p, causal, scale, enable_gqa)
+
+    def attend_packed(call: Call) -> Tensor:
+        return _output(
+            call._replace(dropout_p=dropout_p, scale=scale, causal=causal, top_left=True)
+        )
+
+    # Here, since it imports PyTorch.
+    import flash_attn_hip._torch.jagged as jagged
+
+    return jagged.attend_jagged(attend, attend_packed, query, key, value, enable_gqa)
+
+
+def _output(call: Call, by_heads: bool = False) -> Tensor:
     # Here, since it imports PyTorch.
     import flash_attn_hip._torch.backend as backend
 
     try:
-        out: Tensor = backend.output(call, True)
+        out: Tensor = backend.output(call, by_heads)
     except (TypeError, ValueError) as error:
         raise reworded(error, _NAMES, "with heads and seq swapped") from None
     return out

@@ -1,6 +1,17 @@
-"""Import this before you load an exported program: it registers the PyTorch operators.
+"""Importing this registers our operators with PyTorch, as loading an exported program needs.
 
-Any call on a tensor does that too. Their schemas are not a part of the stable interface.
+Importing both `flash_attn_hip` and `torch`, in either order, does that too. The operators' schemas
+are not a part of the stable interface.
 """
 
+import importlib
+
+from ._imports import once_imported
 from ._torch import autograd as _autograd  # noqa: F401
+from ._torch import registry as _registry  # noqa: F401
+from ._torch import vmap as _vmap  # noqa: F401
+
+# That module imports Triton, which is slow.
+once_imported(
+    "torch.utils.flop_counter", lambda: importlib.import_module("._torch.flops", __package__)
+)

@@ -7,6 +7,8 @@ use flash_attn_hip::Error;
 use pyo3::exceptions::{PyRuntimeError, PyTypeError, PyValueError};
 use pyo3::{PyErr, PyResult, PyTypeInfo};
 
+pyo3::import_exception!(flash_attn_hip._arguments, LengthError);
+
 /// The arguments that have another name in Python.
 const RENAMED: [(&str, &str); 9] = [
     ("scale", "softmax_scale"),
@@ -25,7 +27,10 @@ pub fn to_python(mut error: Error) -> PyErr {
         return PyRuntimeError::new_err(error.to_string());
     };
     *argument = RENAMED.iter().find(|(rust, _)| rust == argument).map_or(argument, |names| names.1);
-    PyValueError::new_err(error.to_string())
+    match *argument {
+        "cache_seqlens" | "cu_seqlens_k" => LengthError::new_err(error.to_string()),
+        _ => PyValueError::new_err(error.to_string()),
+    }
 }
 
 /// An exception in the words of [`Error::InvalidArgument`].

@@ -17,6 +17,7 @@ mod passes;
 mod queue;
 mod residual;
 mod settings;
+mod support;
 mod threads;
 
 use pyo3::prelude::*;
@@ -43,6 +44,8 @@ mod _native {
     use crate::residual::wants_residual;
     #[pymodule_export]
     use crate::settings::{set_batch_invariant, set_workspace_limit};
+    #[pymodule_export]
+    use crate::support::refusal;
 
     #[pymodule_init]
     fn init(module: &Bound<PyModule>) -> PyResult<()> {

@@ -8,10 +8,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 
 from .._arguments import invalid
 from .._call import ARRAYS, BIAS, DIFFERENTIABLE, Call
+from . import second_derivative
 from .expanded import cast
 from .operators import (
     backward,
@@ -42,16 +44,43 @@ def _below_autograd(operator: Any, arguments: Sequence[Any]) -> Any:
         return operator(*arguments)
 
 
-class _Forward(torch.autograd.Function):
+class _InKernel(torch.autograd.function._SingleLevelFunction):
+    """A function that an operator's kernel for autograd applies.
+
+    Under `torch.func`, the dispatcher calls that kernel once for each transform. So the function
+    must serve only the current one, where an ordinary `Function` would start on all of them again.
+    """
+
+    @classmethod
+    def apply(cls, *arguments: Any) -> Any:
+        apply = super().apply  # type: ignore[misc]
+        if not torch._C._are_functorch_transforms_active():
+            return apply(*arguments)
+        with enable_single_level_autograd_function():
+            return apply(*arguments)
+
+    @staticmethod
+    def run(operator: Any, arguments: Sequence[Any]) -> Any:
+        """Call an operator from `forward`, where autograd is off for outer transforms too."""
+        if not torch._C._are_functorch_transforms_active():
+            return _below_autograd(operator, arguments)
+        with torch.enable_grad(), forward_ad._set_fwd_grad_enabled(True):
+            return _below_autograd(operator, arguments)
+
+
+class _Forward(_InKernel):
     @staticmethod
     def forward(context: Any, *call: Any) -> Any:
         if context.needs_input_grad[_ALIBI_SLOPES]:
             fix = "pass `alibi_slopes.detach()`, or learn a `bias`"
             raise ValueError(invalid("alibi_slopes", "they get no gradient, but require one", fix))
-        if wants_residual(Call._make(call)):
+        fields = Call._make(call)
+        # Only `forward` has a kernel for autograd, which an outer transform needs.
+        if wants_residual(fields) and not torch._C._are_functorch_transforms_active():
             out, lse, state, residual = _below_autograd(forward_with_residual, call)
         else:
-            (out, lse, state), residual = _below_autograd(forward, call), None
+            (out, lse, state), residual = _InKernel.run(forward, call), None
+        context.has_second_derivative = second_derivative.exists_for(fields)
         context.save_for_backward(out, state, residual, *call[:ARRAYS])
         context.settings = call[ARRAYS:]
         context.mark_non_differentiable(state)
@@ -63,14 +92,16 @@ class _Forward(torch.autograd.Function):
         (dout, dlse, _), (out, state, residual, *arrays) = output_gradients, context.saved_tensors
         call, with_dbias = (*arrays, *context.settings), context.needs_input_grad[BIAS]
         dout = torch.zeros_like(out) if dout is None else dout
-        gradients = backward(out, state, dout, dlse, with_dbias, *call, residual)
+        is_recorded = context.has_second_derivative and dlse is None and torch.is_grad_enabled()
+        operator = second_derivative.DifferentiableBackward.apply if is_recorded else backward
+        gradients = operator(out, state, dout, dlse, with_dbias, *call, residual)
         return *spread_gradients(call, with_dbias, gradients), *[None] * len(call[DIFFERENTIABLE:])
 
 
-class _Backward(torch.autograd.Function):
+class _Backward(_InKernel):
     @staticmethod
     def forward(_: Any, *arguments: Any) -> Any:
-        return tuple(_below_autograd(backward, arguments))
+        return tuple(_InKernel.run(backward, arguments))
 
     @staticmethod
     def backward(*_: Any) -> Any:

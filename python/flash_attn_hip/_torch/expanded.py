@@ -19,6 +19,8 @@ def unexpanded(tensor: Tensor) -> Tensor:
 def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     """As `tensor.to(dtype)`, which would write out every repetition."""
     is_plain = tensor.dtype == dtype or 0 not in tensor.stride()
+    # `torch.func` cannot apply a `Function` from an operator's kernel for autocast.
+    is_plain = is_plain or torch._C._are_functorch_transforms_active()
     result: Tensor = tensor.to(dtype) if is_plain else _CastExpanded.apply(tensor, dtype)
     return result
 

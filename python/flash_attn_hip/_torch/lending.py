@@ -11,7 +11,7 @@ from torch._C import _to_dlpack as to_dlpack
 
 from .._call import ARRAYS, INFERENCE_ARRAYS, Call, Inference
 
-__all__ = ["lend", "lend_call", "lend_inference", "queue", "to_dlpack"]
+__all__ = ["device_name", "lend", "lend_call", "lend_inference", "queue", "to_dlpack"]
 
 
 def lend(tensors: Sequence[Tensor | None]) -> tuple[object, ...]:
@@ -39,6 +39,13 @@ def _lend_as_bytes(tensor: Tensor) -> object:
     if tensor.element_size() > 1:
         return to_dlpack(tensor)
     return to_dlpack(tensor.view(torch.uint8)), str(tensor.dtype).removeprefix("torch.")
+
+
+def device_name(device: torch.device) -> str:
+    """Name the CPU or a GPU as the native module does. PyTorch for ROCm calls its GPUs `cuda`."""
+    if device.type == "cpu":
+        return "cpu"
+    return f"{'hip' if torch.version.hip else 'cuda'}:{device.index}"
 
 
 def queue(like: Tensor) -> tuple[int | None, int | None, Callable[[int], object]]:

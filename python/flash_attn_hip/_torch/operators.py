@@ -23,7 +23,7 @@ from .._call import (
     schema,
 )
 from .._shapes import result_shapes
-from .lending import lend, lend_call, lend_inference, queue
+from .lending import device_name, lend, lend_call, lend_inference, queue
 
 _CALL, _INFERENCE = schema(Call), schema(Inference)
 
@@ -89,8 +89,7 @@ def wants_residual(call: Call) -> bool:
     q = call.q
     if not q.is_cuda:
         return False
-    device = f"{'hip' if torch.version.hip else 'cuda'}:{q.get_device()}"
-    dtype = str(q.dtype).removeprefix("torch.")
+    dtype, device = str(q.dtype).removeprefix("torch."), device_name(q.device)
     return _residual.wants_residual(call, dtype, device, lambda x: x.shape, _example_size)
 
 
@@ -182,7 +181,7 @@ def note_writes(caches: Caches) -> None:
             torch.autograd.graph.increment_version(cache)
 
 
-def _regrouped(function: Callable[[Caches, Inference, Call], Any], *arguments: Any) -> Any:
+def regrouped(function: Callable[[Caches, Inference, Call], Any], *arguments: Any) -> Any:
     """Call `function` on the flat arguments of `infer` or `append`."""
     call = len(arguments) - len(Call._fields)
     extras = call - len(Inference._fields)
@@ -231,13 +230,13 @@ backward = _define(
 )
 infer = _define(
     f"infer({_INFERENCE}, {_CALL}) -> (Tensor, Tensor)",
-    partial(_regrouped, _inference_results),
-    partial(_regrouped, compute_inference),
+    partial(regrouped, _inference_results),
+    partial(regrouped, compute_inference),
 )
 append = _define(
     f"append(Tensor(a!) k_cache, Tensor(b!) v_cache, {_INFERENCE}, {_CALL}) -> (Tensor, Tensor)",
-    partial(_regrouped, _inference_results),
-    partial(_regrouped, compute_inference),
+    partial(regrouped, _inference_results),
+    partial(regrouped, compute_inference),
 )
 dropout_mask = _define(
     "dropout_mask(Tensor seed, float dropout_p, SymInt[] shape, Tensor? cu_seqlens_q=None, "
