@@ -10,6 +10,7 @@ eager's mask, which is written out only if the model reads it.
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from ._attention import attention
+from ._batching import allow_continuous_batching
 from ._masks import make_mask
 from ._models import NAME, watch_models
 
@@ -24,3 +25,4 @@ def register() -> None:
     # Without a mask function under the same name, `transformers` would drop the padding.
     AttentionMaskInterface.register(NAME, make_mask)
     watch_models()
+    allow_continuous_batching()

@@ -11,6 +11,7 @@ from torch import Tensor
 from .._arguments import invalid
 from .._shapes import MAX_HEAD_DIM
 from ..flash_attn_interface import flash_attn_func, flash_attn_varlen_func
+from . import _batching
 from ._layers import extends_transformers, only_passes_through
 from ._masks import LazyMask
 from ._models import NAME
@@ -59,18 +60,22 @@ def attention(
         batch = k.shape[0] if q.shape[0] == 1 else q.shape[0]
         q, k, v = (x.expand(batch, -1, -1, -1) for x in (q, k, v))
 
-    seen = visibility(module, attention_mask, q, k, others | {"position_bias": position_bias})
-    bias = seen.added
-    if position_bias is not None:
-        bias = position_bias if bias is None else position_bias + bias
-    options = {
+    sinks = sinks if s_aux is None else s_aux
+    options: dict[str, Any] = {
         # Some layers leave it to their attention to turn dropout off.
         "dropout_p": dropout if module.training else 0.0,
         "softmax_scale": scaling,
         "softcap": softcap or 0.0,
-        "bias": bias if bias is None or bias.dtype == q.dtype else bias.float(),
     }
-    sinks = sinks if s_aux is None else s_aux
+    if _batching.is_step(others):
+        options |= {"bias": position_bias, "sinks": sinks}
+        return _batching.attend_in_step(module, q, k, v, options, others), None
+
+    seen = visibility(module, attention_mask, q, k, others | {"position_bias": position_bias})
+    bias = seen.added
+    if position_bias is not None:
+        bias = position_bias if bias is None else position_bias + bias
+    options["bias"] = bias if bias is None or bias.dtype == q.dtype else bias.float()
     if sinks is None or sinks.ndim == 1:
         return _attend(q, k, v, seen, options | {"sinks": sinks})[0], None
     # The kernels take a sink for each head. One for each query, `(batch, heads, queries, 1)`, keeps
@@ -87,6 +92,8 @@ def _check_arguments(layer: torch.nn.Module, mask: Tensor | None, others: dict[s
         warnings.warn(message, stacklevel=3)
     for name, value in others.items():
         if value is None or name in _UNDERSTOOD:
+            continue
+        if name in _batching.ARGUMENTS and _batching.is_step(others):
             continue
         if name in ("indices", "block_indices"):
             # The library's sparse layers have also written their selection into the mask.
