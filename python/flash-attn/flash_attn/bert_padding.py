@@ -1,0 +1,3 @@
+"""Between padded batches and packed sequences."""
+
+from flash_attn_hip.bert_padding import *  # noqa: F403

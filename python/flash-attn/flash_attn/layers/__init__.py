@@ -1,0 +1,1 @@
+"""Of the layers of `flash_attn`, the stand-in has only `rotary`."""

@@ -1,0 +1,1 @@
+"""Of the operations of `flash_attn`, the stand-in has only `triton.rotary`."""

@@ -1,0 +1,1 @@
+"""The name is that of `flash_attn`. Nothing here needs Triton."""
