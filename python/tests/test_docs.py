@@ -20,6 +20,7 @@ RUN_ELSEWHERE = {
     r"cargo run --release -- (bench|doctor)": ("tests/package.rs", "cargo run --release -- doctor"),
     r"(FLASH_ATTN_HIP_ARCHS=\w+ )?pip install \..*": ("python/tests/test_install.py", '"install"'),
     r"\S+ cargo install .*": ("tests/package.rs", "cargo install --locked --path ."),
+    r".* -m flash_attn_hip.launch .*": ("python/tests/test_launch.py", "flash_attn_hip.launch"),
     r"scripts/test": (".ci/run", "scripts/test"),
     r"scripts/test-neon|cargo test --lib cpu::": ("scripts/test", "scripts/test-neon"),
     r"(scripts/sim sm_80 )?scripts/gpu-check": ("tests/gpu_check.rs", "scripts/gpu-check"),
