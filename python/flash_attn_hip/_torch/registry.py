@@ -1,8 +1,8 @@
-"""Our entry in PyTorch's list of flash attention implementations, which importing this adds."""
+"""Our entry in PyTorch's list of flash attention implementations."""
 
 from __future__ import annotations
 
-import importlib
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,9 +13,7 @@ attention: Any = getattr(torch.nn, "attention", None)
 EXISTS = hasattr(attention, "restore_flash_attention_impl")
 
 
-def _install() -> Any:
-    return importlib.import_module("flash_attn_hip._torch.switch").Overrides()
-
-
-if EXISTS:
-    attention.register_flash_attention_impl(NAME, register_fn=_install)
+def add_entry(install: Callable[[], object]) -> None:
+    """PyTorch calls `install` to activate the entry, and the result's `remove` to undo that."""
+    if EXISTS:
+        attention.register_flash_attention_impl(NAME, register_fn=install)
