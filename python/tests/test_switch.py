@@ -12,9 +12,7 @@ import torch
 import torch.nn.attention as pytorch_attention
 from exact import assert_close, attention, indices, leaves, widened
 from torch import nn
-from torch.nested import nested_tensor_from_jagged
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.attention.varlen import AuxRequest, varlen_attn, varlen_attn_out
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 from torch.utils.flop_counter import FlopCounterMode
 from watching import kernel_calls
@@ -307,7 +305,8 @@ def test_a_transformer_encoder_in_inference(device, masks):
 @pytest.mark.parametrize("is_compiled", [False, True])
 def test_jagged_tensors(is_compiled):
     def attend(values):
-        x = nested_tensor_from_jagged(values, offsets, min_seqlen=5, max_seqlen=7).transpose(1, 2)
+        x = torch.nested.nested_tensor_from_jagged(values, offsets, min_seqlen=5, max_seqlen=7)
+        x = x.transpose(1, 2)
         return (sdpa(x, x, x) + x).values()
 
     (values,), offsets = leaves((12, 2, 8)), torch.tensor([0, 5, 12])
@@ -315,11 +314,24 @@ def test_jagged_tensors(is_compiled):
     assert_same_either_way(lambda: both_passes(run, values), forward=1, backward=1)
 
 
+@pytest.fixture
+def varlen():
+    """`scripts/gpu-check` runs this file with whatever PyTorch a machine has."""
+    module = pytest.importorskip("torch.nn.attention.varlen")
+    if not hasattr(module, "varlen_attn_out"):
+        pytest.skip("this PyTorch has an earlier form of `varlen_attn`")
+    return module
+
+
 @pytest.mark.parametrize("is_compiled", [False, True])
-def test_varlen_attn(device, is_compiled):
+def test_varlen_attn(device, varlen, is_compiled):
     def attend(q, k, v):
-        options = {"window_size": (-1, 0), "enable_gqa": True, "return_aux": AuxRequest(lse=True)}
-        return varlen_attn(q, k, v, starts, starts, 70, 70, **options)
+        options = {
+            "window_size": (-1, 0),
+            "enable_gqa": True,
+            "return_aux": varlen.AuxRequest(lse=True),
+        }
+        return varlen.varlen_attn(q, k, v, starts, starts, 70, 70, **options)
 
     def exact(*inputs):
         pieces = zip(*(x[None].split([70, 30], 1) for x in inputs), strict=True)
@@ -339,19 +351,19 @@ def test_varlen_attn(device, is_compiled):
         assert_close(result, wanted)
 
 
-def test_varlen_attn_out_over_pages(device):
+def test_varlen_attn_out_over_pages(device, varlen):
     q, (k, v) = torch.randn(3, 2, 32), torch.randn(2, 4, 16, 2, 32)
     out, pages = torch.empty_like(q), indices(2, 0)[None]
     with ours.activate(), kernel_calls() as calls:
         cache = {"seqused_k": indices(20), "block_table": pages}
-        varlen_attn_out(out, q, k, v, indices(0, 3), None, 3, 20, **cache)
+        varlen.varlen_attn_out(out, q, k, v, indices(0, 3), None, 3, 20, **cache)
     keys, values = (x[pages].flatten(1, 2)[:, :20].double() for x in (k, v))
     assert_close(out, attention(q[None].double(), keys, values)[0][0])
     assert calls == {"cached": 1}
 
 
-def test_varlen_attn_is_passed_on_once():
+def test_varlen_attn_is_passed_on_once(varlen):
     x, starts = torch.randn(5, 2, 8, dtype=torch.float64, requires_grad=True), indices(0, 5)
     with ours.activate(), pytest.raises(NotImplementedError, match="_flash_attention_forward"):
-        varlen_attn(x, x, x, starts, starts, 5, 5)
+        varlen.varlen_attn(x, x, x, starts, starts, 5, 5)
     assert ours.summary().passed_on == {"the dtype is float64": 1}

@@ -4,7 +4,6 @@ import pytest
 import torch
 from exact import assert_close, attention, indices, leaves, qkv, widened
 from torch.func import grad, jacrev, vmap
-from torch.nested import nested_tensor_from_jagged
 from torch.utils.flop_counter import FlopCounterMode
 from watching import kernel_calls
 
@@ -126,7 +125,9 @@ def test_flops_of_packed_and_cached_calls():
 
 def jagged(values, offsets, lengths=None):
     lengths = None if lengths is None else torch.tensor(lengths)
-    return nested_tensor_from_jagged(values, torch.tensor(offsets), lengths).transpose(1, 2)
+    return torch.nested.nested_tensor_from_jagged(values, torch.tensor(offsets), lengths).transpose(
+        1, 2
+    )
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
@@ -162,9 +163,9 @@ def test_jagged_tensors_compile():
 def test_other_jagged_axes():
     offsets = torch.tensor([0, 2, 5])
     values = torch.randn(5, 3, 8)
-    x = nested_tensor_from_jagged(values, offsets)
+    x = torch.nested.nested_tensor_from_jagged(values, offsets)
     torch.testing.assert_close(sdpa(x, x, x).values(), sdpa(values, values, values))
-    x = nested_tensor_from_jagged(values[:, 0], offsets)
+    x = torch.nested.nested_tensor_from_jagged(values[:, 0], offsets)
     for got, own in zip(sdpa(x, x, x).unbind(), x.unbind(), strict=True):
         torch.testing.assert_close(got, sdpa(own, own, own))
 

@@ -6,7 +6,6 @@ pair of a query and a key of one sequence, masked or not.
 
 from __future__ import annotations
 
-from functools import partial
 from typing import Any
 
 import torch
@@ -80,8 +79,11 @@ def _regrouped(*arguments: Any, **_: Any) -> Any:
     return operators.regrouped(_inference, *arguments)
 
 
-_register = partial(flop_counter.register_flop_formula, get_raw=True)
-_ours = torch.ops.flash_attn_hip
-_register([_ours.forward, _ours.forward_only, _ours.forward_with_residual])(_forward)
-_register(_ours.backward)(_backward)
-_register([_ours.infer, _ours.append])(_regrouped)
+# In PyTorch 2.3, `register_flop_formula` files a formula under a key that is never looked up.
+for _formula, _names in (
+    (_forward, ("forward", "forward_only", "forward_with_residual")),
+    (_backward, ("backward",)),
+    (_regrouped, ("infer", "append")),
+):
+    for _name in _names:
+        flop_counter.flop_registry[getattr(torch.ops.flash_attn_hip, _name)] = _formula

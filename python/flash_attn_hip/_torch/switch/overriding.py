@@ -11,6 +11,8 @@ from typing import Any
 
 import torch
 
+from ..._imports import once_imported
+
 # In older versions, we can only tell that the compiler has been imported.
 _is_dynamo_watching = getattr(
     torch._C._dynamo.eval_frame, "get_eval_frame_callback", lambda: "torch._dynamo" in sys.modules
@@ -21,6 +23,12 @@ def replace(undo: ExitStack, owner: Any, name: str, value: Any) -> None:
     """Set an attribute."""
     undo.callback(setattr, owner, name, getattr(owner, name))
     setattr(owner, name, value)
+
+
+def with_module(undo: ExitStack, name: str, change: Callable[[ExitStack, Any], None]) -> None:
+    """Change a module of PyTorch's once it is loaded. Some take seconds, so we load none."""
+    later = undo.enter_context(ExitStack())
+    undo.callback(once_imported(name, lambda: change(later, sys.modules[name])))
 
 
 def register(

@@ -6,7 +6,6 @@ does not know, PyTorch would never call those.
 
 from __future__ import annotations
 
-import importlib
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
@@ -17,7 +16,7 @@ from torch import Tensor
 from torch._C import DispatchKey
 
 from ..._sdpa import scaled_dot_product_attention
-from .overriding import register, replace
+from .overriding import register, replace, with_module
 from .routing import refusal, route
 
 _OPERATOR = torch.ops.aten.scaled_dot_product_attention.default
@@ -38,7 +37,10 @@ def override(undo: ExitStack) -> None:
         undo.callback(_OPERATOR.py_kernels.pop, _COMPOSITE)
         _OPERATOR.py_impl(_COMPOSITE)(_dense)
     # Jagged tensors never reach the dispatcher.
-    nested = importlib.import_module("torch.nested._internal.ops")
+    with_module(undo, "torch.nested._internal.ops", _override_jagged)
+
+
+def _override_jagged(undo: ExitStack, nested: Any) -> None:
     name = "jagged_scaled_dot_product_attention"
     replace(undo, nested, name, partial(_jagged, getattr(nested, name)))
 

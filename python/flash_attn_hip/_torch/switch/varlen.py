@@ -17,12 +17,10 @@ from torch import Tensor
 
 from ..._arguments import invalid, require
 from ..._call import Inference, make_call
-from ..._imports import once_imported
 from ..._lookalike import as_in_flash_attn, attend
-from .overriding import register
+from .overriding import register, with_module
 from .routing import refusal, route
 
-_MODULE = "torch.nn.attention.varlen"
 _KNOWN = {
     *("out", "query", "key", "value", "cu_seq_q", "cu_seq_k", "is_causal", "scale", "window_size"),
     *("seqused_k", "block_table", "num_splits"),
@@ -34,11 +32,11 @@ _passing_on = threading.local()
 
 
 def override(undo: ExitStack) -> None:
-    """Wait for the program to import that module, which takes seconds."""
-    undo.callback(once_imported(_MODULE, partial(_override_now, undo.enter_context(ExitStack()))))
+    """The operators exist only once their module is loaded."""
+    with_module(undo, "torch.nn.attention.varlen", _override_operators)
 
 
-def _override_now(undo: ExitStack) -> None:
+def _override_operators(undo: ExitStack, _: Any) -> None:
     """Older versions of PyTorch lack the second operator."""
     for name, ours in (("_varlen_attn", _returning), ("_varlen_attn_out", _in_place)):
         if hasattr(torch.ops.torch_attn, name):
