@@ -5,6 +5,7 @@ import copy
 import subprocess
 import sys
 import threading
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -12,8 +13,10 @@ import torch
 import torch.nn.attention as pytorch_attention
 from exact import assert_close, attention, indices, leaves, widened
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention as sdpa
+from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 from watching import kernel_calls
 
@@ -199,6 +202,30 @@ def test_a_second_derivative_that_worked_by_luck_still_works(option):
         return torch.autograd.grad(sum(x.square().mean() for x in gradients), inputs)
 
     assert_same_either_way(penalty, forward=1, backward=2)
+
+
+@pytest.mark.parametrize("is_checkpointed", [False, True])
+def test_an_output_that_is_changed_in_place(is_checkpointed):
+    def attend(*inputs):
+        return sdpa(*inputs).mul_(3).sin()
+
+    # With another head dim for the values, PyTorch's attention is unfused.
+    inputs = leaves((2, 4, 9, 16), (2, 4, 13, 16), (2, 4, 13, 8))
+    run = partial(checkpoint, attend, use_reentrant=False) if is_checkpointed else attend
+    forwards = 3 if is_checkpointed else 2
+    assert_same_either_way(lambda: both_passes(run, *inputs), forward=forwards, backward=1)
+
+
+def test_a_checkpoint_still_frees_the_output():
+    def attend(*inputs):
+        out = sdpa(*inputs)
+        memory.append(StorageWeakRef(out.untyped_storage()))
+        return out.sin()
+
+    memory = []
+    with ours.activate():
+        result = checkpoint(attend, *qkv(), use_reentrant=False)
+    assert result.requires_grad and memory[0].expired()
 
 
 def test_the_second_derivative_sees_the_same_dropout():

@@ -13,7 +13,7 @@ from torch.autograd import forward_ad
 
 from .._arguments import invalid
 from .._call import ARRAYS, BIAS, DIFFERENTIABLE, Call
-from . import second_derivative
+from . import changed_output, second_derivative
 from .expanded import cast
 from .operators import (
     backward,
@@ -81,7 +81,8 @@ class _Forward(_InKernel):
         else:
             (out, lse, state), residual = _InKernel.run(forward, call), None
         context.has_second_derivative = second_derivative.exists_for(fields)
-        context.save_for_backward(out, state, residual, *call[:ARRAYS])
+        saved_out, context.witness = changed_output.hide_changes(out)
+        context.save_for_backward(saved_out, state, residual, *call[:ARRAYS])
         context.settings = call[ARRAYS:]
         context.mark_non_differentiable(state)
         context.set_materialize_grads(False)
@@ -91,6 +92,9 @@ class _Forward(_InKernel):
     def backward(context: Any, *output_gradients: Any) -> Any:
         (dout, dlse, _), (out, state, residual, *arrays) = output_gradients, context.saved_tensors
         call, with_dbias = (*arrays, *context.settings), context.needs_input_grad[BIAS]
+        if context.witness is not None and context.witness._version > 0:
+            with torch.no_grad():
+                out = forward(*call)[0]
         dout = torch.zeros_like(out) if dout is None else dout
         is_recorded = context.has_second_derivative and dlse is None and torch.is_grad_enabled()
         operator = second_derivative.DifferentiableBackward.apply if is_recorded else backward

@@ -28,47 +28,40 @@ def _backward(*arguments: Any, **_: Any) -> Any:
 def _inference(caches: Caches, extras: Inference, call: Call) -> Any:
     if not extras.is_cached:
         return _count(call, head_products=1, value_products=1)
-    slots = (caches[0] if caches else call.k).shape[1]
-    if extras.block_table is not None:
-        slots *= extras.block_table.shape[1]
-    queries = _lengths(call.q, call.cu_seqlens_q, call.seqused_q)
-    if _has_values(extras.cache_seqlens):
-        keys = extras.cache_seqlens.tolist()
-    elif _has_values(call.cu_seqlens_k) or _has_values(call.seqused_k):
-        keys = _lengths(call.k, call.cu_seqlens_k, call.seqused_k)
-    else:
-        keys = [slots if extras.length is None else extras.length] * len(queries)
-    appended = call.k.shape[1] if caches else 0
-    return _count(call, 1, 1, _pairs(queries, [cached + appended for cached in keys]))
+    queries, appended = _lengths(call.q, call.cu_seqlens_q), call.k.shape[1] if caches else 0
+    lengths = extras.cache_seqlens if call.seqused_k is None else call.seqused_k
+    if lengths is None and _has_values(call.cu_seqlens_k):
+        lengths = call.cu_seqlens_k.diff()
+    if not _has_values(lengths):
+        pages = 1 if extras.block_table is None else extras.block_table.shape[1]
+        slots = pages * (caches[0] if caches else call.k).shape[1]
+        lengths = slots - appended if extras.length is None else extras.length
+    return _count(call, 1, 1, _pairs(call, queries, lengths + appended))
 
 
 def _count(call: Call, head_products: int, value_products: int, pairs: Any = None) -> Any:
     """Count so many products over the head dim of `q`, and over that of `v`."""
     k = call.q if call.k is None else call.k
     v = k if call.v is None else call.v
-    if pairs is None and call.cu_seqlens_q is None:
-        pairs = call.q.shape[0] * call.q.shape[1] * k.shape[1]
-    elif pairs is None:
-        queries = _lengths(call.q, call.cu_seqlens_q, call.seqused_q)
-        pairs = _pairs(queries, _lengths(k, call.cu_seqlens_k, call.seqused_k))
+    if pairs is None:
+        pairs = _pairs(call, _lengths(call.q, call.cu_seqlens_q), _lengths(k, call.cu_seqlens_k))
     heads, head_dim = call.q.shape[-2:]
     return 2 * pairs * heads * (head_products * head_dim + value_products * v.shape[-1])
 
 
-def _pairs(queries: list[Any], keys: list[Any]) -> Any:
-    return sum(own * seen for own, seen in zip(queries, keys, strict=True))
+def _pairs(call: Call, queries: Any, keys: Any) -> Any:
+    """Each length is a tensor, or one size for all sequences, which may be symbolic."""
+    if isinstance(queries, Tensor) or isinstance(keys, Tensor):
+        return int((torch.as_tensor(queries).cpu().long() * torch.as_tensor(keys).cpu()).sum())
+    starts = call.cu_seqlens_q
+    return (call.q.shape[0] if starts is None else starts.shape[0] - 1) * queries * keys
 
 
-def _lengths(tensor: Tensor, starts: Any, used: Any) -> list[Any]:
-    """Give each sequence's length. While tracing, packed sequences count as equally long."""
-    if _has_values(used):
-        return list(used.tolist())
+def _lengths(tensor: Tensor, starts: Any) -> Any:
+    """While tracing, packed sequences count as equally long."""
     if starts is None:
-        return [tensor.shape[1]] * tensor.shape[0]
-    if _has_values(starts):
-        return list(starts.diff().tolist())
-    sequences = len(starts) - 1
-    return [tensor.shape[0] // sequences for _ in range(sequences)]
+        return tensor.shape[1]
+    return starts.diff() if _has_values(starts) else tensor.shape[0] // (starts.shape[0] - 1)
 
 
 def _has_values(indices: Any) -> bool:

@@ -61,7 +61,7 @@ def _folded(
             continue
         if name in _PER_SEQUENCE:
             arguments[name] = with_entries(name).flatten(0, 1)
-        elif name in _PER_SCORE and (name in mapped or (value.ndim == 4 and len(value) != 1)):
+        elif name in _PER_SCORE and (name in mapped or (value.ndim == 4 and value.shape[0] != 1)):
             scores = with_entries(name)
             scores = scores.reshape(entries, *[1] * (5 - scores.ndim), *scores.shape[1:])
             arguments[name] = scores.expand(entries, batch, -1, -1, -1).flatten(0, 1)

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from .. import registry, second_derivative
+from .. import changed_output, registry, second_derivative
 from . import multihead, sdpa, varlen
 from .overriding import replace
 
@@ -54,7 +54,9 @@ class Overrides:
         with ExitStack() as undo:
             for part in (sdpa, multihead, varlen):
                 part.override(undo)
-            replace(undo, second_derivative, "is_on", True)
+            # PyTorch's unfused attention allows both, and programs do not know when they run on it.
+            for leniency in (changed_output, second_derivative):
+                replace(undo, leniency, "is_on", True)
             _tag_compiled_code(undo)
             self._undo = undo.pop_all()
         _overrides = self

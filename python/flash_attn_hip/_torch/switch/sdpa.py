@@ -80,7 +80,7 @@ def _laid_out_like(query: Tensor, out: Tensor) -> Tensor:
     if out.ndim != 4 or query.ndim != 4:
         return out.contiguous()
     batch, _, seq, _ = query.stride()
-    if 0 < batch < seq and len(query) > 1:
+    if 0 < batch < seq and query.shape[0] > 1:
         return out.permute(2, 0, 1, 3).contiguous().permute(1, 2, 0, 3)
     return out
 
