@@ -76,7 +76,7 @@ class _Forward(_InKernel):
             raise ValueError(invalid("alibi_slopes", "they get no gradient, but require one", fix))
         fields = Call._make(call)
         # Only `forward` has a kernel for autograd, which an outer transform needs.
-        if wants_residual(fields) and not torch._C._are_functorch_transforms_active():
+        if not torch._C._are_functorch_transforms_active() and wants_residual(fields):
             out, lse, state, residual = _below_autograd(forward_with_residual, call)
         else:
             (out, lse, state), residual = _InKernel.run(forward, call), None

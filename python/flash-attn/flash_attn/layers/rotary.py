@@ -134,8 +134,8 @@ class RotaryEmbedding(torch.nn.Module):
         table = self._cos_cached
         fits = table is not None and (table.device, table.dtype) == (device, dtype)
         # Autograd cannot save a table that was made in inference mode.
-        is_usable = fits and (torch.compiler.is_compiling() or not table.is_inference())
-        if seqlen <= self._seq_len_cached and fits and (is_usable or not torch.is_grad_enabled()):
+        may_be_saved = torch.is_grad_enabled() and not torch.compiler.is_compiling()
+        if fits and seqlen <= self._seq_len_cached and not (may_be_saved and table.is_inference()):
             return
         self._seq_len_cached = seqlen
         positions = torch.arange(seqlen, device=device, dtype=torch.float32)[:, None]
