@@ -52,6 +52,12 @@ class Shape:
 
 HEADLINE = Shape(2048, 128)
 LONG_HEAD = Shape(4096, 128, heads=1, kv_heads=1)
+# The attention of an image's VAE, and a global layer of Gemma 4.
+WIDE = (
+    Shape(4096, 512, heads=1, kv_heads=1),
+    Shape(4096, 384, heads=1, kv_heads=1),
+    Shape(2048, 512, kv_heads=2, causal=True),
+)
 SUITE = (
     Shape(128, 64),
     Shape(128, 128, causal=True),
@@ -188,7 +194,9 @@ def plot(shapes: tuple[Shape, ...], speed_ups: SpeedUps, path: Path) -> None:
 def main() -> None:
     """Measure and print."""
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--suite", action="store_true", help=f"all shapes, not only {HEADLINE}")
+    choice = parser.add_mutually_exclusive_group()
+    choice.add_argument("--suite", action="store_true", help=f"ten shapes, not only {HEADLINE}")
+    choice.add_argument("--wide", action="store_true", help="head dims of 384 and 512")
     parser.add_argument("--scaling", action="store_true", help="also threads, masks and windows")
     parser.add_argument("--dtype", nargs="+", choices=DTYPES, default=list(DTYPES))
     parser.add_argument("--threads", type=int, default=os.cpu_count(), help="default: %(default)s")
@@ -200,7 +208,7 @@ def main() -> None:
 
     torch.set_num_threads(arguments.threads)
     print(f"GFLOP/s, ours / PyTorch {torch.__version__}, threads: {arguments.threads}\n")
-    shapes = SUITE if arguments.suite else (HEADLINE,)
+    shapes = SUITE if arguments.suite else WIDE if arguments.wide else (HEADLINE,)
     speed_ups = compare(shapes, arguments.dtype, arguments.rounds)
     if arguments.scaling:
         print()

@@ -53,8 +53,8 @@
 //! ```
 //! use flash_attn_hip::{DType, Device, Workload};
 //!
-//! let refusal = Device::cpu().supports(Workload::new(DType::BF16, 512)).unwrap_err();
-//! assert!(refusal.to_string().contains("use a head dim from 1 to 256"));
+//! let refusal = Device::cpu().supports(Workload::new(DType::BF16, 1024)).unwrap_err();
+//! assert!(refusal.to_string().contains("use a head dim from 1 to 512"));
 //! ```
 //!
 //! # Inside a framework
@@ -85,6 +85,9 @@ struct Variants;
 #[cfg(doctest)]
 #[doc = include_str!("../docs/inference.md")]
 struct Inference;
+#[cfg(doctest)]
+#[doc = include_str!("../docs/latent.md")]
+struct Latent;
 
 mod attention;
 #[cfg(feature = "cli")]

@@ -7,7 +7,7 @@ use flash_attn_hip::conformance::Case;
 
 fn assert_holds_everywhere(case: &Case) {
     let mut failures = Vec::new();
-    // `tests/supports/` says which devices have fp8.
+    // `tests/supports/` says which devices have fp8, wide heads and latent caches.
     for device in common::devices().into_iter().filter(|device| case.dtypes_on(device).is_ok()) {
         let verdicts = case.run(&Stream::new(&device).unwrap()).unwrap();
         assert!(!verdicts.is_empty(), "no dtype ran on {}", common::label(&device));
@@ -50,6 +50,7 @@ cases![
     head_dim_59,
     head_dim_160,
     head_dim_256,
+    head_dim_512,
     negative_scale,
     zero_scale,
     strided,
@@ -145,4 +146,8 @@ cases![
     mixed_batch,
     prefetched_bias,
     prefetched_mask,
+    latent,
+    latent_fp8,
+    top_k,
+    top_k_fp8,
 ];

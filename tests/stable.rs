@@ -64,6 +64,7 @@ fn devices(name: &str) -> Result<()> {
     let _: (Vec<DeviceInfo>, bool) = (Device::list()?, device.id() == DeviceId::Cpu);
     let DeviceInfo { id, name, arch, processors, .. } = device.info();
     let _: (DeviceId, String, String, usize) = (id, name, arch, processors);
+    device.supports(Workload::new(DType::BF16, 1usize).latent(DType::BF16))?;
     device.supports(Workload::new(DType::F16, 1usize).value_dim(1usize).cached(DType::F8E4M3))
 }
 
@@ -136,6 +137,7 @@ fn views(view: TensorView, mut result: TensorViewMut, array: &mut Array4<f32>) -
 }
 
 fn options(x: &Tensor) -> Attention<'_> {
+    let _: Attention = Attention::latent(x, x, 1usize).cached(CacheLayout::new().indices(x));
     let layout = CacheLayout::new().lengths(x).common_length(0usize).left_padding(x);
     let layout = layout.batch_indices(x).block_table(x).max_splits(1usize);
     Attention::new(x, x, x)

@@ -8,8 +8,9 @@ A replacement for `flash_attn`:
 
 `activate()` sends PyTorch's own attention here, and `scaled_dot_product_attention` replaces it in
 one place. `forward` and `backward` serve arrays without autograd, `transformers.register()` serves
-Hugging Face models, and `distributed` spreads a sequence over GPUs. Importing this package needs no
-GPU, does not import PyTorch, and changes no call of PyTorch's.
+Hugging Face models, `flash_mla` has FlashMLA's functions, and `distributed` spreads a sequence over
+GPUs. Importing this package needs no GPU, does not import PyTorch, and changes no call of
+PyTorch's.
 """
 
 import importlib
@@ -59,12 +60,13 @@ __all__ = [
 if TYPE_CHECKING:
     from . import bert_padding as bert_padding
     from . import distributed as distributed
+    from . import flash_mla as flash_mla
     from . import ops as ops
     from . import transformers as transformers
 else:
     once_imported("torch", lambda: importlib.import_module(f"{__name__}.ops"))
 
     def __getattr__(name: str) -> object:
-        if name in ("bert_padding", "distributed", "ops", "transformers"):
+        if name in ("bert_padding", "distributed", "flash_mla", "ops", "transformers"):
             return importlib.import_module(f"{__name__}.{name}")
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -22,12 +22,14 @@ def invalid(argument: str, reason: str, fix: str) -> str:
     return f"invalid `{argument}`: {reason}; {fix}"
 
 
-def reworded(error: Exception, names: Mapping[str, str], about_axes: str) -> Exception:
-    """Suit an error of `flash_attn_func` to a function with other names and axes."""
+def reworded(error: Exception, names: Mapping[str, str], about_axes: str = "") -> Exception:
+    """Suit an error to a function with other names and axes."""
     message = str(error)
     for theirs, ours in names.items():
         message = message.replace(f"`{theirs}`", f"`{ours}`")
-    return type(error)(message + (f" ({about_axes})" if "(batch, " in message else ""))
+    return type(error)(
+        message + (f" ({about_axes})" if about_axes and "(batch, " in message else "")
+    )
 
 
 def require(names: Sequence[str], arrays: Sequence[object]) -> None:

@@ -117,13 +117,28 @@ class Inference(NamedTuple):
     num_splits: int = 0
 
 
+class Latent(NamedTuple):
+    """The arguments of a call over a latent cache: arrays, and then settings."""
+
+    q: Annotated[Any, "Tensor"]
+    k_cache: Annotated[Any, "Tensor"]
+    block_table: _Array
+    cache_seqlens: _Array
+    indices: _Array
+    value_dim: int
+    scale: _OptionalFloat
+    causal: bool
+    # Whether the output is float32, so that it can still be scaled before it is rounded.
+    is_precise: bool
+
+
 def _annotations(declaration: type) -> dict[str, tuple[str, ...]]:
     hints = get_type_hints(declaration, include_extras=True)
     return {name: getattr(x, "__metadata__", None) or (x.__name__,) for name, x in hints.items()}
 
 
 def schema(declaration: type) -> str:
-    """List the fields of `Call` or `Inference` as the arguments of an operator."""
+    """List the fields of `Call`, `Inference` or `Latent` as the arguments of an operator."""
     return ", ".join(f"{notes[0]} {name}" for name, notes in _annotations(declaration).items())
 
 
@@ -134,6 +149,7 @@ def _count(declaration: type, *notes: str) -> int:
 # How many of the first fields have gradients, and how many are arrays.
 DIFFERENTIABLE = _count(Call, "has a gradient")
 ARRAYS, INFERENCE_ARRAYS = (_count(x, "Tensor", "Tensor?") for x in (Call, Inference))
+LATENT_ARRAYS = _count(Latent, "Tensor", "Tensor?")
 BIAS = Call._fields.index("bias")
 
 CACHED_NAMES = "q", "k_cache", "v_cache"

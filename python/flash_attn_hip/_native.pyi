@@ -1,11 +1,13 @@
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias, final
 
-from ._call import Call, Inference
+from ._call import Call, Inference, Latent
 
 __version__: str
 MAX_AXIS: int
+MAX_GPU_HEAD_DIM: int
 MAX_HEAD_DIM: int
+MAX_LATENT_DIM: int
 MAX_ROWS: int
 SMALL: int
 
@@ -61,6 +63,7 @@ def infer(
     results: _Arrays,
     queue: _Queue,
 ) -> None: ...
+def latent(call: Latent, results: _Arrays, queue: _Queue) -> None: ...
 def dropout_mask(
     dropout_p: float, seed: object, cu_seqlens_q: object, mask: object, queue: _Queue
 ) -> None: ...

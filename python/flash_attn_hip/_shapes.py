@@ -12,6 +12,7 @@ from ._call import Shape
 # The limits of the Rust library. It checks them too, but is called with results that already exist,
 # and an expanded input of one element can ask for more than any allocator has.
 MAX_AXIS, MAX_ROWS, MAX_HEAD_DIM = _native.MAX_AXIS, _native.MAX_ROWS, _native.MAX_HEAD_DIM
+MAX_GPU_HEAD_DIM = _native.MAX_GPU_HEAD_DIM
 # Any allocator has room for so many elements. Calls that are short enough to feel the time of the
 # check have fewer, and leave it to Rust.
 _SMALL = _native.SMALL
@@ -67,6 +68,19 @@ def result_shapes(
 def _check_limits(names: Sequence[str], shapes: Sequence[Shape]) -> None:
     for name, shape in zip(names, shapes, strict=True):
         check_size(name, shape)
-    for what, dim in (("the head dim", shapes[0][-1]), ("the head dim of v", shapes[-1][-1])):
-        if isinstance(dim, int) and not 1 <= dim <= MAX_HEAD_DIM:
-            raise RuntimeError(f"{what} is {dim}; use a head dim from 1 to {MAX_HEAD_DIM}")
+    _check_dim("the head dim", shapes[0][-1], MAX_HEAD_DIM)
+    _check_dim("the head dim of v", shapes[-1][-1], MAX_HEAD_DIM)
+
+
+def latent_shapes(q: Shape, value_dim: int) -> tuple[Shape, Shape]:
+    """Do as `result_shapes` for a call over a latent cache. `q` has four axes."""
+    check_size("q", q)
+    _check_dim("the head dim", q[3], _native.MAX_LATENT_DIM)
+    _check_dim("the head dim of v", value_dim, MAX_HEAD_DIM)
+    return (q[0], q[1], q[2], value_dim), (q[0], q[2], q[1])
+
+
+def _check_dim(what: str, dim: int, limit: int) -> None:
+    if isinstance(dim, int) and not 1 <= dim <= limit:
+        instead = ", or unfused attention" if dim > limit else ""
+        raise RuntimeError(f"{what} is {dim}; use a head dim from 1 to {limit}{instead}")

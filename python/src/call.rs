@@ -185,7 +185,7 @@ impl<'py> Call<'py> {
             attention = attention.packed(queries.whole().view()?, keys.whole().view()?);
         }
         if let Some(scale) = scale {
-            attention = attention.scale(to_f32("softmax_scale", scale, SCALE_FIX)?);
+            attention = attention.scale(softmax_scale(scale)?);
         }
         if softcap != 0.0 {
             attention = attention.softcap(to_f32("softcap", softcap, SOFTCAP_FIX)?);
@@ -198,7 +198,10 @@ impl<'py> Call<'py> {
     }
 }
 
-const SCALE_FIX: &str = "use 0, or a magnitude from 1e-30 to 1e30";
+pub fn softmax_scale(scale: f64) -> PyResult<f32> {
+    to_f32("softmax_scale", scale, "use 0, or a magnitude from 1e-30 to 1e30")
+}
+
 const SOFTCAP_FIX: &str = "use a cap from 1e-6 to 1e6, or leave it out";
 
 /// Refuses a Python float that fp32 would turn into 0 or infinity. The library checks all others,

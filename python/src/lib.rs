@@ -10,6 +10,7 @@ mod eager;
 mod errors;
 mod foreign;
 mod inference;
+mod latent;
 mod operand;
 mod own_stream;
 mod partial;
@@ -35,6 +36,8 @@ mod _native {
     #[pymodule_export]
     use crate::inference::infer;
     #[pymodule_export]
+    use crate::latent::latent;
+    #[pymodule_export]
     use crate::operand::describe;
     #[pymodule_export]
     use crate::partial::{key_value_phase, merge, query_phase};
@@ -51,7 +54,9 @@ mod _native {
     fn init(module: &Bound<PyModule>) -> PyResult<()> {
         crate::threads::note_import();
         module.add("MAX_AXIS", flash_attn_hip::MAX_SEQUENCE)?;
+        module.add("MAX_GPU_HEAD_DIM", flash_attn_hip::table::WIDEST_BUCKET)?;
         module.add("MAX_HEAD_DIM", flash_attn_hip::table::MAX_HEAD_DIM)?;
+        module.add("MAX_LATENT_DIM", flash_attn_hip::table::MAX_LATENT_DIM)?;
         module.add("MAX_ROWS", flash_attn_hip::MAX_ROWS)?;
         module.add("SMALL", crate::eager::SMALL)?;
         module.add("__version__", env!("CARGO_PKG_VERSION"))

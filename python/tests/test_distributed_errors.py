@@ -38,7 +38,7 @@ def test_one_odd_rank_is_an_error_on_all(attend):
         # The rest are wrong whatever the other ranks do.
         ({"v": ones(6)}, ValueError, "invalid `v`: its shape is [1, 6, 4, 16]"),
         ({"q": ones()[0]}, ValueError, "invalid `q`: its shape is [8, 4, 16]"),
-        ({"q": ones(dim=300), "k": ones(dim=300)}, RuntimeError, "the head dim is 300"),
+        ({"q": ones(dim=600), "k": ones(dim=600)}, RuntimeError, "the head dim is 600"),
         ({"k": ones().numpy()}, TypeError, "invalid `k`: it is a ndarray"),
         ({"k": FakeTensorMode().from_tensor(ones())}, TypeError, "`k`: it is a FakeTensor; pass"),
         ({"k": ones().double()}, TypeError, "invalid `k`: it is float64"),

@@ -32,7 +32,7 @@ PAGED = dict.fromkeys("kv", X.repeat(1, 2, 1, 1)) | {
         ({"q": X[0]}, ValueError, r"`q`: its shape is \[8, 4, 16\]; .*\(batch, seq, heads, dim\)"),
         ({"k": X[:, :, :3]}, ValueError, "`k`: its 3 heads do not divide"),
         ({"v": X[:, :5]}, ValueError, r"`v`: its shape is \[2, 5, 4, 16\]"),
-        (dict.fromkeys("qkv", X.repeat(1, 1, 1, 17)), RuntimeError, "head dim is 272"),
+        (dict.fromkeys("qkv", X.repeat(1, 1, 1, 33)), RuntimeError, "head dim is 528"),
         ({"dropout_p": 1.5}, ValueError, "`dropout_p`: its probability is 1.5"),
         ({"dropout_p": float("nan")}, ValueError, "`dropout_p`"),
         ({"dropout_p": "0.1"}, TypeError, "`dropout_p`: it is '0.1'"),

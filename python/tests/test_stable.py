@@ -5,7 +5,14 @@ import importlib
 import inspect
 from pathlib import Path
 
-MODULES = "", ".bert_padding", ".distributed", ".flash_attn_interface", ".transformers"
+MODULES = (
+    "",
+    ".bert_padding",
+    ".distributed",
+    ".flash_attn_interface",
+    ".flash_mla",
+    ".transformers",
+)
 
 
 def arguments(function):

@@ -9,6 +9,7 @@ from transformers_sweep.compare import differences, infer, train, watching
 from transformers_sweep.shrink import model_class, tiny_config, tiny_model
 
 import flash_attn_hip
+from flash_attn_hip.transformers import _attention
 
 flash_attn_hip.transformers.register()
 
@@ -112,10 +113,45 @@ def test_a_part_with_its_own_attention_keeps_it_and_is_named():
         build("sam")
 
 
-def test_a_head_dim_over_256_is_refused():
-    with pytest.raises(ValueError, match=r'head dim of 272; .* up to 256, .* "eager"'):
-        build("llama", head_dim=272)(tokens(1, 4))
-    assert_as_eager("llama", {"input_ids": tokens(1, 4)}, head_dim=256)
+def test_a_head_dim_over_512_is_refused():
+    with pytest.raises(ValueError, match=r'head dim of 528; .* up to 512 on cpu, .* "eager"'):
+        build("llama", head_dim=528)(tokens(1, 4))
+    assert_as_eager("llama", {"input_ids": tokens(1, 4)}, head_dim=512)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "sizes", "head_dims"),
+    [
+        (
+            "gemma4_text",
+            {"head_dim": 256, "per_layer_config": {1: {"head_dim": 512}, 3: {"head_dim": 512}}},
+            {(256, 256), (512, 512)},
+        ),
+        (
+            "deepseek_v32",
+            {"qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
+            | {"qk_head_dim": 192, "head_dim": 64, "index_head_dim": 128},
+            {(192, 128)},
+        ),
+        ("deepseek_v4", {"head_dim": 512, "index_head_dim": 128}, {(512, 512)}),
+    ],
+)
+def test_models_with_their_real_head_dims(model_type, sizes, head_dims, monkeypatch):
+    seen, attend = set(), _attention.flash_attn_func
+
+    def noting(q, k, v, **options):
+        seen.add((q.shape[-1], v.shape[-1]))
+        return attend(q, k, v, **options)
+
+    monkeypatch.setattr(_attention, "flash_attn_func", noting)
+    batch = {"input_ids": tokens(2, 30)}
+    assert_as_eager(model_type, batch, **sizes)
+    assert seen == head_dims
+    ours, eager = (
+        build(model_type, name, **sizes).eval().generate(**batch, max_new_tokens=4, do_sample=False)
+        for name in (OURS, "eager")
+    )
+    assert torch.equal(ours, eager)
 
 
 def test_a_packed_batch_that_the_mask_does_not_follow_is_refused():

@@ -62,6 +62,30 @@ def wan():
     return model, lambda: model(video.to(model.dtype), time, text.to(model.dtype)).sample
 
 
+def image_vae():
+    """Its one head is as wide as that of Stable Diffusion's."""
+    import diffusers
+
+    model = diffusers.AutoencoderKL(block_out_channels=(512,), layers_per_block=1)
+    image = torch.randn(1, 3, 6, 6)
+    return model, lambda: model(image).sample
+
+
+def video_vae():
+    """Its one head is as wide as that of Wan's."""
+    import diffusers
+
+    model = diffusers.AutoencoderKLWan(
+        base_dim=384, dim_mult=[1], num_res_blocks=1, temperal_downsample=[]
+    )
+    # They start at zero, which would hide the attention.
+    for layer in model.modules():
+        if hasattr(layer, "to_qkv"):
+            layer.proj.weight.data.normal_(0, 0.05)
+    video = torch.randn(1, 3, 1, 4, 4)
+    return model, lambda: model(video).sample
+
+
 def both_passes(model, run):
     out = run()
     weights = [x for x in model.parameters() if x.requires_grad]

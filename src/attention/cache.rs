@@ -39,6 +39,7 @@ pub struct CacheLayout<'a> {
     pub(super) left_padding: Option<TensorView<'a>>,
     pub(super) batch_indices: Option<TensorView<'a>>,
     pub(super) block_table: Option<TensorView<'a>>,
+    pub(super) indices: Option<TensorView<'a>>,
     pub(super) rotary: Option<Rotary<'a>>,
     pub(super) splits: Option<usize>,
 }
@@ -82,6 +83,17 @@ impl<'a> CacheLayout<'a> {
     /// slots, and for those before a window, may hold anything.
     pub fn block_table(self, table: impl Into<TensorView<'a>>) -> Self {
         Self { block_table: Some(table.into()), ..self }
+    }
+
+    /// Top-k attention over a [latent](Attention::latent) cache: sequence `s` attends to the slots
+    /// that row `s` of `(sequences, k)` lists, in time that follows `k` and not the cache's size. For
+    /// a list for each query, make each query a sequence.
+    ///
+    /// Slots count over all pages, which may be of any size: `page · page_size + slot in the page`.
+    /// An entry outside the cache, such as -1, is none on every device, and a slot that is listed
+    /// twice counts twice. [`lengths`](Self::lengths) then says how many entries each list has.
+    pub fn indices(self, indices: impl Into<TensorView<'a>>) -> Self {
+        Self { indices: Some(indices.into()), ..self }
     }
 
     /// Rotates the keys that [`Append`] writes, and the queries.

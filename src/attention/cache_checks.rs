@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use super::cache::{self, CacheLayout};
 use super::checker::{Checker, Expected};
+use super::latent;
 use crate::problem::{
     Append, Band, Cache, GRANULE, Lengths, MAX_SEQUENCE, MAX_SPLITS, Problem, Rotary, Strided,
 };
@@ -31,10 +32,18 @@ impl CacheLayout<'_> {
         if self.block_table.is_some() && caches.is_some_and(|[k, v]| share_a_pool(&k.0, &v.0)) {
             checker.operands.may_overlap = Some(["k_cache", "v_cache"]);
         }
-        let [k, v] = check_caches(checker, inputs, caches)?;
-        let table = self.check_table(checker, &k)?;
+        let ([k, v], latent) = match checker.is_latent {
+            true => latent::check_cache(checker, inputs[0]).map(|(x, latent)| (x, Some(latent)))?,
+            false => (check_caches(checker, inputs, caches)?, None),
+        };
+        let indices = checker.read_if("indices", &self.indices, Expected::Lists)?;
+        let table = if indices.is_some() { None } else { self.check_table(checker, &k)? };
         let room = table.map_or(1, |table| table.shape[1]).saturating_mul(k.shape[1]);
-        let capacity = if k.shape[0] == 0 { 0 } else { room.min(MAX_SEQUENCE) };
+        let capacity = match indices {
+            Some(lists) => lists.shape[1],
+            None if k.shape[0] == 0 => 0,
+            None => room.min(MAX_SEQUENCE),
+        };
 
         let lengths = match (&self.lengths, cu_seqlens_k) {
             (Some(cache::Lengths::Same(length)), _) => Lengths::Same(*length),
@@ -58,6 +67,8 @@ impl CacheLayout<'_> {
             left_padding: checker.read_if("left_padding", &self.left_padding, Expected::Lengths)?,
             append: self.check_append(checker, caches.map(|_| inputs), band)?,
             splits: self.splits,
+            latent,
+            indices,
         };
         Ok(Keys { k, v, count: capacity, cache: Some(cache) })
     }
@@ -236,7 +247,10 @@ fn check_length(
         } else {
             String::new()
         };
-        let fix = format!("stay within the cache's {capacity} slots for each sequence");
+        let fix = match cache.indices {
+            Some(_) => format!("stay within the {capacity} entries of each list"),
+            None => format!("stay within the cache's {capacity} slots for each sequence"),
+        };
         return Err(Error::invalid(name, format!("{subject} {length}{more}"), fix));
     }
     let length = length as usize;

@@ -46,6 +46,8 @@ pub(super) enum Expected {
     Lengths,
     /// `(sequences, pages)` in i32, with any number of pages.
     Table,
+    /// `(sequences, k)` in i32, with any k.
+    Lists,
     /// `(1,)`, `(kv_heads,)` or `(sequences, kv_heads)` in fp32.
     Descales,
     /// `(batch or pages, slots, kv_heads, dim)`.
@@ -66,6 +68,7 @@ pub(super) struct Checker<'a> {
     pub is_packed: bool,
     pub bias_shape: Option<&'a [usize]>,
     pub has_sinks: bool,
+    pub is_latent: bool,
 }
 
 impl<'a> Checker<'a> {
@@ -135,7 +138,7 @@ impl<'a> Checker<'a> {
     fn check_shape(&self, name: &'static str, shape: &[usize], expected: Expected) -> Result<()> {
         let [batch, queries, heads, value_dim] = self.out_shape;
         let [_, keys, kv_heads, _] = self.key_shape;
-        let sequences = self.score_shape[0];
+        let (sequences, any_last) = (self.score_shape[0], shape.last().copied().unwrap_or(1));
         let missing = |input| {
             let reason = format!("it is asked for, but the call has no {input}");
             Error::invalid(name, reason, format!("call `Attention::{input}`, or leave it out"))
@@ -170,9 +173,8 @@ impl<'a> Checker<'a> {
             Expected::Slopes => (smallvec![sequences, heads], "(heads,) or (sequences, heads)"),
             Expected::Starts => (smallvec![sequences + 1], "(sequences + 1,)"),
             Expected::Lengths => (smallvec![sequences], "(sequences,)"),
-            Expected::Table => {
-                (smallvec![sequences, shape.last().copied().unwrap_or(1)], "(sequences, pages)")
-            }
+            Expected::Table => (smallvec![sequences, any_last], "(sequences, pages)"),
+            Expected::Lists => (smallvec![sequences, any_last], "(sequences, k)"),
             Expected::Descales if matches!(shape, [] | [1]) || shape == [kv_heads] => return Ok(()),
             Expected::Descales => {
                 (smallvec![sequences, kv_heads], "(1,), (kv_heads,) or (sequences, kv_heads)")
@@ -221,7 +223,7 @@ impl<'a> Checker<'a> {
             LikeQInF32 | OnePerQuery | PerQuery(_) | Sinks | LikeSinks | Slopes => [DType::F32; 2],
             Mask | Residual => [DType::U8; 2],
             Descales => [DType::F32; 2],
-            Starts | Lengths | Table => [DType::I32; 2],
+            Starts | Lengths | Table | Lists => [DType::I32; 2],
             Cache(_, dtype) | Angles(_, dtype) => [dtype; 2],
         };
         if allowed.contains(&dtype) {

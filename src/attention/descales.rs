@@ -37,6 +37,12 @@ impl<'a> Attention<'a> {
 }
 
 impl Descales<'_> {
+    /// Of those that are given.
+    pub fn first_name(&self) -> Option<&'static str> {
+        let named = [("q_descale", &self.q), ("k_descale", &self.k), ("v_descale", &self.v)];
+        named.into_iter().find_map(|(name, view)| view.is_some().then_some(name))
+    }
+
     pub fn check<'c>(
         &'c self,
         checker: &mut Checker<'c>,

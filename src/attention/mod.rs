@@ -7,6 +7,7 @@ mod checker;
 mod descales;
 mod dispatch;
 mod dropout;
+mod latent;
 mod merge;
 mod operands;
 mod options;

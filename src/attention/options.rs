@@ -28,12 +28,12 @@ pub enum Alignment {
 
 #[derive(Clone, Debug, Default)]
 pub(super) struct Options<'a> {
-    causal: bool,
-    window: [Option<usize>; 2],
+    pub causal: bool,
+    pub window: [Option<usize>; 2],
     alignment: Alignment,
     scale: Option<f32>,
     softcap: Option<f32>,
-    alibi_slopes: Option<TensorView<'a>>,
+    pub alibi_slopes: Option<TensorView<'a>>,
     pub bias: Option<TensorView<'a>>,
     pub bias_is_learned: bool,
     mask: Option<TensorView<'a>>,
@@ -42,6 +42,8 @@ pub(super) struct Options<'a> {
     pub sequences: Sequences<'a>,
     pub descales: Descales<'a>,
     pub cache: Option<CacheLayout<'a>>,
+    /// If the cache is latent.
+    pub latent_value_dim: Option<usize>,
     pub algorithm: BackwardAlgorithm,
     pub is_batch_invariant: bool,
     pub workspace_limit: Option<usize>,

@@ -92,11 +92,13 @@ impl Attention<'_> {
         stream: &'c Stream,
         appends: bool,
     ) -> Result<Checker<'c>> {
+        self.options.check_latent(appends)?;
         let is_cached = self.options.cache.is_some();
         let [k, v] = if is_cached && !appends { ["k_cache", "v_cache"] } else { ["k", "v"] };
         let query_shape @ [batch, queries, heads, head_dim] = input_shape("q", &self.q)?;
         let [_, keys, kv_heads, _] = input_shape(k, &self.k)?;
-        let [.., value_dim] = input_shape(v, &self.v)?;
+        let latent_value_dim = self.options.latent_value_dim;
+        let value_dim = latent_value_dim.unwrap_or(input_shape(v, &self.v)?[3]);
         if !heads.is_multiple_of(kv_heads) {
             let reason = format!("its {kv_heads} heads do not divide the {heads} heads of q");
             let fix = "give each key head the same number of query heads, and check that the axes \
@@ -107,7 +109,8 @@ impl Attention<'_> {
         let workload = Workload::new(dtype, head_dim).value_dim(value_dim);
         // A cache to append to is asked about later.
         let cache = is_cached.then_some(if appends { dtype } else { self.k.dtype });
-        stream.device().supports(cache.map_or(workload, |cache| workload.cached(cache)))?;
+        let over = if latent_value_dim.is_some() { Workload::latent } else { Workload::cached };
+        stream.device().supports(cache.map_or(workload, |cache| over(workload, cache)))?;
         let packed = self.options.sequences.count_packed(batch)?;
         Ok(Checker {
             operands: Operands::new(stream),
@@ -119,6 +122,7 @@ impl Attention<'_> {
             is_packed: packed.is_some(),
             bias_shape: self.options.bias.as_ref().map(TensorView::shape),
             has_sinks: self.options.sinks.is_some(),
+            is_latent: latent_value_dim.is_some(),
         })
     }
 }

@@ -23,6 +23,8 @@ pub struct Cache {
     pub rotary: Option<(usize, bool)>,
     /// As [`CacheLayout::max_splits`](crate::CacheLayout::max_splits).
     pub splits: Option<usize>,
+    /// Then fp8 is FlashMLA's layout, and nothing is appended.
+    pub is_latent: bool,
 }
 
 /// Where the sequences lie in a cache.
@@ -35,6 +37,8 @@ pub enum Slots {
     Indexed,
     /// In shuffled pages of this size.
     Paged(usize),
+    /// Token by token in pages of this size, which lists name. Only in a latent cache.
+    Listed(usize),
 }
 
 /// The tensors of a call through a cache. Unused slots are NaN, and unused pages are -1.
@@ -57,6 +61,9 @@ impl Call {
     /// Makes this a forward pass through a cache. The inputs become what that attends over: rotated,
     /// and rounded to the cache's dtype.
     pub fn through(mut self, mut cache: Cache) -> Result<Self> {
+        if cache.is_latent {
+            return self.through_latent(cache);
+        }
         let sequences: Vec<_> = self.reference()?.heads().filter(|head| head.index == 0).collect();
         let (dtype, random) = (self.inputs.dtype, &mut Random::new(1));
         let shortest = sequences.iter().map(|sequence| sequence.keys.len()).min().unwrap_or(0);
@@ -132,8 +139,8 @@ impl Call {
 }
 
 impl Slots {
-    /// The table, the number of pages, and their size.
-    fn assign(
+    /// The table, the number of pages, and their size. Listed tokens count as pages of one slot.
+    pub(super) fn assign(
         self,
         starts: &[usize],
         ends: &[usize],
@@ -142,6 +149,7 @@ impl Slots {
         let longest = ends.iter().copied().max().unwrap_or(0);
         let (page_size, entries) = match self {
             Self::Paged(size) => (size, longest / size + 2),
+            Self::Listed(_) => (1, longest + 1),
             _ => (longest + 3, 1),
         };
         let mut free = random.permutation(ends.len() * entries + 1);

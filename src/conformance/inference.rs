@@ -5,7 +5,7 @@ use ndarray::{Array1, Array4, ArrayRef, ArrayView4, Axis, Dimension, Ix4, s};
 use super::cache::Filled;
 use super::placement::Placed;
 use super::staged::run_pass;
-use super::{Call, Inputs, Results, Slots};
+use super::{Call, Inputs, Placement, Results, Slots};
 use crate::{
     Append, Attention, CacheLayout, DType, Forward, Partial, Result, Rotary, Stream, Tensor, merge,
 };
@@ -79,6 +79,7 @@ impl Call {
             Slots::InOrder => CacheLayout::new(),
             Slots::Indexed => CacheLayout::new().batch_indices(entries.view()?),
             Slots::Paged(_) => CacheLayout::new().block_table(table.view()?),
+            Slots::Listed(_) => CacheLayout::new().indices(table.view()?),
         };
         if cache.left_padding > 0 {
             layout = layout.left_padding(left_padding.view()?);
@@ -87,6 +88,7 @@ impl Call {
         if self.options.packed.is_none()
             || self.options.used_keys.is_some()
             || cache.left_padding > 0
+            || matches!(cache.slots, Slots::Listed(_))
         {
             layout = layout.lengths(lengths.view()?);
         }
@@ -95,6 +97,10 @@ impl Call {
             layout = layout.rotary(rotary(cos.view()?, sin.view()?));
         }
         let layout = cache.splits.into_iter().fold(layout, CacheLayout::max_splits);
+
+        if cache.is_latent {
+            return self.run_latent(stream, filled, layout, forward).map(|()| 0);
+        }
 
         let passed = |n: usize| self.place(stream, n, dtype, &filled.passed[n]);
         let held =
@@ -121,6 +127,23 @@ impl Call {
                 .count();
         }
         Ok(wrong)
+    }
+
+    fn run_latent(
+        &self,
+        stream: &Stream,
+        Filled { cache, before: [tokens, _], .. }: &Filled,
+        layout: CacheLayout,
+        forward: Forward,
+    ) -> Result<()> {
+        let Inputs { dtype, q, v, .. } = &self.inputs;
+        let tokens = match cache.fp8 {
+            Some(_) => Placed::input(stream, DType::U8, Placement::Padded, tokens)?,
+            None => self.place(stream, 1, *dtype, tokens)?,
+        };
+        let (q, staged) = (self.place(stream, 0, *dtype, q)?, self.stage(stream)?);
+        let attention = Attention::latent(q.view()?, tokens.view()?, v.dim().3);
+        run_pass(stream, &staged.with_options(attention)?.cached(layout), forward)
     }
 
     /// Like `q`, `k` or `v`.

@@ -20,6 +20,7 @@ mod descales;
 mod inference;
 mod instruction_set;
 mod judge;
+mod latent;
 mod options;
 mod placement;
 mod precision;
@@ -37,6 +38,8 @@ pub use call::{BandSize, Call, Inputs, Results};
 pub use case::Case;
 pub use instruction_set::InstructionSet;
 pub use judge::{BIAS_LIMIT, ELEMENTS_FOR_BIAS, ELEMENTS_FOR_FLOORS, Kind, Limits};
+#[cfg(feature = "cli")]
+pub(crate) use latent::quantise as quantise_latent;
 pub use options::Options;
 pub use placement::Placement;
 pub use precision::{

@@ -6,6 +6,7 @@
 use std::ops::Range;
 
 use super::arena::Arena;
+use super::cache::widened::Widened;
 use super::decode;
 use super::dropout::{self, Kept};
 use super::head::{Head, Reach};
@@ -15,11 +16,11 @@ use super::long_sum::LongSum;
 use super::lookahead::Lookahead;
 use super::matrix::ViewMut;
 use super::results::Results;
-use super::rows::Rows;
+use super::rows::{Rows, Selection};
 use super::sharing::share_in_runs;
 use super::sizes::{BLOCK, PerRow, TILE, cut, padded_keys, relative, tiles_of};
 use super::tiling::Tiling;
-use crate::problem::{Problem, Workspace, logit_scale_log2};
+use crate::problem::{Problem, Strided, Workspace, logit_scale_log2};
 use crate::{Result, Threads};
 
 /// The bytes of a span's queries and outputs, which should stay in the second-level cache.
@@ -51,6 +52,7 @@ struct Tile<'w> {
     scores: ViewMut<'w>,
     bias: BiasStaging<'w>,
     kept: Kept<'w>,
+    widened: Option<Widened<'w>>,
 }
 
 /// A block in progress. Its matrices are transposed.
@@ -81,14 +83,15 @@ impl CarriedSoftmax {
 impl<'a> Forward<'a> {
     pub fn new(tiling: Tiling<'a>, results: Results<'a>, threads: usize) -> Self {
         let widths = tiling.key_dim.width.max(BLOCK) + tiling.value_dim.width.max(BLOCK);
-        let most = SPAN_BYTES / (BLOCK * widths * size_of::<f32>());
+        // However wide the heads are, two blocks share the loading of each tile.
+        let most = (SPAN_BYTES / (BLOCK * widths * size_of::<f32>())).max(2);
         let blocks_per_span = tiling.blocks_per_span(most, tiling.whole_heads(), threads);
         let spans = tiling.heads.saturating_mul(tiling.blocks.div_ceil(blocks_per_span));
         Self { tiling, results, blocks_per_span, threads: threads.min(spans) }
     }
 
-    /// The same plan for a problem that differs only in where its queries are.
-    pub fn with_queries_of<'b>(&'b self, problem: &'b Problem<'b>) -> Forward<'b> {
+    /// The same plan for a problem that differs only in where its queries and its lists of slots are.
+    pub fn with_inputs_of<'b>(&'b self, problem: &'b Problem<'b>) -> Forward<'b> {
         Forward { tiling: Tiling { problem, ..self.tiling }, ..*self }
     }
 
@@ -134,6 +137,7 @@ impl<'a> Forward<'a> {
                 scores: tiling.block_wide(arena, TILE),
                 bias: BiasStaging::new(tiling, arena),
                 kept: Kept::new(tiling, arena),
+                widened: Widened::new(tiling.problem, arena, TILE),
             },
             staging: tiling.staging(arena),
         })
@@ -188,14 +192,24 @@ impl<'a> Forward<'a> {
         let (mut first, rows) =
             (head.first_key_seen(problem).saturating_sub(keys.start), padded_keys(keys.len()));
         [&mut tile.keys, &mut tile.values].into_iter().for_each(|x| x.top_mut(first).clear());
-        for run in head.select_runs(problem, &(keys.start + first..keys.end)) {
+        let seen = keys.start + first..keys.end;
+        let mut load_run = |tensors: [&Strided; 2], run: Selection| {
             let end = first + run.rows.len();
             let part = first..if end == keys.len() { rows } else { end };
             // SAFETY: see the module `cpu`; these are only read.
-            let [k, v] = [&problem.k, &problem.v].map(|x| unsafe { Rows::new(x, &run) });
+            let [k, v] = tensors.map(|x| unsafe { Rows::new(x, &run) });
             kernels.load_operand(&k, tile.keys.block_mut(part.clone(), 0..tile.keys.columns()));
             kernels.load(&v, tile.values.block_mut(part, 0..tile.values.columns()));
             first = end;
+        };
+        if let Some(widened) = &mut tile.widened {
+            // SAFETY: see the module `cpu`; the cache is only read.
+            let tensors = unsafe { widened.fill(*kernels, problem, head, &seen) };
+            load_run(tensors.each_ref(), Selection { batch: 0, heads: 0..1, rows: 0..seen.len() });
+        } else {
+            for run in head.select_runs(problem, &seen) {
+                load_run([&problem.k, &problem.v], run);
+            }
         }
         kernels.pack_rows(tile.values.top_mut(rows));
         tile.range = keys;

@@ -1,7 +1,7 @@
 //! The choice of a pass and its kernels for a problem.
 
 use super::backward::{self, Backward, Delta, QueryResults};
-use super::cache::append;
+use super::cache::{append, top_k};
 use super::decode::{self, Decode};
 use super::forward::Forward;
 use super::kernels::Kernels;
@@ -47,7 +47,7 @@ impl<'a> Plan<'a> {
                 overrides.workers.unwrap_or_else(|| sharing::worth_waking(threads, &work));
             (workers, Pass::new(tiling, overrides, workers))
         });
-        let bytes = pass.workspace_size();
+        let bytes = pass.workspace_size().saturating_add(top_k::workspace_size(problem));
         isize::try_from(bytes).map_err(|_| Error::OutOfMemory { device: DeviceId::Cpu, bytes })?;
         let workspace_size = bytes + append::workspace_size(problem);
         Ok(Self { threads, problem, workers, pass, workspace_size })
@@ -69,9 +69,10 @@ impl<'a> Plan<'a> {
                 Pass::Backward(pass) => pass.run(threads, workspace),
                 Pass::Forward { appending, few, many } => {
                     let (q, rest) = append::run(threads, *appending, self.problem, workspace);
-                    let rotated = &Problem { q, ..*self.problem };
-                    few.iter().try_for_each(|x| x.with_queries_of(rotated).run(threads, rest))?;
-                    many.iter().try_for_each(|x| x.with_queries_of(rotated).run(threads, rest))
+                    let (cache, rest) = top_k::close_gaps(self.problem, rest)?;
+                    let prepared = &Problem { q, cache, ..*self.problem };
+                    few.iter().try_for_each(|x| x.with_inputs_of(prepared).run(threads, rest))?;
+                    many.iter().try_for_each(|x| x.with_inputs_of(prepared).run(threads, rest))
                 }
             }
         })

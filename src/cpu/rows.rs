@@ -6,7 +6,7 @@ use std::slice;
 use half::{bf16, f16};
 
 use super::lookahead::Region;
-use crate::gpu::table::MAX_HEAD_DIM;
+use crate::gpu::table::MAX_LATENT_DIM;
 use crate::problem::{Problem, Strided};
 use crate::{DType, Element};
 
@@ -124,7 +124,7 @@ impl<'a> Rows<'a> {
 }
 
 #[inline(always)]
-fn address(tensor: &Strided, batch: usize, position: usize, head: usize) -> *mut u8 {
+pub fn address(tensor: &Strided, batch: usize, position: usize, head: usize) -> *mut u8 {
     let [batch_stride, seq_stride, head_stride, _] = tensor.strides;
     let offset = batch as isize * batch_stride
         + position as isize * seq_stride
@@ -140,7 +140,7 @@ pub struct Row<T> {
 }
 
 /// Room for a dense copy of a row.
-pub type Spare<T> = [T; MAX_HEAD_DIM];
+pub type Spare<T> = [T; MAX_LATENT_DIM];
 
 impl<T: Element> Row<T> {
     /// Where the row is, or only its start if it is not dense.

@@ -17,7 +17,7 @@ pub use stream::Stream;
 pub use threads::{SpareThreads, Threads};
 pub use workload::Workload;
 
-use crate::gpu::table::{MAX_HEAD_DIM, Vendor};
+use crate::gpu::table::Vendor;
 use crate::{Error, Result, cpu, gpu};
 use threads::{Counted, CurrentPool};
 
@@ -86,17 +86,11 @@ impl Device {
 
     /// Whether such calls run here. If not, the error is the one that they would return.
     pub fn supports(&self, workload: Workload) -> Result<()> {
-        let Workload { dtype, head_dim, value_dim, .. } = workload;
         workload.check_dtypes()?;
-        for (name, dim) in [("the head dim", head_dim), ("the head dim of v", value_dim)] {
-            if !(1..=MAX_HEAD_DIM).contains(&dim) {
-                let fix = format!("use a head dim from 1 to {MAX_HEAD_DIM}");
-                return Err(Error::unsupported(self.id(), format!("{name} is {dim}"), fix));
-            }
-        }
+        workload.check_dims(self.id())?;
         match &self.gpu {
             Some(gpu) => gpu.supports(workload),
-            None if dtype.is_fp8() => Err(Error::no_fp8_forward(self.id(), "the CPU")),
+            None if workload.dtype.is_fp8() => Err(Error::no_fp8_forward(self.id(), "the CPU")),
             None => Ok(()),
         }
     }

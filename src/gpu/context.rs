@@ -6,7 +6,7 @@ use super::modules::{BuiltUnit, Kernel};
 use super::runtime::api::Handle;
 use super::runtime::{Kind, Object, Runtime};
 use super::table::speeds::Speeds;
-use super::table::{Family, Unit, Utility, Vendor};
+use super::table::{Family, Unit, Utility, Vendor, WIDEST_BUCKET};
 use super::{catalog, discover};
 use crate::{DeviceId, DeviceInfo, Error, Result, Workload};
 
@@ -104,6 +104,9 @@ impl Context {
     /// `supports()` and dispatch both ask here.
     fn unit_for(&self, workload: Workload, needs_general: bool) -> Result<&BuiltUnit> {
         let widest = workload.head_dim.max(workload.value_dim);
+        if workload.is_latent || widest > WIDEST_BUCKET {
+            return Err(self.only_on_the_cpu(workload));
+        }
         let (wanted, is_cached) = (workload.dtype.name(), workload.cache.is_some());
         let own_fp8 = || Family::of(&self.info.arch)?.fp8.as_ref().map(|fp8| fp8.dtype);
         let built = self.find(|unit| match unit {
@@ -128,6 +131,19 @@ impl Context {
             ),
             None => Error::no_fp8_forward(*id, arch),
         })
+    }
+
+    fn only_on_the_cpu(&self, Workload { head_dim, value_dim, is_latent, .. }: Workload) -> Error {
+        let (id, fix) = (self.info.id, "unfused attention, or the device `cpu`");
+        if is_latent {
+            return Error::unsupported(
+                id,
+                "it has no kernels for a latent cache",
+                format!("use {fix}"),
+            );
+        }
+        let reason = format!("the head dim is {}", head_dim.max(value_dim));
+        Error::unsupported(id, reason, format!("use a head dim from 1 to {WIDEST_BUCKET}, {fix}"))
     }
 
     fn load<'a>(&self, built: &'a BuiltUnit) -> Result<&'a [Kernel]> {

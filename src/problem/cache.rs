@@ -6,6 +6,7 @@
 
 use std::ops::Range;
 
+use super::latent::Latent;
 use super::strided::Strided;
 
 /// With a block table, the page size is a multiple of this many slots.
@@ -25,6 +26,12 @@ pub(crate) struct Cache<'a> {
     pub append: Option<Append<'a>>,
     /// From 1 to [`MAX_SPLITS`], if the caller chooses.
     pub splits: Option<usize>,
+    /// With this, nothing is appended and there are no descales.
+    pub latent: Option<Latent>,
+    /// i32, `(sequences, keys, 1, 1)`: the slots of each sequence, counted over all pages. One that
+    /// is outside the cache is none, on every device. The lengths then count entries of these lists.
+    /// The cache is latent, and there is no table, left padding, causal mask, window or ALiBi.
+    pub indices: Option<Strided<'a>>,
 }
 
 impl Cache<'_> {

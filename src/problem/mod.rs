@@ -6,6 +6,7 @@
 
 mod backward;
 mod cache;
+mod latent;
 pub(crate) mod merge;
 pub(crate) mod philox;
 mod sequences;
@@ -14,6 +15,7 @@ mod strided;
 pub use backward::BackwardAlgorithm;
 pub(crate) use backward::Outline;
 pub(crate) use cache::{Append, Cache, GRANULE, Lengths, MAX_SPLITS, Rotary};
+pub(crate) use latent::{Latent, scaled_fp8};
 pub use sequences::MAX_SEQUENCE;
 pub(crate) use sequences::{Band, Sequences, Side};
 pub(crate) use strided::{Access, Strided, Workspace};
@@ -120,7 +122,15 @@ impl Problem<'_> {
 
     pub fn workload(&self) -> Workload {
         let workload = Workload::new(self.dtype, self.head_dim).value_dim(self.value_dim);
-        if self.cache.is_some() { workload.cached(self.k.dtype) } else { workload }
+        match self.cache {
+            Some(Cache { latent: Some(_), .. }) => workload.latent(self.k.dtype),
+            Some(_) => workload.cached(self.k.dtype),
+            None => workload,
+        }
+    }
+
+    pub fn has_scaled_fp8(&self) -> bool {
+        matches!(self.cache, Some(Cache { latent: Some(Latent::ScaledFp8), .. }))
     }
 
     /// Whether its sequences with few queries may take the decode kernels.

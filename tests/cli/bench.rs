@@ -83,6 +83,22 @@ fn decoding_is_measured_in_bytes_of_the_cache() {
 }
 
 #[test]
+fn latent_decoding_counts_each_token_once() {
+    for (flags, tokens, token_bytes) in [
+        ("--dtype bf16", 70, 1152),
+        ("--page-size 16 --window 49,0 --cache-dtype fp8_e4m3", 50, 656),
+        ("--dtype bf16 --top-k 20", 20, 1152),
+    ] {
+        let line = format!("bench --device cpu --latent --batch 2 --kv-seq 70 {flags}");
+        let report = Shell::new().json(&line);
+        let [step] = report["decode"].as_array().unwrap().as_slice() else { panic!("{report}") };
+        assert!(report["results"] == json!([]) && number(&step["error"]) < 0.0034, "{report}");
+        let bytes = number(&step["gigabytes_per_second"]) * 1e9 * number(&step["seconds"]);
+        assert_eq!(bytes.round(), f64::from(2 * tokens * token_bytes));
+    }
+}
+
+#[test]
 fn the_help_gives_the_defaults_of_decoding() {
     let report = Shell::new().json("bench --device cpu --pass decode --head-dim 1 --dtype fp32");
     let help = Shell::new().text("bench --help");
@@ -165,8 +181,11 @@ fn impossible_requests_are_refused() {
     refuses("--seq 0", 2, &["--seq", "0"]);
     refuses("--dtype fp8", 2, &["--dtype", "fp8", "bf16"]);
     refuses("--heads 8 --kv-heads 3", 2, &["--kv-heads 3", "8 query heads"]);
-    refuses("--head-dim 64,300", 3, &["300", "from 1 to 256"]);
-    refuses("--value-dim 300", 3, &["300", "from 1 to 256"]);
+    refuses("--head-dim 64,600", 3, &["600", "from 1 to 512"]);
+    refuses("--value-dim 600", 3, &["600", "from 1 to 512"]);
+    refuses("--top-k 4", 2, &["--latent"]);
+    refuses("--latent --head-dim 64", 2, &["--latent", "--head-dim"]);
+    refuses("--latent --kv-seq 8 --top-k 9", 2, &["--top-k", "8 keys"]);
     refuses("--packed 2 --batch 2", 2, &["--packed", "--batch"]);
     refuses("--bias --bias-gradient --pass forward", 2, &["--bias-gradient does nothing"]);
     refuses("--pass forward --page-size 16", 2, &["--page-size", "do nothing"]);

@@ -5,6 +5,7 @@ mod common;
 mod decoding;
 mod fp8;
 mod indices;
+mod latent;
 mod pool;
 mod refusals;
 

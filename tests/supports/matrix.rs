@@ -12,7 +12,7 @@ use flash_attn_hip::table::{FAMILIES, Family, PTX_TARGET, Unit};
 const PAGE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/docs/support.md");
 const UPDATE: &str = "FLASH_ATTN_HIP_UPDATE_DOCS";
 /// Well past any head dim that is accepted.
-const WIDEST_ASKED: usize = 320;
+const WIDEST_ASKED: usize = 640;
 
 #[test]
 fn the_page_is_current() {

@@ -6,10 +6,10 @@ use flash_attn_hip::conformance::{
     BandSize, Cache, Call, FLOAT_DTYPES, FP8_DTYPES, Inputs, Kind, Limits, Options, Random, Shape,
 };
 use flash_attn_hip::ndarray::{Array4, ArrayD};
-use flash_attn_hip::table::{HEAD_DIM_BUCKETS, INFERENCE_BUCKETS, MAX_HEAD_DIM};
+use flash_attn_hip::table::{HEAD_DIM_BUCKETS, INFERENCE_BUCKETS, MAX_HEAD_DIM, MAX_LATENT_DIM};
 use flash_attn_hip::{
-    Attention, Backward, CacheLayout, DType, Device, Dropout, Error, Forward, Partial, Saved,
-    Stream, Tensor, Workload, merge,
+    Attention, Backward, CacheLayout, DType, Device, DeviceId, Dropout, Error, Forward, Partial,
+    Saved, Stream, Tensor, Workload, merge,
 };
 
 use crate::common;
@@ -25,7 +25,7 @@ fn valid_dims() -> Vec<([usize; 2], usize)> {
         let (first, bucket) = dims.into_inner();
         [[bucket, bucket], [first, 2], [3, first]].map(|dims| (dims, bucket))
     };
-    common::head_dims_of(HEAD_DIM_BUCKETS).flat_map(edges).collect()
+    common::head_dims_of(HEAD_DIM_BUCKETS).chain([common::WIDE_HEAD_DIMS]).flat_map(edges).collect()
 }
 
 /// The same for the decode and fp8 kernels, and head dims that are in no bucket, with a 0.
@@ -35,12 +35,17 @@ fn inference_dims() -> impl Iterator<Item = ([usize; 2], usize)> {
         [[bucket, 1], [3, first], [first, bucket]].map(|dims| (dims, bucket))
     };
     let others = [([MAX_HEAD_DIM; 2], MAX_HEAD_DIM), ([TOO_WIDE, 8], 0)];
-    common::head_dims_of(INFERENCE_BUCKETS).flat_map(edges).chain(others)
+    let all = common::head_dims_of(INFERENCE_BUCKETS).chain([common::WIDE_HEAD_DIMS]);
+    all.flat_map(edges).chain(others)
 }
 
 /// How many of the walk's workloads a device with all the kernels accepts.
-pub fn valid_workloads() -> usize {
-    FLOAT_DTYPES.len() * valid_dims().len()
+pub fn valid_workloads(device: &Device) -> usize {
+    FLOAT_DTYPES.len() * valid_dims().iter().filter(|(_, bucket)| has(device, *bucket)).count()
+}
+
+fn has(device: &Device, bucket: usize) -> bool {
+    bucket > 0 && (!common::WIDE_HEAD_DIMS.contains(&bucket) || device.id() == DeviceId::Cpu)
 }
 
 /// Returns how many workloads the device accepts.
@@ -61,6 +66,7 @@ pub fn walk(device: &Device) -> usize {
         }
     }
     walk_inference(stream);
+    walk_latent(stream);
     if accepted > 0 {
         assert_eq!(utility_results(stream), utility_results(&Stream::new(&Device::cpu()).unwrap()));
     }
@@ -86,7 +92,7 @@ fn walk_inference(stream: &Stream) {
             let workload = Workload::new(dtype, head_dim).value_dim(value_dim);
             let answer = device.supports(cache.map_or(workload, |cache| workload.cached(cache)));
             let label = format!("{dtype}, {cache:?}, {head_dim} on {}", common::label(device));
-            assert_eq!(answer.is_ok(), has_kernels && is_valid && bucket > 0, "{label}");
+            assert_eq!(answer.is_ok(), has_kernels && is_valid && has(device, bucket), "{label}");
             if let Err(refusal) = answer {
                 let zeros = |dtype, dim| Tensor::zeros(stream, dtype, &[1, 2, 1, dim]).unwrap();
                 let (q, [k, v]) = (
@@ -121,6 +127,34 @@ fn walk_inference(stream: &Stream) {
                         .unwrap(),
                 );
             }
+        }
+    }
+}
+
+/// The same for latent caches.
+fn walk_latent(stream: &Stream) {
+    let (device, widest) = (stream.device(), [MAX_LATENT_DIM, MAX_HEAD_DIM]);
+    let all = || FLOAT_DTYPES.into_iter().chain(FP8_DTYPES).chain([DType::U8]);
+    let valid_dims = [widest, [1, 1], [MAX_HEAD_DIM; 2]];
+    let other_dims = [[MAX_LATENT_DIM + 1, 8], [MAX_LATENT_DIM, TOO_WIDE], [8, 9], [8, 0]];
+    for (dtype, cache) in all().flat_map(|dtype| all().map(move |cache| (dtype, cache))) {
+        for dims @ [head_dim, value_dim] in valid_dims.into_iter().chain(other_dims) {
+            let is_scaled = dtype == DType::BF16
+                && matches!(cache, DType::U8 | DType::F8E4M3)
+                && dims == widest;
+            let is_plain =
+                FLOAT_DTYPES.contains(&dtype) && cache == dtype && valid_dims.contains(&dims);
+            let answer =
+                device.supports(Workload::new(dtype, head_dim).value_dim(value_dim).latent(cache));
+            let label = format!("{dtype}, {cache}, {dims:?} on {}", common::label(device));
+            let is_valid = (is_plain || is_scaled) && has(device, MAX_HEAD_DIM);
+            assert_eq!(answer.is_ok(), is_valid, "{label}");
+
+            let zeros = |dtype, dim| Tensor::zeros(stream, dtype, &[1, 2, 1, dim]).unwrap();
+            let (q, tokens) =
+                (zeros(dtype, head_dim), zeros(cache, if is_scaled { 656 } else { head_dim }));
+            let result = Attention::latent(&q, &tokens, value_dim).forward(stream);
+            assert_eq!(result.map(drop), answer, "{label}");
         }
     }
 }

@@ -3,6 +3,8 @@
 use flash_attn_hip::DType;
 use flash_attn_hip::conformance::{Cache, ELEMENTS_FOR_FLOORS, FP8_DTYPES, Options, Random, Slots};
 
+use flash_attn_hip::table::{MAX_HEAD_DIM, MAX_LATENT_DIM};
+
 use crate::options::{self, Kernels, sometimes};
 use crate::trial::{Trial, length, up_to};
 
@@ -39,5 +41,25 @@ pub fn draw(trial: &mut Trial, dtype: DType, random: &mut Random) {
         appended: appends.then(|| random.pick(&[shape.queries, shape.queries, 1, 0])),
         rotary: rotates.then(|| (1 + up_to(random, pairs - 1), sometimes(random))),
         splits: random.pick(&[None, None, Some(1), Some(2), Some(7)]),
+        is_latent: false,
     });
+}
+
+/// The same for a latent cache, half of which have lists of slots.
+pub fn draw_latent(trial: &mut Trial, dtype: DType, random: &mut Random) {
+    let drawn = trial.shape.head_dim;
+    draw(trial, dtype, random);
+    let is_scaled = dtype == DType::BF16 && drawn == MAX_LATENT_DIM && random.pick(&[true, false]);
+    let most = drawn.min(MAX_HEAD_DIM);
+    let any = 1 + up_to(random, most - 1);
+    trial.value_dim = if is_scaled { most } else { random.pick(&[most, any]) };
+    trial.set_head_dim(drawn);
+
+    let cache = trial.cache.as_mut().expect("it has just been drawn");
+    let fp8 = is_scaled.then_some(DType::F8E4M3);
+    *cache = Cache { is_latent: true, fp8, appended: None, rotary: None, ..*cache };
+    if random.pick(&[false, true]) {
+        (cache.slots, cache.left_padding) = (Slots::Listed(random.pick(&[1, 7, 64])), 0);
+        (trial.shape.causal, trial.options.window, trial.options.alibi) = (false, [None; 2], None);
+    }
 }

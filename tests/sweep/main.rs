@@ -10,7 +10,7 @@ mod trial;
 use std::ops::{Range, RangeInclusive};
 
 use flash_attn_hip::conformance::{FLOAT_DTYPES, Random, Shape};
-use flash_attn_hip::table::{HEAD_DIM_BUCKETS, MAX_HEAD_DIM};
+use flash_attn_hip::table::{HEAD_DIM_BUCKETS, MAX_HEAD_DIM, MAX_LATENT_DIM, WIDEST_BUCKET};
 use flash_attn_hip::{DType, Device, Stream};
 use options::Kernels;
 use trial::Trial;
@@ -36,8 +36,12 @@ fn sweep_on(
 
 /// For a list of trials that is run once, with the first seed.
 fn sweep_once(dtype: DType, trials: impl Fn(&Device, u64) -> Vec<Trial>) {
+    sweep_on(common::devices(), dtype, |_| first_seed(), trials);
+}
+
+fn first_seed() -> Range<u64> {
     let first = common::fuzz_seeds(1).start;
-    sweep_on(common::devices(), dtype, |_| first..first + 1, trials);
+    first..first + 1
 }
 
 fn seeds(device: &Device, simulated: u64) -> Range<u64> {
@@ -54,9 +58,16 @@ fn random_for(name: &str, seed: u64) -> Random {
 fn sweep_shapes(dtype: DType, head_dims: RangeInclusive<usize>) {
     let widest = *head_dims.end();
     // Whatever is drawn, each kernel meets whole, partial and skipped tiles.
-    sweep_once(dtype, |_, _| vec![Trial::plain(Shape::new(161, 290, widest).causal())]);
+    let mut devices = common::devices();
+    devices.retain(|device| common::runs_bucket(device, widest));
+    sweep_on(
+        devices.clone(),
+        dtype,
+        |_| first_seed(),
+        |_, _| vec![Trial::plain(Shape::new(161, 290, widest).causal())],
+    );
     let seeds = |device: &Device| seeds(device, if dtype == DType::F32 { 1 } else { 6 });
-    sweep_on(common::devices(), dtype, seeds, |_, seed| {
+    sweep_on(devices, dtype, seeds, |_, seed| {
         vec![Trial::random(&mut random_for(&format!("{dtype} {widest}"), seed), &head_dims)]
     });
 }
@@ -96,7 +107,8 @@ macro_rules! in_every_bucket {
     ($($test:ident: $sweep:ident($dtype:expr)),* $(,)?) => {$(
         #[test]
         fn $test() {
-            common::head_dims_of(HEAD_DIM_BUCKETS).for_each(|dims| $sweep($dtype, dims));
+            let all = common::head_dims_of(HEAD_DIM_BUCKETS).chain([common::WIDE_HEAD_DIMS]);
+            all.for_each(|dims| $sweep($dtype, dims));
         }
     )*};
 }
@@ -113,13 +125,24 @@ in_every_bucket!(
 );
 
 #[test]
+fn latent_caches() {
+    for dtype in FLOAT_DTYPES {
+        sweep_drawn(dtype, 1..=MAX_LATENT_DIM, |trial, _, random| {
+            cache::draw_latent(trial, dtype, random);
+        });
+    }
+}
+
+#[test]
 fn every_head_dim() {
     let firsts = common::head_dims_of(HEAD_DIM_BUCKETS).map(|dims| *dims.start());
-    let at_edges: Vec<_> = firsts.chain([7, 8, 9, 40, 111, MAX_HEAD_DIM - 1]).collect();
+    let at_edges: Vec<_> = firsts.chain([7, 8, 9, 40, 111, WIDEST_BUCKET - 1]).collect();
     for dtype in FLOAT_DTYPES {
         sweep_once(dtype, |device, _| {
             let all = !common::is_simulated(device) || common::is_full_run();
-            let head_dims = (1..=MAX_HEAD_DIM).filter(|dim| all || at_edges.contains(dim));
+            let is_wide = common::runs_bucket(device, MAX_HEAD_DIM);
+            let widest = if is_wide { MAX_HEAD_DIM } else { WIDEST_BUCKET };
+            let head_dims = (1..=widest).filter(|dim| all || at_edges.contains(dim));
             head_dims.map(|dim| Trial::plain(Shape::new(19, 21, dim))).collect()
         });
     }

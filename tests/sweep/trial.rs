@@ -81,9 +81,14 @@ impl Trial {
         if random.pick(&[false, true]) {
             self.value_dim = dim;
         } else {
-            self.shape.head_dim = dim;
-            self.scale = self.scale.map(|scale| scale * (widest as f32 / dim as f32).sqrt());
+            self.set_head_dim(dim);
         }
+    }
+
+    /// Keeps the size of the logits.
+    pub fn set_head_dim(&mut self, dim: usize) {
+        let before = std::mem::replace(&mut self.shape.head_dim, dim);
+        self.scale = self.scale.map(|scale| scale * (before as f32 / dim as f32).sqrt());
     }
 
     /// What is wrong with its results, if anything.

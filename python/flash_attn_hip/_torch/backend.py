@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .. import _native
 from .._arguments import check_seed, invalid
-from .._call import ARRAYS, INFERENCE_ARRAYS, Caches, Call, Inference, Shape
+from .._call import ARRAYS, INFERENCE_ARRAYS, LATENT_ARRAYS, Caches, Call, Inference, Latent, Shape
 from .._shapes import MAX_AXIS, check_size
 from . import operators
 from .autograd import NO_GRADIENTS, WithoutGradients, needs_autograd
@@ -111,6 +111,19 @@ def infer_output(caches: Caches, extras: Inference, call: Call) -> Any:
             operators.note_writes(caches)
             return out
     return infer(caches, extras, prepare(call))[0]
+
+
+def latent(call: Latent) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the output, the LSE and the softmax state of a call over a latent cache."""
+    if _is_direct(call[:LATENT_ARRAYS]):
+        return operators.compute_latent(*call)
+    if not needs_autograd(call[:LATENT_ARRAYS]):
+        out, lse, state = operators.latent(*call)
+    elif is_compiling():
+        raise RuntimeError(f"flash_attn_hip: {NO_GRADIENTS}")
+    else:
+        out, lse, state = WithoutGradients.apply(operators.latent, *call)
+    return out, lse, state
 
 
 def backward(call: Call, saved: tuple[Any, ...], with_dbias: bool) -> Sequence[Any]:

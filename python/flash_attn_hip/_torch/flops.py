@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils import flop_counter
 
-from .._call import Caches, Call, Inference
+from .._call import Caches, Call, Inference, Latent
 from . import operators
 
 
@@ -37,6 +37,19 @@ def _inference(caches: Caches, extras: Inference, call: Call) -> Any:
         slots = pages * (caches[0] if caches else call.k).shape[1]
         lengths = slots - appended if extras.length is None else extras.length
     return _count(call, 1, 1, _pairs(call, queries, lengths + appended))
+
+
+def _latent(*fields: Any, **_: Any) -> Any:
+    """Count the gaps in a list as keys."""
+    call = Latent(*fields)
+    batch, queries, heads, head_dim = call.q.shape
+    if _has_values(call.cache_seqlens):
+        keys = int(call.cache_seqlens.sum())
+    elif call.indices is not None:
+        keys = batch * call.indices.shape[1]
+    else:
+        keys = batch * call.block_table.shape[1] * call.k_cache.shape[1]
+    return 2 * queries * keys * heads * (head_dim + call.value_dim)
 
 
 def _count(call: Call, head_products: int, value_products: int, pairs: Any = None) -> Any:
@@ -77,6 +90,7 @@ for _formula, _names in (
     (_forward, ("forward", "forward_only", "forward_with_residual")),
     (_backward, ("backward",)),
     (_regrouped, ("infer", "append")),
+    (_latent, ("latent",)),
 ):
     for _name in _names:
         flop_counter.flop_registry[getattr(torch.ops.flash_attn_hip, _name)] = _formula

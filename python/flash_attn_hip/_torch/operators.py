@@ -15,14 +15,16 @@ from .._call import (
     BIAS,
     CACHED_NAMES,
     DIFFERENTIABLE,
+    LATENT_ARRAYS,
     Caches,
     Call,
     Inference,
+    Latent,
     Shape,
     input_names,
     schema,
 )
-from .._shapes import result_shapes
+from .._shapes import latent_shapes, result_shapes
 from .lending import device_name, lend, lend_call, lend_inference, queue
 
 _CALL, _INFERENCE = schema(Call), schema(Inference)
@@ -190,6 +192,21 @@ def regrouped(function: Callable[[Caches, Inference, Call], Any], *arguments: An
     )
 
 
+def _allocate_latent(*fields: Any) -> tuple[Tensor, Tensor, Tensor]:
+    call = Latent._make(fields)
+    out, rows = latent_shapes(call.q.shape, call.value_dim)
+    lse = call.q.new_empty(rows, dtype=torch.float32)
+    return (lse if call.is_precise else call.q).new_empty(out), lse, lse.new_empty((*rows, 2))
+
+
+def compute_latent(*fields: Any) -> tuple[Tensor, Tensor, Tensor]:
+    """Run `latent` without the dispatcher."""
+    results = _allocate_latent(*fields)
+    call = Latent._make(lend(fields[:LATENT_ARRAYS]) + fields[LATENT_ARRAYS:])
+    _native.latent(call, lend(results), queue(fields[0]))
+    return results
+
+
 def _allocate_mask(
     seed: Tensor, _: float, shape: Shape, starts: Tensor | None = None, as_bytes: bool = False
 ) -> Tensor:
@@ -237,6 +254,9 @@ append = _define(
     f"append(Tensor(a!) k_cache, Tensor(b!) v_cache, {_INFERENCE}, {_CALL}) -> (Tensor, Tensor)",
     partial(regrouped, _inference_results),
     partial(regrouped, compute_inference),
+)
+latent = _define(
+    f"latent({schema(Latent)}) -> (Tensor, Tensor, Tensor)", _allocate_latent, compute_latent
 )
 dropout_mask = _define(
     "dropout_mask(Tensor seed, float dropout_p, SymInt[] shape, Tensor? cu_seqlens_q=None, "

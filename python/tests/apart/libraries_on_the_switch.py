@@ -8,7 +8,10 @@ from watching import kernel_calls
 import flash_attn_hip
 
 
-@pytest.mark.parametrize(("name", "layers"), [("vit", 2), ("unet", 8), ("flux", 2), ("wan", 4)])
+@pytest.mark.parametrize(
+    ("name", "layers"),
+    [("vit", 2), ("unet", 8), ("flux", 2), ("wan", 4), ("image_vae", 2), ("video_vae", 2)],
+)
 def test_both_passes(name, layers):
     model, run = getattr(tiny_models, name)()
     expected = both_passes(model, run)

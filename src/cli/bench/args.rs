@@ -11,7 +11,7 @@ use crate::cli::device::DeviceFlag;
 use crate::cli::failure::{Failure, Result};
 use crate::cli::options::BackwardFlag;
 use crate::conformance::{FLOAT_DTYPES, FP8_DTYPES};
-use crate::problem::GRANULE;
+use crate::problem::{GRANULE, scaled_fp8};
 use crate::{BackwardAlgorithm, DType, Device, Workload};
 
 const AFTER_HELP: &str = "\
@@ -22,6 +22,7 @@ Examples:
   flash-attn-hip bench --seq 1024,4096 --head-dim 128 --dtype bf16 --causal
   flash-attn-hip bench --seq 4096 --packed 8 --window 256,0 --softcap 30
   flash-attn-hip bench --pass decode --kv-seq 8192 --page-size 16 --cache-dtype fp8_e4m3
+  flash-attn-hip bench --device cpu --latent --kv-seq 131072 --top-k 2048 --dtype bf16
   flash-attn-hip bench --device cpu --threads 4 --pass forward --no-baseline --no-error --json";
 
 /// Measure time, TFLOP/s, memory and error beside unfused attention, and decoding in GB/s
@@ -54,6 +55,7 @@ pub struct Args {
 
     /// Head dims
     #[arg(long, value_name = "LIST", value_delimiter = ',', default_value = "64,128")]
+    #[arg(default_value_if("latent", "true", "576"))]
     pub(super) head_dim: Vec<NonZeroUsize>,
 
     /// Dtypes; fp8 has only the forward pass [default: fp16,bf16,fp32]
@@ -108,6 +110,14 @@ pub struct CacheFlags {
     /// Keep the cache in fp8 [default: in the dtype of q]
     #[arg(long, value_name = "DTYPE", value_parser = dtype_parser(FP8_DTYPES.into()))]
     pub cache_dtype: Option<DType>,
+
+    /// Decode from a latent cache (MLA): one key head of 576, whose first 512 are the values
+    #[arg(long, conflicts_with_all = ["pass", "head_dim", "value_dim", "kv_heads", "thin"])]
+    pub latent: bool,
+
+    /// Attend to K random slots of the latent cache
+    #[arg(long, value_name = "K", requires = "latent")]
+    pub top_k: Option<NonZeroUsize>,
 }
 
 impl Args {
@@ -121,7 +131,7 @@ impl Args {
             let message = "--backward does nothing without the backward pass; drop it";
             return Err(Failure::Input(message.into()));
         }
-        let CacheFlags { page_size, cache_dtype } = self.cache;
+        let CacheFlags { page_size, cache_dtype, .. } = self.cache;
         if (page_size.is_some() || cache_dtype.is_some()) && !self.has(PassFlag::Decode) {
             let message =
                 "--page-size and --cache-dtype do nothing without the decode pass; drop them";
@@ -150,11 +160,16 @@ impl Args {
     pub(super) fn has(&self, flag: PassFlag) -> bool {
         let is_fp8 = self.dtype.iter().any(|dtype| dtype.is_fp8());
         match flag {
+            _ if self.cache.latent => flag == PassFlag::Decode,
             _ if !self.pass.is_empty() => self.pass.contains(&flag),
             PassFlag::Forward => true,
             PassFlag::Backward => !is_fp8,
             PassFlag::Decode => !is_fp8 && !self.thin && self.variant.can_decode(),
         }
+    }
+
+    pub(super) fn value_dim(&self, head_dim: usize) -> usize {
+        if self.cache.latent { scaled_fp8::VALUE_DIM } else { self.variant.value_dim(head_dim) }
     }
 
     pub(super) fn algorithm(&self) -> BackwardAlgorithm {
@@ -179,7 +194,11 @@ impl Args {
     /// At least one dtype, each supported at every head dim.
     pub(super) fn dtypes(&self, device: &Device) -> Result<Vec<DType>> {
         let supports = |&dtype: &DType| {
-            let workload = |dim| Workload::new(dtype, dim).value_dim(self.variant.value_dim(dim));
+            let workload = |dim| {
+                let workload = Workload::new(dtype, dim).value_dim(self.value_dim(dim));
+                let cache = self.cache.cache_dtype.unwrap_or(dtype);
+                if self.cache.latent { workload.latent(cache) } else { workload }
+            };
             self.head_dim.iter().try_for_each(|dim| device.supports(workload(dim.get())))
         };
         let mut dtypes = self.dtype.clone();

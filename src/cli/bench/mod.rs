@@ -4,6 +4,7 @@ mod accuracy;
 mod args;
 mod decode;
 mod fused;
+mod latent;
 mod report;
 mod shapes;
 mod timing;
@@ -93,7 +94,8 @@ pub fn main(args: &Args, console: &Console) -> Result<()> {
     }
     for shape in steps {
         for &dtype in &dtypes {
-            let measure = || decode::measure(&stream, shape, dtype, args);
+            let measure = if args.cache.latent { latent::measure } else { decode::measure };
+            let measure = || measure(&stream, shape, dtype, args);
             report.add_decode(console.step(format!("{dtype} decode, {shape}"), measure)?)?;
         }
     }

@@ -154,9 +154,11 @@ impl<'a> Report<'a> {
         }
         let pages =
             self.args.cache.page_size.map_or("no pages".into(), |n| format!("pages of {n}"));
+        let latent = if self.args.cache.latent { "latent, " } else { "" };
+        let top_k = self.args.cache.top_k.map_or(String::new(), |k| format!("top {k}, "));
         let variant = self.args.variant.describe();
         self.console.text(format_args!(
-            "Decoding: batch {batch}, heads {heads}, key heads {kv_heads}, {pages}, {variant}\n"
+            "Decoding: {latent}{top_k}batch {batch}, heads {heads}, key heads {kv_heads}, {pages}, {variant}\n"
         ))
     }
 
@@ -290,6 +292,8 @@ impl<'a> Report<'a> {
             "dtype": row.dtype.name(),
             "cache_dtype": row.cache_dtype.name(),
             "page_size": self.args.cache.page_size,
+            "latent": self.args.cache.latent,
+            "top_k": self.args.cache.top_k,
             "pass": "decode",
             "seconds": row.time.as_secs_f64(),
             "gigabytes_per_second": self.gigabytes_per_second(row),
@@ -307,7 +311,7 @@ impl<'a> Report<'a> {
             ("heads", shape.heads),
             ("kv_heads", shape.kv_heads),
             ("head_dim", shape.head_dim),
-            ("value_dim", self.args.variant.value_dim(shape.head_dim)),
+            ("value_dim", self.args.value_dim(shape.head_dim)),
         ];
         let setting = sizes
             .map(|(key, size)| (key, size.into()))

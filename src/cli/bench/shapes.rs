@@ -81,13 +81,18 @@ impl Args {
             info if device::is_simulated(&info) => (1, 8, 128),
             _ => (8, 32, 32_768),
         };
-        let grouped = (self.heads.is_none()).then_some(heads / 4);
+        let grouped =
+            if self.cache.latent { Some(1) } else { self.heads.is_none().then_some(heads / 4) };
         let (batch, (heads, kv_heads)) =
             (flag_or(self.batch, batch), self.head_counts(heads, grouped)?);
         let lengths: Vec<_> = match (self.kv_seq, &self.seq[..]) {
             (None, given @ [_, ..]) => given.iter().map(|length| length.get()).collect(),
             (given, _) => vec![flag_or(given, keys)],
         };
+        if let Some(keys) = lengths.iter().find(|&&keys| keys < flag_or(self.cache.top_k, 0)) {
+            let message = format!("--top-k is more than the {keys} keys; raise --kv-seq");
+            return Err(Failure::Input(message));
+        }
         let causal = self.variant.flags.causal;
         let shape =
             |keys, head_dim| Shape { batch, queries: 1, keys, heads, kv_heads, head_dim, causal };

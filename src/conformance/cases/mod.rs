@@ -5,6 +5,7 @@ mod causes;
 mod five_products;
 mod gradients;
 mod inference;
+mod latent;
 mod sequences;
 mod shapes;
 mod splits;
@@ -52,6 +53,7 @@ pub(super) fn all() -> Vec<Case> {
         tails::cases(),
         five_products::cases(),
         splits::cases(),
+        latent::cases(),
     ]
     .concat()
 }

@@ -10,14 +10,20 @@ pub fn used(cache: &Cache, sequence: usize) -> Range<usize> {
     unsafe { cache.used_slots(sequence) }
 }
 
-/// The page and the rows of each run of `slots`, which the sequence must use.
+/// The page and the rows of each run of `slots`, which the sequence must use. With lists, which must
+/// have [no gaps](super::top_k), `slots` are places in the sequence's list.
 pub fn runs<'a>(
     problem: &Problem<'a>,
     sequence: usize,
     mut slots: Range<usize>,
 ) -> impl Iterator<Item = (usize, Range<usize>)> + use<'a> {
     let (table, page_size) = (problem.cache.and_then(|cache| cache.table), problem.k.shape[1]);
+    let lists = problem.cache.and_then(|cache| cache.indices);
     std::iter::from_fn(move || {
+        if let Some(lists) = &lists {
+            let slot = entry(lists, sequence, slots.next()?) as usize;
+            return Some((slot / page_size, slot % page_size..slot % page_size + 1));
+        }
         let first = slots.clone().next()?;
         let (index, row) = (first / page_size, first % page_size);
         let rows = row..page_size.min(row + slots.len());

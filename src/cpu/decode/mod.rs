@@ -27,7 +27,7 @@ use crate::cpu::results::Results;
 use crate::cpu::rows::Rows;
 use crate::cpu::sequences::{Axis, Sequence};
 use crate::cpu::sharing::{share, worth_waking};
-use crate::cpu::sizes::cut;
+use crate::cpu::sizes::{BLOCK, cut};
 use crate::cpu::softmax_state::{Merged, SoftmaxState};
 use crate::cpu::tiling::Tiling;
 use crate::device::host_memory;
@@ -40,6 +40,9 @@ const FEW_ROWS: usize = 32;
 /// The same without a cache and under [`MANY_KEYS`], where a row's setup counts for more.
 const FEW_ROWS_ON_FEW_KEYS: usize = 8;
 const MANY_KEYS: usize = 256;
+/// So many blocks of rows keep the threads busy without splits. A latent cache has up to two blocks
+/// of heads for each query, and a prompt with lists of slots has a sequence for each query.
+const MANY_BLOCKS: usize = 32;
 /// The fewest keys in a split, unless the caller chooses the splits.
 const KEYS_PER_SPLIT: usize = 1024;
 /// The same where a call has under [`FEW_HEADS`] key heads to share among its threads.
@@ -55,8 +58,8 @@ const ROWS_PER_ITEM: usize = 64;
 /// Merging an element takes about as long as this many multiply-adds.
 const WORK_PER_MERGED: usize = 16;
 
-/// Whether a sequence is decoded here, and not by the general forward pass. No other sequence has a
-/// say in that.
+/// Whether a sequence is decoded here, and not by the general forward pass. In a batch-invariant
+/// call, no other sequence has a say in that.
 pub fn takes(problem: &Problem, sequence: &Sequence) -> bool {
     problem.may_decode() && sequence.queries.len() <= most_queries(problem, sequence.keys.len())
 }
@@ -69,6 +72,12 @@ pub fn takes_all(Tiling { problem, extent, .. }: &Tiling) -> bool {
 }
 
 fn most_queries(problem: &Problem, keys: usize) -> usize {
+    let blocks =
+        (problem.sequences.count * problem.kv_heads).saturating_mul(problem.group() / BLOCK);
+    let is_latent = problem.cache.is_some_and(|cache| cache.latent.is_some());
+    if is_latent && blocks >= MANY_BLOCKS && !problem.outline.is_batch_invariant {
+        return 0;
+    }
     let rows =
         if keys < MANY_KEYS && problem.cache.is_none() { FEW_ROWS_ON_FEW_KEYS } else { FEW_ROWS };
     (rows / problem.group()).max(1)
@@ -158,8 +167,8 @@ impl<'a> Decode<'a> {
         })
     }
 
-    /// The same plan for a problem that differs only in where its queries are.
-    pub fn with_queries_of<'b>(&'b self, problem: &'b Problem<'b>) -> Decode<'b> {
+    /// The same plan for a problem that differs only in where its queries and its lists of slots are.
+    pub fn with_inputs_of<'b>(&'b self, problem: &'b Problem<'b>) -> Decode<'b> {
         Decode { job: Job { problem, ..self.job }, ..*self }
     }
 

@@ -8,6 +8,7 @@ use bytemuck::cast_slice_mut;
 use super::logits;
 use super::tile::{Side, Tile, is_in_place};
 use crate::cpu::arena::Arena;
+use crate::cpu::cache::widened::Widened;
 use crate::cpu::head::Head;
 use crate::cpu::kernels::{
     DECODE_TILE, Groups, Kernels, Rescale, RowSoftmax, carry_one, rescale_between,
@@ -49,6 +50,7 @@ pub struct Worker<'w> {
     queries: ViewMut<'w>,
     scores: ViewMut<'w>,
     spare: ViewMut<'w>,
+    widened: Option<Widened<'w>>,
     /// The totals of the outputs.
     carried_out: ViewMut<'w>,
     /// A [`RowSoftmax`] for each of their rows: the maximum at the last carry, and the sum's total.
@@ -58,8 +60,10 @@ pub struct Worker<'w> {
 impl<'w> Worker<'w> {
     pub fn new(job: &Job, arena: &mut Arena<'w>) -> Self {
         let rows = job.rows_per_item.next_multiple_of(KEYS_ABREAST);
-        let is_in_place = is_in_place(&job.problem.k, job.key_width)
-            && is_in_place(&job.problem.v, job.value_width);
+        let widened = Widened::new(job.problem, arena, DECODE_TILE);
+        let is_in_place = widened.is_some()
+            || (is_in_place(&job.problem.k, job.key_width)
+                && is_in_place(&job.problem.v, job.value_width));
         Self {
             out: arena.matrix(rows, job.value_width, job.value_width),
             softmax: arena.matrix(rows, RowSoftmax::WORDS, RowSoftmax::WORDS),
@@ -69,6 +73,7 @@ impl<'w> Worker<'w> {
                 if is_in_place { 0 } else { DECODE_TILE },
                 job.key_width.max(job.value_width),
             ),
+            widened,
             carried_out: arena.matrix(rows, job.value_width, job.value_width),
             carried_softmax: arena.matrix(rows, RowSoftmax::WORDS, RowSoftmax::WORDS),
         }
@@ -112,8 +117,15 @@ impl<'w> Worker<'w> {
             next.locate(problem, sequence, start_of(index)..start_of(index + 1));
             // SAFETY: the caller's promise.
             unsafe {
+                let copy;
+                let (mut tensors, mut key_heads) = ([&problem.k, &problem.v], key_heads.clone());
+                if let Some(widened) = &mut self.widened {
+                    copy = widened.fill(kernels, problem, &heads[0], &tile.keys);
+                    (tensors, key_heads) = (copy.each_ref(), 0..1);
+                    tile.point_at(tensors, [(0, 0..tile.keys.len())]);
+                }
                 let spare = (&mut self.spare, &mut copies);
-                let k = tile.rows(next, problem, Side::Keys, &key_heads, key_width, spare);
+                let k = tile.rows(next, tensors, Side::Keys, &key_heads, key_width, spare);
                 kernels.score_cached(self.scores.view_mut(), self.queries.view(), groups, &k);
                 logits::apply(job, heads, pitch, &tile.keys, &mut self.scores);
                 kernels.absorb_rows(
@@ -124,7 +136,7 @@ impl<'w> Worker<'w> {
                     self.out.view_mut(),
                 );
                 let spare = (&mut self.spare, &mut copies);
-                let v = tile.rows(next, problem, Side::Values, &key_heads, value_width, spare);
+                let v = tile.rows(next, tensors, Side::Values, &key_heads, value_width, spare);
                 kernels.add_cached(self.out.view_mut(), self.scores.view(), groups, &v);
             }
             if is_long && (index % TILES_PER_CARRY == 0 || index == tiles) {

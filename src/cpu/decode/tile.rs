@@ -21,6 +21,8 @@ pub struct Tile {
     pub keys: Range<usize>,
     /// Of the keys and of the values, in head 0. The last step is filled up with the first key.
     addresses: [Addresses; 2],
+    /// Whether each key may lie anywhere.
+    is_gathered: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -31,16 +33,31 @@ pub enum Side {
 
 impl Tile {
     pub fn empty() -> Self {
-        Self { keys: 0..0, addresses: [[std::ptr::null(); DECODE_TILE]; 2] }
+        Self { keys: 0..0, addresses: [[std::ptr::null(); DECODE_TILE]; 2], is_gathered: false }
     }
 
     /// Becomes the tile of these `keys` of a sequence, which may be none.
     pub fn locate(&mut self, problem: &Problem, sequence: &Sequence, keys: Range<usize>) {
         let slots = sequence.keys.start + keys.start..sequence.keys.start + keys.end;
+        let tensors = [&problem.k, &problem.v];
+        match problem.cache {
+            Some(_) => self.point_at(tensors, slots::runs(problem, sequence.index, slots)),
+            None => self.point_at(tensors, [(sequence.batch, slots)]),
+        }
+        self.keys = keys;
+        self.is_gathered = problem.cache.is_some_and(|cache| cache.indices.is_some());
+    }
+
+    /// Finds its keys and values in `runs` of these tensors, each of which is a page and some rows.
+    pub fn point_at(
+        &mut self,
+        tensors @ [k, _]: [&Strided; 2],
+        runs: impl IntoIterator<Item = (usize, Range<usize>)>,
+    ) {
         let mut located = 0;
-        let mut add_run = |(page, rows): (usize, Range<usize>)| {
-            assert!(page < problem.k.shape[0] && rows.end <= problem.k.shape[1]);
-            for (tensor, addresses) in [&problem.k, &problem.v].iter().zip(&mut self.addresses) {
+        for (page, rows) in runs {
+            assert!(page < k.shape[0] && rows.end <= k.shape[1]);
+            for (tensor, addresses) in tensors.iter().zip(&mut self.addresses) {
                 let [page_stride, row_stride, ..] = byte_strides(tensor);
                 let first = page as isize * page_stride + rows.start as isize * row_stride;
                 let mut row = tensor.data.wrapping_offset(first);
@@ -55,16 +72,11 @@ impl Tile {
                 fill(rest);
             }
             located += rows.len();
-        };
-        match problem.cache {
-            Some(_) => slots::runs(problem, sequence.index, slots).for_each(add_run),
-            None => add_run((sequence.batch, slots)),
         }
         for addresses in &mut self.addresses {
             let first = addresses[0];
             addresses[located..located.next_multiple_of(STEP_KEYS)].fill(first);
         }
-        self.keys = keys;
     }
 
     fn steps(&self, side: Side) -> &[Step] {
@@ -77,17 +89,17 @@ impl Tile {
     ///
     /// # Safety
     ///
-    /// The tensors of `problem`, in which the tile was located, must be valid host memory for `'a`.
+    /// The `tensors`, in which the tile was last found, must be valid host memory for `'a`.
     pub unsafe fn rows<'a>(
         &'a self,
         next: &'a Self,
-        problem: &Problem,
+        tensors: [&Strided; 2],
         side: Side,
         heads: &Range<usize>,
         width: usize,
         (spare, copies): (&'a mut ViewMut, &'a mut Addresses),
     ) -> CachedRows<'a> {
-        let tensor = [&problem.k, &problem.v][side as usize];
+        let tensor = tensors[side as usize];
         assert!(heads.end <= tensor.shape[2]);
         let ([_, row_stride, head_stride, step], size) =
             (byte_strides(tensor), tensor.dtype.size());
@@ -95,7 +107,8 @@ impl Tile {
         let steps_ahead = BYTES_AHEAD.div_ceil(STEP_KEYS * heads.len() * width * size);
         let steps_ahead = steps_ahead.max(STEPS_AHEAD).min(steps.len());
         let head_bytes = (width * size) as isize;
-        let has_runs = (heads.len() == 1 || head_stride == head_bytes)
+        let has_runs = !self.is_gathered
+            && (heads.len() == 1 || head_stride == head_bytes)
             && (row_stride == heads.len() as isize * head_bytes
                 || heads.len().is_multiple_of(STEP_KEYS));
         let ahead = Ahead { steps: [&steps[steps_ahead..], next.steps(side)], offset, has_runs };

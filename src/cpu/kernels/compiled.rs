@@ -9,11 +9,13 @@ use super::{
     logits, product, row_wise, softmax,
 };
 use crate::DType;
+use crate::bf16;
 use crate::cpu::lookahead::Lookahead;
 use crate::cpu::matrix::{View, ViewMut};
 use crate::cpu::rows::Rows;
 use crate::cpu::simd::{self, Simd};
 use crate::cpu::sizes::{BLOCK, PerRow};
+use crate::problem::scaled_fp8::BYTES;
 
 pub fn fastest(dtype: DType) -> &'static dyn Kernels {
     let pays = |kernels: &&dyn Kernels| kernels.values_per_word() == 1 || has_fast_dot_product();
@@ -88,6 +90,10 @@ impl<S: Simd, F: Format<S>> Kernels for Compiled<S, F> {
 
     fn load_operand(&self, from: &Rows, to: ViewMut) {
         if F::PAIRED { compiled!(self, convert::load_pairs, from, to) } else { self.load(from, to) }
+    }
+
+    fn widen_token(&self, token: &[u8; BYTES], to: &mut [bf16], later: &[u8; BYTES]) {
+        compiled!(self, convert::widen_token, token, to, later);
     }
 
     fn store(&self, from: View, factors: &[f32], to: &Rows) {

@@ -1,12 +1,14 @@
 //! Moves rows between the caller's tensors and scratch memory.
 
-use bytemuck::{Zeroable, cast_slice, cast_slice_mut, pod_read_unaligned};
+use bytemuck::{cast_slice, cast_slice_mut, pod_read_unaligned};
 use half::{bf16, f16};
 
+use crate::cpu::lookahead::Region;
 use crate::cpu::matrix::{View, ViewMut};
 use crate::cpu::rows::{Row, Rows, Spare};
 use crate::cpu::simd::{MAX_LANES, Simd};
-use crate::gpu::table::MAX_HEAD_DIM;
+use crate::gpu::table::MAX_LATENT_DIM;
+use crate::problem::scaled_fp8::{BYTES, GROUP, REST, SCALES, VALUE_DIM};
 use crate::tensor::fp8::Fp8;
 use crate::{DType, Element, F8E4M3, F8E4M3Fnuz};
 
@@ -46,8 +48,24 @@ pub fn store<S: Simd>(simd: S, from: View, factors: &[f32], to: &Rows) {
 }
 
 #[inline(always)]
+pub fn widen_token<S: Simd>(simd: S, token: &[u8; BYTES], to: &mut [bf16], later: &[u8; BYTES]) {
+    Region::strided(later.as_ptr().addr(), 0, 1, BYTES).prefetch_run(simd);
+    let (values, rest) = to.split_at_mut(VALUE_DIM);
+    let groups = cast_slice::<_, F8E4M3>(&token[..SCALES]).as_chunks::<GROUP>().0;
+    let scales = token[SCALES..REST].as_chunks().0;
+    for ((to, from), &scale) in values.as_chunks_mut::<GROUP>().0.iter_mut().zip(groups).zip(scales)
+    {
+        let scale = simd.splat(f32::from_le_bytes(scale));
+        for (to, from) in to.chunks_exact_mut(S::LANES).zip(from.chunks_exact(S::LANES)) {
+            bf16::store(simd, to, simd.mul(F8E4M3::load(simd, from), scale));
+        }
+    }
+    cast_slice_mut(rest).copy_from_slice(&token[REST..]);
+}
+
+#[inline(always)]
 fn load_as<S: Simd, T: Widen, const PAIRED: bool>(simd: S, from: &Rows, mut to: ViewMut) {
-    let mut spare = Spare::zeroed();
+    let mut spare: Spare<T> = [T::zeroed(); _];
     let mut ahead = from.iter::<T>().skip(ROWS_AHEAD);
     for (index, row) in from.iter::<T>().enumerate() {
         prefetch(simd, ahead.next());
@@ -63,7 +81,7 @@ fn load_as<S: Simd, T: Widen, const PAIRED: bool>(simd: S, from: &Rows, mut to: 
 
 #[inline(always)]
 fn store_as<S: Simd, T: Round>(simd: S, from: View, factors: &[f32], to: &Rows) {
-    let mut spare = Spare::zeroed();
+    let mut spare: Spare<T> = [T::zeroed(); _];
     let mut ahead = to.iter::<T>().skip(ROWS_AHEAD);
     for (index, mut row) in to.iter::<T>().enumerate() {
         prefetch(simd, ahead.next());
@@ -112,7 +130,7 @@ fn widen<S: Simd, T: Widen>(simd: S, from: &[T], to: &mut [f32]) {
 /// For elements that bf16 holds exactly.
 #[inline(always)]
 fn widen_to_pairs<S: Simd, T: Widen>(simd: S, from: &[T], to: &mut [f32]) {
-    let (mut floats, halves) = ([0.0; MAX_HEAD_DIM], cast_slice_mut::<_, u16>(to));
+    let (mut floats, halves) = ([0.0; MAX_LATENT_DIM], cast_slice_mut::<_, u16>(to));
     widen(simd, from, &mut floats[..halves.len()]);
     halves.iter_mut().zip(&floats).for_each(|(half, float)| *half = (float.to_bits() >> 16) as u16);
 }

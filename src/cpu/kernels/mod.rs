@@ -27,7 +27,8 @@ use super::lookahead::Lookahead;
 use super::matrix::{View, ViewMut};
 use super::rows::Rows;
 use super::sizes::{BLOCK, PerRow};
-use crate::DType;
+use crate::problem::scaled_fp8::BYTES;
+use crate::{DType, bf16};
 
 /// One instruction set's kernels. A call does a tile's worth of work, which hides its dispatch.
 ///
@@ -50,6 +51,8 @@ pub trait Kernels: Sync {
     fn load(&self, from: &Rows, to: ViewMut);
     /// Like [`load`](Self::load), into a left operand for sums over the head dim.
     fn load_operand(&self, from: &Rows, to: ViewMut);
+    /// Widens a token of a latent cache in fp8, and prefetches a `later` one.
+    fn widen_token(&self, token: &[u8; BYTES], to: &mut [bf16], later: &[u8; BYTES]);
     /// Multiplies each row by its factor and rounds it once, to nearest even.
     fn store(&self, from: View, factors: &[f32], to: &Rows);
 

@@ -11,8 +11,12 @@ pub const HEAD_DIM_BUCKETS: &[usize] = &[32, 64, 128, 256];
 pub const INFERENCE_BUCKETS: &[usize] = HEAD_DIM_BUCKETS.split_at(1).1;
 /// Those whose plain kernels [`HOPPER`] has too.
 const HOPPER_BUCKETS: [usize; 2] = [64, 128];
-/// The limit on head dims, on every device and in every language.
-pub const MAX_HEAD_DIM: usize = HEAD_DIM_BUCKETS[HEAD_DIM_BUCKETS.len() - 1];
+/// The limit on head dims on a GPU.
+pub const WIDEST_BUCKET: usize = HEAD_DIM_BUCKETS[HEAD_DIM_BUCKETS.len() - 1];
+/// No device takes a larger head dim, in any language.
+pub const MAX_HEAD_DIM: usize = 512;
+/// The same for the keys of a latent cache, which are thus the widest rows of all.
+pub const MAX_LATENT_DIM: usize = 576;
 
 /// A kernel that takes linear time, and is the same for every dtype.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -197,7 +201,7 @@ impl Unit {
             defines.push(format!("-DFLASH_HEAD_DIM={head_dim}"));
         }
         if self == Self::Utility(Utility::Combine) {
-            defines.push(format!("-DFLASH_MAX_HEAD_DIM={MAX_HEAD_DIM}"));
+            defines.push(format!("-DFLASH_MAX_HEAD_DIM={WIDEST_BUCKET}"));
         }
         if let Self::Attention { general, .. } = self {
             defines.push(format!("-DFLASH_GENERAL={}", u8::from(general)));
