@@ -36,7 +36,7 @@ IS_SLOW = re.compile(r"cargo |python (-m )?benches|tar |flash-attn-hip bench|fla
 SHORTENINGS = {
     r"(benches/distributed.py)": r"\1 --tokens 256",
     r"--suite --scaling --plot \S+": "--dtype bf16 --rounds 1",
-    r"(compare_pytorch.py --wide)": r"\1 --dtype bf16 --rounds 1",
+    r"--wide": "--wide --dtype bf16 --rounds 1",
     r"(compare_accuracy.py cpu) hip:0": r"\1",
     # The Rust tests have run all of it.
     r"gfx1101,gfx1201,sm_80,sm_90,\S+ (cargo test.*)": r"sm_90 \1 tail_behind",
