@@ -2,17 +2,18 @@
 
 mod common;
 
-use flash_attn_hip::Stream;
 use flash_attn_hip::conformance::Case;
 
 fn assert_holds_everywhere(case: &Case) {
     let mut failures = Vec::new();
     // `tests/supports/` says which devices have fp8, wide heads and latent caches.
-    for device in common::devices().into_iter().filter(|device| case.dtypes_on(device).is_ok()) {
-        let verdicts = case.run(&Stream::new(&device).unwrap()).unwrap();
-        assert!(!verdicts.is_empty(), "no dtype ran on {}", common::label(&device));
+    let mut streams = common::streams();
+    streams.retain(|stream| case.dtypes_on(stream.device()).is_ok());
+    for (stream, verdicts) in streams.iter().zip(case.run_on_each(&streams).unwrap()) {
+        let device = common::label(stream.device());
+        assert!(!verdicts.is_empty(), "no dtype ran on {device}");
         let failed = verdicts.iter().filter(|verdict| !verdict.passed());
-        failures.extend(failed.map(|verdict| format!("{}: {verdict}", common::label(&device))));
+        failures.extend(failed.map(|verdict| format!("{device}: {verdict}")));
     }
     assert!(failures.is_empty(), "suspect {}:\n{}", case.catches, failures.join("\n"));
 }

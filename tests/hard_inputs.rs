@@ -2,13 +2,16 @@
 
 mod common;
 
-use flash_attn_hip::conformance::{Call, Inputs, Kind, Limits, Options, Quantity, Random, Shape};
+use flash_attn_hip::conformance::{
+    Answer, Call, Inputs, Kind, Limits, Options, Quantity, Random, Shape,
+};
 use flash_attn_hip::{DType, Device, Stream};
 
 fn assert_holds(devices: &[Device], limits: &Limits, call: &Call, seed: u64) {
+    let answer = Answer::of(call).unwrap();
     for device in devices {
         let results = call.run(&Stream::new(device).unwrap()).unwrap();
-        let verdict = limits.judge(call, &results).unwrap();
+        let verdict = limits.judge_by(&answer, call, &results).unwrap();
         println!("{} {verdict}", common::label(device));
         assert!(verdict.passed(), "{}, seed {seed}: {call}\n{verdict}", common::label(device));
     }

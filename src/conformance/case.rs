@@ -1,10 +1,12 @@
 //! A named call with its limits.
 
+use std::slice;
+
 use rayon::ThreadPoolBuilder;
 
 use super::{
-    BandSize, Cache, Call, Inputs, Kind, Limits, Options, Placement, Quantity, Random, Shape,
-    Verdict, cases,
+    Answer, BandSize, Cache, Call, Inputs, Kind, Limits, Options, Placement, Quantity, Random,
+    Shape, Verdict, cases,
 };
 use crate::gpu::table::WIDEST_BUCKET;
 use crate::{DType, Device, DeviceId, Error, Result, Stream, Workload};
@@ -74,10 +76,22 @@ impl Case {
 
     /// Runs the case twice in each of its dtypes, with each backward pass that the device has for it.
     pub fn run(&self, stream: &Stream) -> Result<Vec<Verdict>> {
-        self.dtypes_on(stream.device())?
-            .into_iter()
-            .map(|dtype| self.run_in(stream, dtype))
-            .collect()
+        Ok(self.run_on_each(slice::from_ref(stream))?.remove(0))
+    }
+
+    /// The same on several streams, which share the answers in float64.
+    pub fn run_on_each(&self, streams: &[Stream]) -> Result<Vec<Vec<Verdict>>> {
+        let dtypes = streams.iter().map(|stream| self.dtypes_on(stream.device()));
+        let dtypes = dtypes.collect::<Result<Vec<_>>>()?;
+        let mut verdicts = vec![Vec::new(); streams.len()];
+        for dtype in self.dtypes.iter().filter(|x| dtypes.iter().any(|own| own.contains(x))) {
+            let call = self.call(*dtype)?;
+            let answer = Answer::of(&call)?;
+            for index in (0..streams.len()).filter(|&index| dtypes[index].contains(dtype)) {
+                verdicts[index].push(self.verdict(&streams[index], &call, &answer)?);
+            }
+        }
+        Ok(verdicts)
     }
 
     /// The call that the case makes in `dtype`.
@@ -100,16 +114,15 @@ impl Case {
         }
     }
 
-    fn run_in(&self, stream: &Stream, dtype: DType) -> Result<Verdict> {
-        let call = self.call(dtype)?;
+    fn verdict(&self, stream: &Stream, call: &Call, answer: &Answer) -> Result<Verdict> {
         let five_products = call.with_five_products(stream.device(), self.bands);
-        let calls: Vec<_> = [&call].into_iter().chain(&five_products).collect();
+        let calls: Vec<_> = [call].into_iter().chain(&five_products).collect();
         let runs = calls.iter().map(|call| call.run(stream)).collect::<Result<Vec<_>>>()?;
-        let mut verdicts = self.limits.judge_each(&call, &runs)?;
-        if let Some((quantity, results)) = self.averaged_with_five_products.zip(runs.get(1)) {
+        let mut verdicts = vec![self.limits.judge_by(answer, call, &runs[0])?];
+        if let Some(results) = runs.get(1) {
             let mut limits = self.limits.clone();
-            limits.per_element.retain(|&other| other != quantity);
-            verdicts[1] = limits.judge(&call, results)?;
+            limits.per_element.retain(|&other| Some(other) != self.averaged_with_five_products);
+            verdicts.push(limits.judge_by(answer, call, results)?);
         }
         for ((call, results), verdict) in calls.iter().zip(&runs).zip(&mut verdicts) {
             if !with_other_threads(stream, || call.run(stream))?.is_identical_to(results) {

@@ -37,7 +37,7 @@ pub use cache::{Cache, Slots};
 pub use call::{BandSize, Call, Inputs, Results};
 pub use case::Case;
 pub use instruction_set::InstructionSet;
-pub use judge::{BIAS_LIMIT, ELEMENTS_FOR_BIAS, ELEMENTS_FOR_FLOORS, Kind, Limits};
+pub use judge::{Answer, BIAS_LIMIT, ELEMENTS_FOR_BIAS, ELEMENTS_FOR_FLOORS, Kind, Limits};
 #[cfg(feature = "cli")]
 pub(crate) use latent::quantise as quantise_latent;
 pub use options::Options;

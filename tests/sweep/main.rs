@@ -7,6 +7,7 @@ mod common;
 mod options;
 mod trial;
 
+use std::collections::BTreeSet;
 use std::ops::{Range, RangeInclusive};
 
 use flash_attn_hip::conformance::{FLOAT_DTYPES, Random, Shape};
@@ -15,33 +16,36 @@ use flash_attn_hip::{DType, Device, Stream};
 use options::Kernels;
 use trial::Trial;
 
-/// Runs the trials of each seed on each device, and reports all the failures together. A trial
-/// depends on no other seed, so `FLASH_ATTN_HIP_TEST_SEEDS` can replay it alone.
-fn sweep_on(
-    devices: Vec<Device>,
+/// Runs trials, and reports all their failures together. A trial depends on no other seed, so
+/// `FLASH_ATTN_HIP_TEST_SEEDS` can replay it alone.
+#[must_use]
+struct Sweep {
+    streams: Vec<Stream>,
     dtype: DType,
-    seeds: impl Fn(&Device) -> Range<u64>,
-    trials: impl Fn(&Device, u64) -> Vec<Trial>,
-) {
-    let mut failures = Vec::new();
-    for device in devices {
-        let stream = Stream::new(&device).unwrap();
-        for seed in seeds(&device) {
-            let trials = trials(&device, seed).into_iter();
-            failures.extend(trials.filter_map(|trial| trial.failure(&stream, dtype, seed)));
-        }
+    failures: Vec<String>,
+}
+
+impl Sweep {
+    fn new(devices: &[Device], dtype: DType) -> Self {
+        let streams = devices.iter().map(|device| Stream::new(device).unwrap()).collect();
+        Self { streams, dtype, failures: Vec::new() }
     }
-    assert!(failures.is_empty(), "{} calls failed:\n{}", failures.len(), failures.join("\n"));
+
+    /// The devices that a trial `is_for` share its answer in float64.
+    fn run(&mut self, trial: Trial, seed: u64, is_for: impl Fn(&Device) -> bool) {
+        let streams: Vec<_> = self.streams.iter().filter(|x| is_for(x.device())).collect();
+        self.failures.extend(trial.failures(&streams, self.dtype, seed));
+    }
+
+    fn assert_passed(self) {
+        let Self { failures, .. } = self;
+        assert!(failures.is_empty(), "{} calls failed:\n{}", failures.len(), failures.join("\n"));
+    }
 }
 
-/// For a list of trials that is run once, with the first seed.
-fn sweep_once(dtype: DType, trials: impl Fn(&Device, u64) -> Vec<Trial>) {
-    sweep_on(common::devices(), dtype, |_| first_seed(), trials);
-}
-
-fn first_seed() -> Range<u64> {
-    let first = common::fuzz_seeds(1).start;
-    first..first + 1
+/// For the trials that are run once.
+fn first_seed() -> u64 {
+    common::fuzz_seeds(1).start
 }
 
 fn seeds(device: &Device, simulated: u64) -> Range<u64> {
@@ -57,19 +61,17 @@ fn random_for(name: &str, seed: u64) -> Random {
 /// Sweeps the kernels of one dtype and one bucket of head dims.
 fn sweep_shapes(dtype: DType, head_dims: RangeInclusive<usize>) {
     let widest = *head_dims.end();
-    // Whatever is drawn, each kernel meets whole, partial and skipped tiles.
     let mut devices = common::devices();
     devices.retain(|device| common::runs_bucket(device, widest));
-    sweep_on(
-        devices.clone(),
-        dtype,
-        |_| first_seed(),
-        |_, _| vec![Trial::plain(Shape::new(161, 290, widest).causal())],
-    );
+    let mut sweep = Sweep::new(&devices, dtype);
+    // Whatever is drawn, each kernel meets whole, partial and skipped tiles.
+    sweep.run(Trial::plain(Shape::new(161, 290, widest).causal()), first_seed(), |_| true);
     let seeds = |device: &Device| seeds(device, if dtype == DType::F32 { 1 } else { 6 });
-    sweep_on(devices, dtype, seeds, |_, seed| {
-        vec![Trial::random(&mut random_for(&format!("{dtype} {widest}"), seed), &head_dims)]
-    });
+    for seed in devices.iter().flat_map(seeds).collect::<BTreeSet<_>>() {
+        let trial = Trial::random(&mut random_for(&format!("{dtype} {widest}"), seed), &head_dims);
+        sweep.run(trial, seed, |device| seeds(device).contains(&seed));
+    }
+    sweep.assert_passed();
 }
 
 /// The same with options, on both kinds of kernel in turn.
@@ -93,14 +95,17 @@ fn sweep_drawn(
     let widest = *head_dims.end();
     let mut devices = common::usable_devices();
     devices.retain(|device| common::runs_bucket(device, widest));
-    let seeds = |device: &Device| seeds(device, if common::is_sampled(device) { 2 } else { 4 });
-    sweep_on(devices, dtype, seeds, |device, seed| {
+    let mut sweep = Sweep::new(&devices, dtype);
+    for device in &devices {
         let chip = if common::is_simulated(device) { device.info().arch } else { String::new() };
-        let random = &mut random_for(&format!("{dtype} {widest} {chip}"), seed);
-        let mut trial = Trial::random(random, &head_dims);
-        draw(&mut trial, seed, random);
-        vec![trial]
-    });
+        for seed in seeds(device, if common::is_sampled(device) { 2 } else { 4 }) {
+            let random = &mut random_for(&format!("{dtype} {widest} {chip}"), seed);
+            let mut trial = Trial::random(random, &head_dims);
+            draw(&mut trial, seed, random);
+            sweep.run(trial, seed, |other| other.id() == device.id());
+        }
+    }
+    sweep.assert_passed();
 }
 
 macro_rules! in_every_bucket {
@@ -138,13 +143,15 @@ fn every_head_dim() {
     let firsts = common::head_dims_of(HEAD_DIM_BUCKETS).map(|dims| *dims.start());
     let at_edges: Vec<_> = firsts.chain([7, 8, 9, 40, 111, WIDEST_BUCKET - 1]).collect();
     for dtype in FLOAT_DTYPES {
-        sweep_once(dtype, |device, _| {
-            let all = !common::is_simulated(device) || common::is_full_run();
-            let is_wide = common::runs_bucket(device, MAX_HEAD_DIM);
-            let widest = if is_wide { MAX_HEAD_DIM } else { WIDEST_BUCKET };
-            let head_dims = (1..=widest).filter(|dim| all || at_edges.contains(dim));
-            head_dims.map(|dim| Trial::plain(Shape::new(19, 21, dim))).collect()
-        });
+        let mut sweep = Sweep::new(&common::devices(), dtype);
+        for dim in 1..=MAX_HEAD_DIM {
+            sweep.run(Trial::plain(Shape::new(19, 21, dim)), first_seed(), |device| {
+                let all = !common::is_simulated(device) || common::is_full_run();
+                let fits = dim <= WIDEST_BUCKET || common::runs_bucket(device, MAX_HEAD_DIM);
+                fits && (all || at_edges.contains(&dim))
+            });
+        }
+        sweep.assert_passed();
     }
 }
 
@@ -152,17 +159,17 @@ fn every_head_dim() {
 fn nothing_to_attend_to() {
     let shapes = [Shape::new(5, 0, 8), Shape::new(0, 5, 8), Shape::new(5, 5, 8).batch(0)];
     for dtype in FLOAT_DTYPES {
-        sweep_once(dtype, |_, seed| {
-            let random = &mut Random::new(seed);
-            let mut trials: Vec<_> = shapes.repeat(8).into_iter().map(Trial::plain).collect();
-            let (cached, with_options) = trials[shapes.len()..].split_at_mut(shapes.len());
-            for trial in cached {
-                cache::draw(trial, dtype, random);
-            }
-            for trial in with_options {
-                options::draw(trial, dtype, Kernels::General, random);
-            }
-            trials
-        });
+        let random = &mut Random::new(first_seed());
+        let mut trials: Vec<_> = shapes.repeat(8).into_iter().map(Trial::plain).collect();
+        let (cached, with_options) = trials[shapes.len()..].split_at_mut(shapes.len());
+        for trial in cached {
+            cache::draw(trial, dtype, random);
+        }
+        for trial in with_options {
+            options::draw(trial, dtype, Kernels::General, random);
+        }
+        let mut sweep = Sweep::new(&common::devices(), dtype);
+        trials.into_iter().for_each(|trial| sweep.run(trial, first_seed(), |_| true));
+        sweep.assert_passed();
     }
 }

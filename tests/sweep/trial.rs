@@ -3,10 +3,10 @@
 use std::ops::RangeInclusive;
 
 use flash_attn_hip::conformance::{
-    BandSize, Cache, Call, ELEMENTS_FOR_BIAS, Inputs, Kind, Limits, Options, Placement, Random,
-    Shape,
+    Answer, BandSize, Cache, Call, ELEMENTS_FOR_BIAS, Inputs, Kind, Limits, Options, Placement,
+    Random, Shape,
 };
-use flash_attn_hip::{DType, DeviceId, Result, Stream};
+use flash_attn_hip::{DType, Device, DeviceId, Result, Stream};
 
 use crate::common;
 
@@ -91,28 +91,26 @@ impl Trial {
         self.scale = self.scale.map(|scale| scale * (before as f32 / dim as f32).sqrt());
     }
 
-    /// What is wrong with its results, if anything.
-    pub fn failure(self, stream: &Stream, dtype: DType, seed: u64) -> Option<String> {
+    /// What is wrong with its results on each stream, if anything.
+    pub fn failures(self, streams: &[&Stream], dtype: DType, seed: u64) -> Vec<String> {
         let is_flat = self.scale == Some(0.0);
         let limits = Limits::new(if is_flat { Kind::Extreme } else { Kind::Random });
-        let (has_cache, is_drawn) = (self.cache.is_some(), self.is_drawn);
+        let is_split = self.is_drawn && self.cache.is_none();
         let call = self.call(dtype, seed).expect("the options fit the shape");
-        let bands = if seed.is_multiple_of(2) { BandSize::Smallest } else { BandSize::Planned };
-        let five_products = call.with_five_products(stream.device(), bands);
-        // Only a GPU has splits, and without a cache only a call that saves no state is decoded.
-        let is_on_gpu = stream.device().id() != DeviceId::Cpu && !has_cache;
-        let split = five_products.as_ref().filter(|_| seed % 4 < 2).unwrap_or(&call).clone();
-        let splits = 2 + seed as usize % 3;
-        let others = [split.in_splits(splits), call.clone().forward_only().in_splits(splits - 1)];
-        let others = others.into_iter().filter(|_| is_on_gpu && is_drawn);
-        [call].into_iter().chain(five_products).chain(others).find_map(|call| {
-            let problem = match call.run(stream).and_then(|results| limits.judge(&call, &results)) {
+        let answer = Answer::of(&call).expect("the reference takes the call");
+        let failure = |stream: &Stream, call: Call| {
+            let problem = match call.run(stream).and_then(|x| limits.judge_by(&answer, &call, &x)) {
                 Ok(verdict) if verdict.passed() => return None,
                 Ok(verdict) => verdict.to_string(),
                 Err(error) => error.to_string(),
             };
             Some(format!("{}, seed {seed}: {call}\n  {problem}", common::label(stream.device())))
-        })
+        };
+        let first_failure = |stream: &&Stream| {
+            let calls = ways_to_run(&call, stream.device(), is_split, seed);
+            calls.into_iter().find_map(|call| failure(stream, call))
+        };
+        streams.iter().filter_map(first_failure).collect()
     }
 
     fn call(self, dtype: DType, seed: u64) -> Result<Call> {
@@ -121,6 +119,22 @@ impl Trial {
         let call = Call::new(shape, inputs).scale(scale).placed(placements).with(options);
         cache.into_iter().fold(call, |call, cache| call?.through(cache))
     }
+}
+
+/// With each backward pass that the device has, and in splits if those are wanted.
+fn ways_to_run(call: &Call, device: &Device, is_split: bool, seed: u64) -> Vec<Call> {
+    let bands = if seed.is_multiple_of(2) { BandSize::Smallest } else { BandSize::Planned };
+    let five_products = call.with_five_products(device, bands);
+    let mut calls = vec![call.clone()];
+    calls.extend(five_products.clone());
+    // Only a GPU has splits, and without a cache only a call that saves no state is decoded.
+    if is_split && device.id() != DeviceId::Cpu {
+        let splits = 2 + seed as usize % 3;
+        let both_passes = five_products.filter(|_| seed % 4 < 2).unwrap_or_else(|| call.clone());
+        calls.push(both_passes.in_splits(splits));
+        calls.push(call.clone().forward_only().in_splits(splits - 1));
+    }
+    calls
 }
 
 /// Lengthens the shorter side of a call whose bias is limited. A whole row of a result shares the

@@ -2,8 +2,6 @@
 
 mod parts;
 
-use std::slice;
-
 use ndarray::{ArrayView2, ArrayView4};
 
 pub use self::parts::ELEMENTS_FOR_FLOORS;
@@ -50,6 +48,22 @@ impl Kind {
     }
 }
 
+/// A call's results in float64, and their absolute terms. It serves every run of the same inputs and
+/// options, on any device and with any splits or backward pass.
+pub struct Answer {
+    exact: Results,
+    terms: Terms,
+}
+
+impl Answer {
+    /// Runs both passes in float64.
+    pub fn of(call: &Call) -> Result<Self> {
+        let tolerance = element_tolerance(call.inputs.dtype);
+        let terms = absolute_terms(call, tolerance, FP32_LIMIT / tolerance)?;
+        Ok(Self { exact: call.exact()?, terms })
+    }
+}
+
 /// Which limits apply to a call.
 #[derive(Clone, Debug)]
 pub struct Limits {
@@ -70,28 +84,18 @@ impl Limits {
 
     /// Compares the results of `call` with float64 attention.
     pub fn judge(&self, call: &Call, got: &Results) -> Result<Verdict> {
-        Ok(self.judge_each(call, slice::from_ref(got))?.remove(0))
+        self.judge_by(&Answer::of(call)?, call, got)
     }
 
     /// The same for several runs of one call, whose answer is then computed only once.
     pub fn judge_each(&self, call: &Call, runs: &[Results]) -> Result<Vec<Verdict>> {
-        let exact = call.exact()?;
-        let tolerance = element_tolerance(call.inputs.dtype);
-        let mut terms = absolute_terms(call, tolerance, FP32_LIMIT / tolerance)?;
-        if self.is_strict {
-            terms.sums.lse.zip_mut_with(&exact.lse, |sum, lse| *sum = sum.min(lse.abs().max(1.0)));
-        }
-        runs.iter().map(|got| self.verdict(call, got, &exact, &terms)).collect()
+        let answer = Answer::of(call)?;
+        runs.iter().map(|got| self.judge_by(&answer, call, got)).collect()
     }
 
-    fn verdict(
-        &self,
-        call: &Call,
-        got: &Results,
-        exact: &Results,
-        terms: &Terms,
-    ) -> Result<Verdict> {
-        let dtype = call.inputs.dtype;
+    /// The same with an answer that is already known.
+    pub fn judge_by(&self, answer: &Answer, call: &Call, got: &Results) -> Result<Verdict> {
+        let (Answer { exact, terms }, dtype) = (answer, call.inputs.dtype);
         let weights: usize = terms.heads.iter().map(|head| head.p.count).sum();
 
         let (mut measurements, mut faults) = (Vec::new(), Vec::new());
@@ -115,7 +119,8 @@ impl Limits {
             faults.extend(bias_fault(&measurement).filter(|_| bias_is_limited));
             measurements.push(measurement);
         }
-        faults.extend([lse_fault(got, exact, &terms.sums), stray_fault(got)].into_iter().flatten());
+        faults.extend(lse_fault(got, exact, &terms.sums, self.is_strict));
+        faults.extend(stray_fault(got));
         Ok(Verdict { dtype, measurements, faults })
     }
 
@@ -219,7 +224,7 @@ fn bias_fault(Measurement { quantity, bias, .. }: &Measurement) -> Option<String
     Some(format!("{} has a bias of {bias:+.5}; the limit is {BIAS_LIMIT}", quantity.name()))
 }
 
-fn lse_fault(got: &Results, exact: &Results, terms: &Results) -> Option<String> {
+fn lse_fault(got: &Results, exact: &Results, terms: &Results, is_strict: bool) -> Option<String> {
     if got.lse.shape() != exact.lse.shape() {
         return Some(format!(
             "lse has the shape {:?}, not {:?}",
@@ -229,8 +234,9 @@ fn lse_fault(got: &Results, exact: &Results, terms: &Results) -> Option<String> 
     }
     let rows = got.lse.indexed_iter().zip(&exact.lse).zip(&terms.lse);
     rows.into_iter().find_map(|(((index, &got), &exact), &terms)| {
+        let size = if is_strict { terms.min(exact.abs().max(1.0)) } else { terms };
         let agrees = got == exact
-            || (got - exact).abs() <= FP32_LIMIT * terms
+            || (got - exact).abs() <= FP32_LIMIT * size
             || got.is_nan() && exact.is_nan();
         (!agrees).then(|| format!("lse is {got:e} at {index:?}, not {exact:e}"))
     })
