@@ -5,7 +5,6 @@ use std::cell::{Cell, RefCell};
 use std::ptr;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use corosensei::stack::DefaultStack;
 use corosensei::{Coroutine, CoroutineResult};
 
 use crate::banks::{self, Cycles};
@@ -13,9 +12,10 @@ use crate::fault::{Result, fault};
 use crate::instructions::Instruction;
 use crate::lane::{self, Pause, Stop};
 use crate::lds::Lds;
+use crate::stack::LaneStack;
 use crate::{Fault, Launch, Memory, instructions};
 
-type Fiber = Coroutine<(), Pause, (), DefaultStack>;
+type Fiber = Coroutine<(), Pause, (), LaneStack>;
 
 const WARPGROUP_WAVES: usize = 4;
 
@@ -38,7 +38,7 @@ pub(crate) fn run(
     launch: &Launch,
     memory: &Memory,
     index: [u32; 3],
-    stacks: &mut Vec<DefaultStack>,
+    stacks: &mut Vec<LaneStack>,
     counts_conflicts: bool,
 ) -> Result<Cycles> {
     let threads = launch.threads as usize;

@@ -4,22 +4,20 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Mutex, PoisonError};
 use std::thread;
 
-use corosensei::stack::DefaultStack;
-
 use crate::banks::Cycles;
-use crate::fault::{Result, fault, log};
+use crate::fault::{Result, log};
 use crate::host_code::Entry;
+use crate::stack::LaneStack;
 use crate::table::Vendor;
 use crate::{Chip, Memory, block};
 
 const CONFLICTS_LOG: &str = "FLASH_SIM_CONFLICTS";
-const STACK_BYTES: usize = 128 << 10;
 
 /// For tests of the plan, whose calls are too large to simulate.
 pub(crate) static SKIPS_KERNELS: AtomicBool = AtomicBool::new(false);
 
 /// Mapping a stack costs more than a small block's whole run.
-static SPARE_STACKS: Mutex<Vec<Vec<DefaultStack>>> = Mutex::new(Vec::new());
+static SPARE_STACKS: Mutex<Vec<Vec<LaneStack>>> = Mutex::new(Vec::new());
 
 /// One launch of a kernel that was built for the host.
 pub struct Launch {
@@ -72,8 +70,7 @@ impl Launch {
         let spare = || SPARE_STACKS.lock().unwrap_or_else(PoisonError::into_inner);
         let mut stacks = spare().pop().unwrap_or_default();
         while stacks.len() < self.threads as usize {
-            let stack = DefaultStack::new(STACK_BYTES);
-            stacks.push(stack.map_err(|error| fault!(BadLaunch, "no stack for a lane: {error}"))?);
+            stacks.push(LaneStack::new(stacks.len())?);
         }
         let [width, height, _] = self.grid.map(u64::from);
         let mut cycles = Cycles::default();

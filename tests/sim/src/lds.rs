@@ -2,8 +2,7 @@
 //!
 //! Lanes of one wave get no credit for running in step.
 
-use std::ops::Range;
-
+use crate::Fault;
 use crate::banks::Access;
 use crate::fault::{Result, fault};
 use crate::memory::NAN_BYTE;
@@ -12,17 +11,10 @@ const NAN: u32 = u32::from_ne_bytes([NAN_BYTE; 4]);
 const NOBODY: u16 = u16::MAX;
 const SEVERAL: u16 = u16::MAX - 1;
 
-#[derive(Clone, Copy)]
-struct Users {
-    writer: u16,
-    reader: u16,
-}
-
-const UNTOUCHED: Users = Users { writer: NOBODY, reader: NOBODY };
-
 pub(crate) struct Lds {
     words: Vec<u32>,
-    users: Vec<Users>,
+    writers: Vec<u16>,
+    readers: Vec<u16>,
     /// The dwords that an asynchronous load has yet to fill.
     poisoned: Vec<bool>,
     /// Each thread's asynchronous loads in flight.
@@ -39,7 +31,8 @@ impl Lds {
         let words = bytes as usize / 4;
         Self {
             words: vec![NAN; words],
-            users: vec![UNTOUCHED; words],
+            writers: vec![NOBODY; words],
+            readers: vec![NOBODY; words],
             poisoned: vec![false; words],
             in_flight: vec![Vec::new(); threads],
             last_writes: vec![(NOBODY, 0); words],
@@ -57,10 +50,11 @@ impl Lds {
 
     #[inline(always)]
     pub fn read(&mut self, thread: u16, offset: u32, to: &mut [u32]) -> Result<()> {
-        // Nearly every read has one of these sizes, and with the size known its loops unroll.
+        // Nearly every read has one of these sizes, and with the size known its loops are vectors.
         match to.len() {
             4 => self.read_words(thread, offset, &mut to[..4]),
             2 => self.read_words(thread, offset, &mut to[..2]),
+            1 => self.read_words(thread, offset, &mut to[..1]),
             _ => self.read_words(thread, offset, to),
         }
     }
@@ -68,38 +62,36 @@ impl Lds {
     #[inline(always)]
     fn read_words(&mut self, thread: u16, offset: u32, to: &mut [u32]) -> Result<()> {
         self.record(Access { thread, offset, words: to.len(), is_write: false });
-        let range = self.range(offset, to.len())?;
-        for users in &mut self.users[range.clone()] {
-            if users.writer != NOBODY && users.writer != thread {
-                return Err(race("reads", offset, users.writer, "wrote"));
-            }
-            users.reader = if [NOBODY, thread].contains(&users.reader) { thread } else { SEVERAL };
+        let (first, words) = (self.first_word(offset, to.len())?, to.len());
+        only_by(thread, &self.writers[first..][..words], offset, ["reads", "wrote"])?;
+        for reader in &mut self.readers[first..][..words] {
+            *reader = if is_other(*reader, thread) { SEVERAL } else { thread };
         }
-        to.copy_from_slice(&self.words[range]);
+        to.copy_from_slice(&self.words[first..][..words]);
         Ok(())
     }
 
     pub fn write(&mut self, thread: u16, offset: u32, from: &[u32]) -> Result<()> {
         self.record(Access { thread, offset, words: from.len(), is_write: true });
-        self.fill(thread, offset, from)
+        match from.len() {
+            4 => self.fill(thread, offset, &from[..4]),
+            _ => self.fill(thread, offset, from),
+        }
     }
 
+    #[inline(always)]
     fn record(&mut self, access: Access) {
         self.accesses.iter_mut().for_each(|accesses| accesses.push(access));
     }
 
+    #[inline(always)]
     fn fill(&mut self, thread: u16, offset: u32, from: &[u32]) -> Result<()> {
-        let range = self.range(offset, from.len())?;
-        for users in &mut self.users[range.clone()] {
-            for (other, verb) in [(users.writer, "wrote"), (users.reader, "read")] {
-                if other != NOBODY && other != thread {
-                    return Err(race("writes", offset, other, verb));
-                }
-            }
-            users.writer = thread;
-        }
-        self.last_writes[range.clone()].fill((thread, self.publications[usize::from(thread)]));
-        self.words[range].copy_from_slice(from);
+        let (first, words) = (self.first_word(offset, from.len())?, from.len());
+        only_by(thread, &self.writers[first..][..words], offset, ["writes", "wrote"])?;
+        only_by(thread, &self.readers[first..][..words], offset, ["writes", "read"])?;
+        self.writers[first..][..words].fill(thread);
+        self.last_writes[first..][..words].fill((thread, self.publications[usize::from(thread)]));
+        self.words[first..][..words].copy_from_slice(from);
         Ok(())
     }
 
@@ -136,7 +128,8 @@ impl Lds {
     }
 
     pub fn pass_barrier(&mut self) {
-        self.users.fill(UNTOUCHED);
+        self.writers.fill(NOBODY);
+        self.readers.fill(NOBODY);
     }
 
     /// A load still in flight would land in the next block's LDS.
@@ -148,22 +141,47 @@ impl Lds {
     }
 
     #[inline(always)]
-    fn range(&self, offset: u32, words: usize) -> Result<Range<usize>> {
-        let (first, bytes, size) = (offset as usize / 4, words * 4, self.words.len() * 4);
-        if offset as usize + bytes > size {
-            Err(fault!(OutOfBounds, "{bytes} bytes at LDS offset {offset} of {size}"))
-        } else if offset as usize & (bytes - 1) != 0 {
-            Err(fault!(Misaligned, "{bytes} bytes at LDS offset {offset}"))
-        } else if self.poisoned[first..first + words].iter().fold(false, |any, &x| any | x) {
-            Err(fault!(MissingWait, "LDS offset {offset} awaits an asynchronous load"))
+    fn first_word(&self, offset: u32, words: usize) -> Result<usize> {
+        let (first, bytes) = (offset as usize / 4, words * 4);
+        let is_filled = |poisoned: &[bool]| !poisoned.iter().fold(false, |any, &x| any | x);
+        let poisoned = self.poisoned.get(first..).and_then(|rest| rest.get(..words));
+        if offset as usize & (bytes - 1) == 0 && poisoned.is_some_and(is_filled) {
+            Ok(first)
         } else {
-            Ok(first..first + words)
+            Err(self.bad_access(offset, bytes))
+        }
+    }
+
+    #[cold]
+    fn bad_access(&self, offset: u32, bytes: usize) -> Fault {
+        let size = self.words.len() * 4;
+        if offset as usize + bytes > size {
+            fault!(OutOfBounds, "{bytes} bytes at LDS offset {offset} of {size}")
+        } else if offset as usize & (bytes - 1) != 0 {
+            fault!(Misaligned, "{bytes} bytes at LDS offset {offset}")
+        } else {
+            fault!(MissingWait, "LDS offset {offset} awaits an asynchronous load")
         }
     }
 }
 
+#[inline(always)]
+fn is_other(user: u16, thread: u16) -> bool {
+    (user != NOBODY) & (user != thread)
+}
+
+/// Fails if another thread is among the `users`. The `verbs` say what this one does and they did.
+#[inline(always)]
+fn only_by(thread: u16, users: &[u16], offset: u32, verbs: [&str; 2]) -> Result<()> {
+    let has_other = users.iter().fold(false, |any, &user| any | is_other(user, thread));
+    if has_other { Err(race(thread, users, offset, verbs)) } else { Ok(()) }
+}
+
 #[cold]
-fn race(action: &str, offset: u32, other: u16, verb: &str) -> crate::Fault {
-    let other = if other == SEVERAL { "other threads".into() } else { format!("thread {other}") };
-    fault!(LdsRace, "{action} LDS offset {offset}, which {other} {verb} with no barrier between")
+fn race(thread: u16, users: &[u16], offset: u32, [does, did]: [&str; 2]) -> Fault {
+    let other = match users.iter().find(|&&user| is_other(user, thread)) {
+        Some(&other) if other != SEVERAL => format!("thread {other}"),
+        _ => "other threads".into(),
+    };
+    fault!(LdsRace, "{does} LDS offset {offset}, which {other} {did} with no barrier between")
 }

@@ -26,6 +26,7 @@ mod runtime;
 #[path = "../../../build/sources.rs"]
 mod sources;
 mod sparse;
+mod stack;
 #[path = "../../../src/gpu/table/mod.rs"]
 #[allow(dead_code, reason = "the library uses the rest")]
 mod table;

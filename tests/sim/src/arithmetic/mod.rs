@@ -189,6 +189,15 @@ fn products<const STEP: usize, const ROWS: usize, const COLUMNS: usize, const DE
 #[inline(always)]
 fn with_wide_vectors<T>(work: impl FnOnce() -> T) -> T {
     #[cfg(target_arch = "x86_64")]
+    if is_x86_feature_detected!("avx512dq") && is_x86_feature_detected!("avx512vl") {
+        #[target_feature(enable = "avx512dq,avx512vl")]
+        fn avx512<T>(work: impl FnOnce() -> T) -> T {
+            work()
+        }
+        // SAFETY: the CPU has those features.
+        return unsafe { avx512(work) };
+    }
+    #[cfg(target_arch = "x86_64")]
     if is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") {
         #[target_feature(enable = "avx2,fma")]
         fn avx2<T>(work: impl FnOnce() -> T) -> T {
