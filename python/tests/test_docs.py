@@ -38,7 +38,7 @@ SHORTENINGS = {
     r"--suite --scaling --plot \S+": "--dtype bf16 --rounds 1",
     r"--wide": "--wide --dtype bf16 --rounds 1",
     r"(compare_accuracy.py cpu) hip:0": r"\1",
-    # The Rust tests have run all of it.
+    # The Rust tests run all of it.
     r"gfx1101,gfx1201,sm_80,sm_90,\S+ (cargo test.*)": r"sm_90 \1 tail_behind",
     r"(cargo test --test (sweep|errata)|cargo bench --manifest-path \S+)": r"\1 --no-run",
     r"(check( --device \S+)?)$": r"\1 --only random",
