@@ -68,19 +68,36 @@ def result_shapes(
 def _check_limits(names: Sequence[str], shapes: Sequence[Shape]) -> None:
     for name, shape in zip(names, shapes, strict=True):
         check_size(name, shape)
-    _check_dim("the head dim", shapes[0][-1], MAX_HEAD_DIM)
-    _check_dim("the head dim of v", shapes[-1][-1], MAX_HEAD_DIM)
+    _check_head_dim(shapes[0][-1], MAX_HEAD_DIM)
+    _check_value_dim(shapes[-1][-1])
 
 
 def latent_shapes(q: Shape, value_dim: int) -> tuple[Shape, Shape]:
     """Do as `result_shapes` for a call over a latent cache. `q` has four axes."""
     check_size("q", q)
-    _check_dim("the head dim", q[3], _native.MAX_LATENT_DIM)
-    _check_dim("the head dim of v", value_dim, MAX_HEAD_DIM)
+    _check_head_dim(q[3], _native.MAX_LATENT_DIM)
+    _check_value_dim(value_dim)
     return (q[0], q[1], q[2], value_dim), (q[0], q[2], q[1])
 
 
-def _check_dim(what: str, dim: int, limit: int) -> None:
+def _check_head_dim(dim: int, limit: int) -> None:
     if isinstance(dim, int) and not 1 <= dim <= limit:
-        instead = ", or unfused attention" if dim > limit else ""
-        raise RuntimeError(f"{what} is {dim}; use a head dim from 1 to {limit}{instead}")
+        fits_latent = dim <= _native.MAX_LATENT_DIM
+        instead = (
+            "unfused attention, or for MLA a latent cache"
+            if fits_latent
+            else "or unfused attention"
+        )
+        _refuse_dim("the head dim", dim, limit, instead)
+
+
+def _check_value_dim(dim: int) -> None:
+    if isinstance(dim, int) and not 1 <= dim <= MAX_HEAD_DIM:
+        instead = "or make a call for each part of the columns of v"
+        _refuse_dim("the head dim of v", dim, MAX_HEAD_DIM, instead)
+
+
+def _refuse_dim(what: str, dim: int, limit: int, instead: str) -> None:
+    """Raise in the words of the Rust library, which checks the smaller calls."""
+    fix = f"use a head dim from 1 to {limit}" + (f", {instead}" if dim > limit else "")
+    raise RuntimeError(f"{what} is {dim}; {fix}")
