@@ -1,5 +1,5 @@
-// Macros that define the attention kernels of one compilation, for its FLASH_DTYPE and
-// FLASH_HEAD_DIM.
+// Macros that define the attention kernels of one compilation, for its FLASH_DTYPE,
+// FLASH_HEAD_DIM and FLASH_VALUE_DIM.
 #pragma once
 
 #include "block/work.h"
@@ -19,6 +19,6 @@
 
 // Defines flash_<pass>_<dtype>_d<head dim><suffix>, which runs body<C>. The name C also selects the
 // pass and the size of LDS: `Forward` gives Pass::kForward and ForwardMemory.
-#define ATTENTION_KERNEL(pass, suffix, Argument, C, general, body)    \
-  using C = Config<FLASH_DTYPE, FLASH_HEAD_DIM, Pass::k##C, general>; \
+#define ATTENTION_KERNEL(pass, suffix, Argument, C, general, body)                     \
+  using C = Config<FLASH_DTYPE, FLASH_HEAD_DIM, FLASH_VALUE_DIM, Pass::k##C, general>; \
   KERNEL(SYMBOL(pass, FLASH_DTYPE, FLASH_HEAD_DIM, suffix), Argument, C, body)

@@ -26,6 +26,7 @@ FLASH_INLINE float product_scale_of(const Params& p, const Work& work) {
 
 template <class C>
 FLASH_INLINE void forward(const Params& p) {
+  using Output = OwnedRows<OfValues<C>>;
   using Stream = typename ForwardMemory<C>::Stream;
   const ForwardMemory<C> lds;
   const Work work = find_work<C>(p);
@@ -36,7 +37,7 @@ FLASH_INLINE void forward(const Params& p) {
     unused.fill(p.state, kRowMax, -kInfinity);
     unused.fill(p.state, kRowSum, 0);
   }
-  if (work.has_none_of(p.out.columns)) return;
+  if (has_none_of<C>(work, p.out.columns)) return;
 
   const auto q = lds.place_score_input(times_sign<C>(OwnedRows<C>(p.q, work).load(), p.scale_sign));
   const Mask<C> mask(p, work);
@@ -46,20 +47,31 @@ FLASH_INLINE void forward(const Params& p) {
   // The descales of fp8 inputs are folded into the softmax scale, and so cost nothing per score.
   const float product_scale = C::kIsFp8 ? product_scale_of(p, work) : 1;
   OnlineSoftmax<C> softmax(p.logit_scale_log2 * product_scale);
-  LongSum<C> weighted_values;
-  const auto out_rows = [&] {
-    return OwnedRows<C>(p.out, in_results(p, work_after_loop<C>(p, work)));
-  };
+  WeightedValues<C> weighted_values;
+  const auto out_rows = [&] { return Output(p.out, in_results(p, work_after_loop<C>(p, work))); };
 
-  Scores<C> scores, weights;
+  // In a pipelined loop, a team adds up its scores beside the second product.
+  constexpr bool kAddsTeamLate = C::kIsPipelined && C::kTeam > 1;
+  Scores<C> scores, partners_scores, weights;
+  if constexpr (C::kIsPipelined && C::kIsInLockstep)
+    weights.assign([](int, int) { return -kInfinity; });
   RoundedScores<C> rounded_p;
   const auto find_scores = [&](Step step, const auto& keys, auto beside) {
     scores = {};
-    multiply_add(scores, q, keys, beside);
+    if constexpr (kAddsTeamLate) {
+      partners_scores = lds.team.multiply_apart(scores, q, keys, beside);
+      mask.apply(partners_scores, step, 0);
+    } else {
+      lds.team.multiply(scores, q, keys, beside);
+    }
     logits.apply(scores, step);
     mask.apply(scores, step);
   };
-  const auto find_exponents = [&](auto part) { softmax.find_exponents(scores, weights, part); };
+  const auto find_exponents = [&](auto part) {
+    if constexpr (kAddsTeamLate)
+      scores.assign(part, [&](int row, int i) { return scores(row, i) + partners_scores(row, i); });
+    softmax.find_exponents(scores, weights, part);
+  };
   const auto rescale = [&] { softmax.follow_scores(scores, weights, weighted_values); };
   const auto find_weights = [&](Step step, auto part) {
     softmax.exponentiate(weights, part);
@@ -90,10 +102,10 @@ FLASH_INLINE void forward(const Params& p) {
     OwnedValues<C>(p.lse, done, row).store(0, state.lse(p.logit_scale));
   }
   out = in_chunks(out);
-  OwnedRows<C>(p.out, done).store_in_chunks(out);
+  Output(p.out, done).store_in_chunks(out);
   if constexpr (C::kSavesResidual) {
     const auto gap_of = [&](int row) { return softmax.rounding_gap(row); };
-    if (p.splits.of_rows == 1) return store_residual(OwnedRows<C>(p.residual, done), out, gap_of);
+    if (p.splits.of_rows == 1) return store_residual(Output(p.residual, done), out, gap_of);
     // A split leaves the residual to the kernel that merges it.
     FLASH_FOR(row, C::kLaneRows) {
       OwnedValues<C>(p.state, done, row).store(kRoundingGap, gap_of(row));

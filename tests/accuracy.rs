@@ -6,7 +6,7 @@ use flash_attn_hip::conformance::Case;
 
 fn assert_holds_everywhere(case: &Case) {
     let mut failures = Vec::new();
-    // `tests/supports/` says which devices have fp8, wide heads and latent caches.
+    // `tests/supports/` says which devices have fp8.
     let mut streams = common::streams();
     streams.retain(|stream| case.dtypes_on(stream.device()).is_ok());
     for (stream, verdicts) in streams.iter().zip(case.run_on_each(&streams).unwrap()) {

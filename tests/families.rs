@@ -23,8 +23,23 @@ fn small_gradients_in_fp16() {
 }
 
 #[test]
-fn the_widest_heads_in_bf16() {
+fn narrower_values_in_bf16() {
     assert_holds_on_every_gpu("narrow-values", DType::BF16);
+}
+
+#[test]
+fn head_dim_256_in_bf16() {
+    assert_holds_on_every_gpu("head-dim-256", DType::BF16);
+}
+
+#[test]
+fn the_widest_heads_in_bf16() {
+    assert_holds_on_every_gpu("head-dim-512", DType::BF16);
+}
+
+#[test]
+fn lists_over_a_latent_cache_in_fp8() {
+    assert_holds_on_every_gpu("top-k-fp8", DType::BF16);
 }
 
 #[test]

@@ -38,6 +38,7 @@ fn assert_reports(arch: &str, expected_code: i32, texts: &[&str]) {
     let always = [
         "rehearsal",
         "With `--thin --pass=backward`",
+        "With `--latent --page-size=64`",
         "ok   random",
         "| 2, 1, 64, 128 | causal | backward | ran |",
         "| 1, 64, 128 | causal | ran | ran |",

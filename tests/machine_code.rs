@@ -98,18 +98,24 @@ fn check_main_loop(code: &Code, product: &Product, symbol: &str) -> Result<(), S
     // A general kernel branches around most of its options.
     let bytes: usize = body.iter().map(|instruction| instruction.bytes).sum();
     let runs_whole = matches!(product, Product::Vector(_))
-        && !symbol.ends_with("general")
-        && !symbol.ends_with("decode");
+        && !["general", "decode", "latent"].iter().any(|end| symbol.ends_with(end));
     if runs_whole && bytes > INSTRUCTION_CACHE_BYTES {
         return Err(format!("the main loop has {bytes} bytes"));
     }
     Ok(())
 }
 
+/// How many barriers a trip of the main loop has for its teams' sums. The next tile's copies go to
+/// another buffer, and so may pass those.
+fn team_barriers(symbol: &str) -> usize {
+    let is = |kernel| symbol.starts_with(kernel) && symbol.contains("d512");
+    if is("flash_bwd_") || is("flash_bwd5_dkv") { 4 } else { usize::from(is("flash_fwd")) }
+}
+
 /// The simulator cannot see this, and the compiler has got it wrong.
-fn check_waits(code: &Code) -> Result<(), String> {
+fn check_waits(code: &Code, team_barriers: usize) -> Result<(), String> {
     let stores = code.find(|i| ["ds_write", "ds_store"].iter().any(|m| i.mnemonic.starts_with(m)));
-    let copies =
+    let mut copies =
         code.find(|i| i.mnemonic.starts_with("buffer_load") && i.operands.ends_with(" lds"));
     if stores.is_empty() && copies.is_empty() {
         return Err("nothing writes to LDS".into());
@@ -123,8 +129,12 @@ fn check_waits(code: &Code) -> Result<(), String> {
     };
     let ends_copies =
         |i: &Instruction| i.mnemonic == "s_waitcnt" && i.operands.contains("vmcnt(0)");
+    let barriers = code.find(Instruction::is_barrier);
+    for _ in 0..team_barriers {
+        copies = &code.reachable(&copies, |i| ends_copies(i) || i.is_barrier()) & &barriers;
+    }
     let in_flight = &code.reachable(&stores, ends_stores) | &code.reachable(&copies, ends_copies);
-    match code.find(Instruction::is_barrier).intersection(&in_flight).next() {
+    match barriers.intersection(&in_flight).next() {
         Some(barrier) => Err(format!("a write to LDS can be in flight at barrier {barrier:#x}")),
         None => Ok(()),
     }
@@ -141,7 +151,7 @@ fn faults(objdump: &str, arch: &str, code_object: &[u8], symbols: &[String]) -> 
         } else {
             check_main_loop(code, &product, symbol)
         };
-        let fault = in_loop.and(check_waits(code)).err()?;
+        let fault = in_loop.and(check_waits(code, team_barriers(symbol))).err()?;
         Some(format!("{symbol} on {arch}: {fault}"))
     };
     symbols.iter().filter_map(fault).collect()
@@ -204,6 +214,7 @@ fn check_old_clang(version: u32, archs: &[&str]) {
         "fp16_d64_general",
         "fp32_d32_general",
         "bf16_d128_decode",
+        "bf16_d512",
     ];
     let is_wanted = |unit: &Unit| common::is_full_run() || sample.contains(&unit.name().as_str());
     for arch in archs {

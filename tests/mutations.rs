@@ -169,6 +169,11 @@ mutations! {
     rounding_gap_lost_between_splits fails "split-late-peak": [("utility/merge_splits.hip", "weight * gap", "0 * gap")];
     bias_prefetched_for_the_same_step fails "prefetched-bias": [("scores/prefetch.h", "has_next ?", "false ?")];
     bulk_that_is_not_rescaled fails "carried-sums": [("scores/softmax.h", "bulk_units_.scale(row, factor)", "bulk_units_.scale(row, 1)")];
+    score_parts_added_in_another_order fails "wide-huge-scores":
+        [("tile/config.h", "Arch::policy(Pass::kDq, kDim, kGeneral).team : kTeam", "kTeam : kTeam")];
+    delta_of_one_member fails "wide-offsets": [("backward/prepare.h", "lds.team.sum(", "(")];
+    gaps_in_a_list_left_visible fails "top-k": [("decode/latent_stream.h", "exists ? 0.0f : missing", "0 * (missing < 0)")];
+    one_scale_for_a_whole_token fails "latent-fp8": [("decode/latent_stream.h", " + column / kScaleGroup * 4", "")];
     unused_rows_left_unwritten fails "used-lengths": [("forward.h", "unused.clear(p.out);", "")];
 }
 

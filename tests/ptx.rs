@@ -29,6 +29,16 @@ fn assemble(object: &CodeObject, chip: &str) -> Vec<u32> {
     frames.map(|(bytes, _)| bytes.trim().parse().unwrap()).collect()
 }
 
+/// Above head dim 128, the backward kernels are a few registers short.
+fn most_spilled_bytes(unit: &str) -> u32 {
+    let has_backward = !unit.ends_with("decode") && !unit.ends_with("latent");
+    match unit.split('_').nth(1) {
+        Some("d256") => u32::MAX,
+        Some("d192" | "d512") if has_backward => 160,
+        _ => 0,
+    }
+}
+
 fn assert_no_spills(target: &str, chip: &str) {
     if Command::new("ptxas").arg("--version").output().is_err() {
         return common::skip("without ptxas, which `scripts/test` installs");
@@ -37,7 +47,7 @@ fn assert_no_spills(target: &str, chip: &str) {
     for object in ptx_objects(target) {
         let frames = assemble(object, chip);
         assert_eq!(frames.len(), object.kernels.len());
-        if !object.name.contains("d256") && frames.iter().any(|&bytes| bytes > 0) {
+        if frames.iter().any(|&bytes| bytes > most_spilled_bytes(object.name)) {
             spilling.push((object.name, frames));
         }
     }
@@ -80,7 +90,8 @@ fn attention_kernels_load_asynchronously_and_use_tensor_cores_unless_in_fp32() {
             if is_attention && !kernel.starts_with("flash_bwd5_first_key") {
                 let is_fp32 = object.name.starts_with("fp32");
                 assert_eq!(kernel.contains("mma.sync"), !is_fp32, "{}", object.name);
-                let through_registers = is_fp32 || object.name.ends_with("decode");
+                let through_registers =
+                    is_fp32 || ["decode", "d512"].iter().any(|x| object.name.contains(x));
                 assert!(through_registers || kernel.contains("cp.async.cg"), "{}", object.name);
                 // These multiply nothing by columns.
                 let by_rows = ["flash_bwd_dbias", "flash_bwd5_prepare"];

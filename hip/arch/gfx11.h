@@ -77,6 +77,11 @@ struct Arch : Wmma {
   }
 
   static constexpr Policy policy(Pass pass, int head_dim, bool general) {
+    if (head_dim > kWidestOrdinaryHead) {
+      Policy policy = in_turns(16, pass == Pass::kForward || pass == Pass::kDecode ? 4 : 8, 16, 4);
+      if (pass == Pass::kDbias) policy.score_input = policy.dp_input = Placement::kPacked;
+      return policy;
+    }
     Policy policy = sizes(pass, head_dim, general);
     // Elsewhere a second loop costs more registers than its branches cost time.
     const bool is_common_forward = pass == Pass::kForward && (head_dim == 64 || head_dim == 128);
@@ -140,7 +145,10 @@ struct Arch : Wmma {
     return {.waves = head_dim == 128 ? 8 : 4,
             .tile_rows = 16,
             .buffers = 1,
-            .slices = head_dim == 128 ? 1 : 4,
+            .fetches_early = head_dim != 192 || !general || pass != Pass::kDq,
+            .slices = head_dim == 128   ? 1
+                      : head_dim == 192 ? 2
+                                        : 4,
             .score_input = Placement::kPacked,
             .dp_input = Placement::kLds,
             .read_ahead = 1,

@@ -27,6 +27,9 @@ struct Arch : WmmaRdna4 {
   }
 
   static constexpr Policy policy(Pass pass, int head_dim, bool general) {
+    if (head_dim > kWidestOrdinaryHead) {
+      return in_turns(16, pass == Pass::kForward || pass == Pass::kDecode ? 4 : 8, 16, 4);
+    }
     Policy policy = sizes(pass, head_dim, general);
     // Elsewhere a second loop costs more registers than its branches cost time.
     const bool is_common_forward = pass == Pass::kForward && (head_dim == 64 || head_dim == 128);
@@ -64,7 +67,9 @@ struct Arch : WmmaRdna4 {
     return {.waves = head_dim == 128 ? 8 : 4,
             .tile_rows = 16,
             .buffers = head_dim == 128 && pass != Pass::kDkv ? 2 : 1,
-            .slices = head_dim == 128 || pass == Pass::kDbias ? 1 : 4,
+            .slices = head_dim == 128 || pass == Pass::kDbias ? 1
+                      : head_dim == 192                       ? 2
+                                                              : 4,
             .dp_input = Placement::kLds,
             .read_ahead = general ? 1 : 2,
             .waves_per_simd = 2};

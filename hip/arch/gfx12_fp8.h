@@ -29,6 +29,7 @@ struct Arch : Quads<WmmaRdna4, kFp8Ocp> {
   }
 
   static constexpr Policy policy(Pass, int head_dim, bool) {
+    if (head_dim > kWidestOrdinaryHead) return in_turns(8, 2, 32, 2);
     return {.waves = 8,
             .tile_rows = head_dim <= 128 ? 64 : 32,
             .step_rows = 32,

@@ -56,6 +56,7 @@ struct Arch : Mfma {
   }
 
   static constexpr Policy policy(Pass pass, int head_dim, bool general) {
+    if (head_dim > kWidestOrdinaryHead) return wide_policy(pass, general);
     if (pass == Pass::kOneWaveDecode) {
       return {.waves = 1, .tile_rows = 32, .buffers = 1, .waves_per_simd = 2};
     }
@@ -70,20 +71,20 @@ struct Arch : Mfma {
     const bool interleaves = !general && head_dim > 32;
     const bool prefetches = general && head_dim <= 128 && pass != Pass::kDbias;
     if (pass == Pass::kForward) {
-      return {.waves = head_dim == 128 ? 8 : 4,
-              .tile_rows = head_dim <= 128 ? 64 : 32,
+      return {.waves = head_dim == 128 || head_dim == 192 ? 8 : 4,
+              .tile_rows = head_dim <= 192 ? 64 : 32,
               .buffers = 2,
               .read_ahead = 4,
               .waits_in_pairs = true,
               .has_whole_tile_loop = !general || prefetches,
               .interleaves = interleaves,
-              .waves_per_simd = head_dim <= 128 ? 2 : 1};
+              .waves_per_simd = head_dim <= 192 ? 2 : 1};
     }
     return {.waves = 4,
             .tile_rows = head_dim <= 128 ? 64 : 32,
             .step_rows = 32,
             .buffers = 2,
-            .slices = ceil_div(head_dim, 128),
+            .slices = head_dim == 256 ? 2 : 1,
             .score_input = backward_placement(head_dim),
             .dp_input = backward_placement(head_dim),
             .read_ahead = 4,
@@ -91,6 +92,24 @@ struct Arch : Mfma {
             .has_whole_tile_loop = !general || prefetches,
             .interleaves = interleaves || (prefetches && head_dim > 32),
             .waves_per_simd = head_dim <= 64 ? 2 : 1};
+  }
+
+  // LDS has room for two stages of 32 rows, so only decoding, which loads through registers, takes
+  // turns.
+  static constexpr Policy wide_policy(Pass pass, bool general) {
+    Policy policy = in_turns(4, wide_team(pass), 32, 1);
+    policy.read_ahead = 4;
+    policy.score_input = policy.dp_input = Placement::kAccumulators;
+    policy.fetches_early = true;
+    if (pass == Pass::kDecode) return policy;
+    policy.takes_turns = false;
+    policy.buffers = 2;
+    if (pass == Pass::kForward) {
+      policy.read_ahead = 6;
+      policy.early_quarters = 1;
+    }
+    policy.interleaves = policy.has_whole_tile_loop = !general;
+    return policy;
   }
 
   static constexpr void adjust(Policy& policy, Pass pass, int head_dim, bool is_fp16) {

@@ -35,6 +35,13 @@ struct Arch : Layout16x8 {
   // With `stacked` at 1, a warp reads 256 bytes of LDS per instruction, which would hold an H100 to
   // half its peak. So it is 2 wherever ptxas then does not spill.
   static constexpr Policy policy(Pass pass, int head_dim, bool general) {
+    if (head_dim > kWidestOrdinaryHead) {
+      Policy policy = in_turns(8, pass == Pass::kForward || pass == Pass::kDecode ? 4 : 8, 32, 2);
+      policy.score_input = Placement::kLds;
+      if (policy.team == 8) policy.dp_input = Placement::kLds;
+      policy.recomputes_work = true;
+      return policy;
+    }
     Policy policy = {.waves = 4,
                      .tile_rows = 32,
                      .buffers = 2,
@@ -70,7 +77,7 @@ struct Arch : Layout16x8 {
     if (head_dim == 128) policy.score_input = Placement::kLds;
     if (head_dim >= 128) policy.dp_input = Placement::kLds;
     if (head_dim == 128 && general && pass == Pass::kDq) policy.read_ahead = 0;
-    if (head_dim > 128) policy.slices = 4;
+    if (head_dim > 128) policy.slices = head_dim == 192 ? 2 : 4;
     return policy;
   }
 

@@ -57,12 +57,14 @@ class BandWriter {
 
   // Adds the earlier bands' sums to `sums`. Returns whether they are complete, and otherwise leaves
   // them in `so_far` for the next band.
-  FLASH_INLINE bool complete(Accumulator<C, C::kSliceDim>& sums, const Rows& so_far,
+  template <class Side, int kColumns>
+  FLASH_INLINE bool complete(Accumulator<Side, kColumns>& sums, const Rows& so_far,
                              const Work& work) const {
     if (!has_earlier_band_ && !has_later_band_) return true;
-    const OwnedRows<C> from(so_far, work, has_earlier_band_), to(so_far, work, has_later_band_);
+    const OwnedRows<Side> from(so_far, work, has_earlier_band_), to(so_far, work, has_later_band_);
     // A few loads are in flight at a time, since all of them would not fit the registers.
-    constexpr int kQuads = Accumulator<C, C::kSliceDim>::kValues / 4, kInFlight = min(kQuads, 4);
+    constexpr int kQuads = Accumulator<Side, kColumns>::kValues / 4,
+                  kInFlight = largest_divisor(kQuads, 4);
     FLASH_FOR(row, C::kLaneRows) FLASH_FOR(group, kQuads / kInFlight) {
       f32x4 earlier[kInFlight];
       FLASH_FOR(n, kInFlight) earlier[n] = from.load_quad(row, group * kInFlight + n);
@@ -81,16 +83,16 @@ class BandWriter {
  private:
   // A patch that the mask hides may have no place on its shelf, or that of another.
   FLASH_INLINE Buffer patch_of(Step step, const Mask<C>& mask, int n) const {
-    constexpr bool kSkipsHidden = kPatches == 1 && kProductWaves == 1;
+    constexpr bool kSkipsHidden = kPatches == 1 && kProductWaves == 1 && !C::kIsInLockstep;
     const int first = step.first + n * kPatchRows;
-    const bool is_seen =
-        kSkipsHidden || step.is_whole || mask.alone_sees_any({first, first + kPatchRows});
+    const bool is_seen = kSkipsHidden || step.is_whole ||
+                         mask.alone_sees_any({first, first + min(C::kStepRows, kPatchRows)});
     return band_.patch(step.head, first, first_key_, is_storing_slice_ && is_seen);
   }
 
   SequenceInBand<C> band_;
   u32 first_key_;
-  bool is_storing_slice_;  // All slices compute the same dS.
+  bool is_storing_slice_;  // All slices have the same dS.
   bool has_earlier_band_, has_later_band_;
   Buffer patches_[kPatches];  // Of the current step.
 };

@@ -112,8 +112,10 @@ class BiasPatch {
   FLASH_INLINE bool sums_keys() const { return p_.bias_keys == 1; }
 
   static FLASH_INLINE void write_step(const Scores<C>& sums, Lds lds) {
+    // All members of a team have the same sums.
+    if (C::member() != 0) return;
     const Lds first =
-        lds + (wave_index() * C::kWaveRows + C::row_in_wave(0)) * kPitch + column_of(0) * 4;
+        lds + (C::team() * C::kWaveRows + C::row_in_wave(0)) * kPitch + column_of(0) * 4;
     FLASH_FOR(row, C::kLaneRows) FLASH_FOR(i, sums.kValues) {
       lds_store(first + (C::row_step(row) * kPitch + column_step(i) * 4), sums(row, i));
     }
@@ -167,7 +169,7 @@ FLASH_INLINE void add_to_patch(const Params& p, const DbiasMemory<C>& lds, const
 
   QueryRow<C> rows[C::kLaneRows];
   float corrections[C::kLaneRows];
-  Input<C> scaled_dout = OwnedRows<C>(p.dout, work).load();
+  OwnedDout<C> scaled_dout = OwnedRows<OfValues<C>>(p.dout, work).load();
   FLASH_FOR(row, C::kLaneRows) {
     const OwnedValues<C> terms(p.row_terms, work, row);
     rows[row] = QueryRow<C>(p, work, row, terms.load(kDoutBound), terms.load(kDelta), scaled_dout);
@@ -184,14 +186,15 @@ FLASH_INLINE void add_to_patch(const Params& p, const DbiasMemory<C>& lds, const
   const auto no_carry = [] {};
   const auto add_step = [&](Step step, auto&) {
     Scores<C> scores, ds;
-    multiply_add(scores, q, stream.k.by_rows(step));
+    lds.team.multiply(scores, q, stream.k.by_rows(step));
     logits.apply(scores, step);
     mask.apply(scores, step);
 
     const KeepMask<C> kept = dropout.draw(step);
     const auto minus_delta = [&](int row, int) { return -rows[row].delta; };
-    ds.assign(minus_delta);
-    multiply_add(ds, dout, stream.v.by_rows(step));
+    take_turn<C, kByRows>(stream, stream.v, step);
+    lds.team.multiply_from([&] { ds.assign(minus_delta); }, ds, dout, stream.v.by_rows(step),
+                           NoWork{});
     kept.replace_dropped(ds, minus_delta);
     ds.assign([&](int row, int i) {
       const float weight = rows[row].exponent.weight(scores(row, i), p.logit_scale_log2);

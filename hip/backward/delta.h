@@ -24,6 +24,9 @@ template <class C>
 constexpr bool kAddsDlseToDs = C::kIsFp32;
 
 template <class C>
+using OwnedDout = Input<OfValues<C>>;
+
+template <class C>
 struct QueryRow {
   Exponent<C> exponent;
   // dO is multiplied by 2 to this power, and so are dP, delta and dS. See fp16_scaling.h.
@@ -34,7 +37,7 @@ struct QueryRow {
 
   // Reads the row's saved softmax state, and scales its dO in place.
   FLASH_INLINE QueryRow(const Params& p, const Work& work, int row, float dout_bound,
-                        float true_delta, Input<C>& dout)
+                        float true_delta, OwnedDout<C>& dout)
       : dout_log2_scale(kScalesDout<C> ? dout_log2_scale_for(dout_bound) : 0),
         delta(true_delta * power_of_two(dout_log2_scale) * keep_probability<C>(p)) {
     const OwnedValues<C> state(p.state, work, row);
@@ -59,16 +62,16 @@ struct QueryRow {
 
 // The largest magnitude in a row of dO.
 template <class C>
-FLASH_INLINE float dout_bound(const Input<C>& dout, int row) {
+FLASH_INLINE float dout_bound(const Team<C>& team, const OwnedDout<C>& dout, int row) {
   float bound = 0;
-  FLASH_FOR(i, Input<C>::kStrips * kChunk) bound = fmax(bound, fabs(dout(row, i)));
-  return max_across_row(bound);
+  FLASH_FOR(i, dout.kStrips * kChunk) bound = fmax(bound, fabs(dout(row, i)));
+  return team.largest(max_across_row(bound));
 }
 
 // Takes that bound and the row's `delta`, which is dO . O, and writes the row terms that follow.
 template <class C>
 FLASH_INLINE QueryRow<C> begin_row(const Params& p, const Work& work, int row, float bound,
-                                   float delta, Input<C>& dout) {
+                                   float delta, OwnedDout<C>& dout) {
   QueryRow<C> query(p, work, row, bound, delta, dout);
   const float dlse = query.dlse(p, work, row);
   query.ds_dlse = dlse * keep_probability<C>(p);

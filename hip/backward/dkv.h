@@ -22,6 +22,7 @@ using DkvMemory = BlockMemory<C, QueryStream<C>>;
 
 template <class C>
 FLASH_INLINE void backward_dkv(const Params& p) {
+  using V = OfValues<C>;
   using Stream = typename DkvMemory<C>::Stream;
   const DkvMemory<C> lds;
   const Work work = find_work<C>(p);
@@ -29,14 +30,17 @@ FLASH_INLINE void backward_dkv(const Params& p) {
     unused.clear(p.dk);
     unused.clear(p.dv);
   }
-  if (work.has_none_of(max(p.dk.columns, p.dv.columns))) return;
+  const auto as_wide_as_keys = [](int columns) {
+    return kSame<C, V> ? columns : ceil_div(columns * C::kHeadDim, V::kHeadDim);
+  };
+  if (has_none_of<C>(work, max(p.dk.columns, as_wide_as_keys(p.dv.columns)))) return;
 
   Mask<C> mask(p, work, C::kWorksOnBand ? kPatchRows : kChunk);
   BandWriter<C> band(p, work, mask);
   if (!band.has_work) return;
 
   const auto k = lds.place_score_input(times_sign<C>(OwnedRows<C>(p.k, work).load(), p.scale_sign));
-  const auto v = lds.place_dp_input(OwnedRows<C>(p.v, work).load());
+  const auto v = lds.place_dp_input(OwnedRows<V>(p.v, work).load());
 
   Stream stream(p, work, mask.streamed);
   const int dout_log2_scale = stream.choose_dout_log2_scale(lds.stages);
@@ -47,11 +51,12 @@ FLASH_INLINE void backward_dkv(const Params& p) {
   const auto key_descale = [&](int row) {
     return ds_scale.inverse(row) * power_of_two(-dout_log2_scale);
   };
-  LongSum<C> dk_sum, dv_sum;
+  LongSum<C> dk_sum;
+  LongSum<V> dv_sum;
   const auto dk_unit = [&](int row) { return ds_scale.scaled(row, 1); };
   const auto results = [&]() FLASH_FLATTEN { return in_results(p, work_after_loop<C>(p, work)); };
   const auto dk_rows = [&]() FLASH_FLATTEN { return OwnedRows<C>(p.dk, results()); };
-  const auto dv_rows = [&]() FLASH_FLATTEN { return OwnedRows<C>(p.dv, results()); };
+  const auto dv_rows = [&]() FLASH_FLATTEN { return OwnedRows<V>(p.dv, results()); };
   const auto carry = [&]() FLASH_FLATTEN {
     dk_sum.carry(dk_rows(), dk_unit);
     dv_sum.carry(dv_rows(), UnitOfOne{});
@@ -65,7 +70,7 @@ FLASH_INLINE void backward_dkv(const Params& p) {
     RoundedScores<C> rounded_p, rounded_ds;
 
     auto numbers = stream.numbers(step);
-    multiply_add(weights, k, stream.q.by_rows(step), [&](auto part) FLASH_FLATTEN {
+    lds.team.multiply(weights, k, stream.q.by_rows(step), [&](auto part) FLASH_FLATTEN {
       next_tile.fetch(step, part);
       numbers.read_ahead(part);
       dout_by_rows.read_ahead(part);
@@ -91,7 +96,8 @@ FLASH_INLINE void backward_dkv(const Params& p) {
       const auto minus_delta = numbers.minus_delta();
       ds.assign([&](int, int i) { return minus_delta[i]; });
     };
-    multiply_from(start_at_minus_delta, ds, v, dout_by_rows, [&](auto part) FLASH_FLATTEN {
+    take_turn<C, kByRows>(stream, stream.dout, step);
+    lds.team.multiply_from(start_at_minus_delta, ds, v, dout_by_rows, [&](auto part) FLASH_FLATTEN {
       weights.assign(part, [&](int row, int i) {
         return exp2(fma(weights(row, i), logit_scale_log2, addend[i]));
       });
@@ -115,6 +121,7 @@ FLASH_INLINE void backward_dkv(const Params& p) {
     }
 
     const auto correction = numbers.correction();
+    take_turn<C, kByColumns>(stream, stream.dout, step);
     multiply_add(dv_sum, rounded_p, dout_by_columns, [&](auto part) {
       ds.assign(part,
                 [&](int row, int i) { return weights(row, i) * (ds(row, i) - correction[i]); });
@@ -123,6 +130,9 @@ FLASH_INLINE void backward_dkv(const Params& p) {
       q_by_columns.read_ahead(part);
     });
 
+    // Otherwise both products would sink past the turns, and hold all their fragments meanwhile.
+    if constexpr (C::kPolicy.takes_turns) dv_sum.compute_here();
+    take_turn<C, kByColumns>(stream, stream.q, step);
     if (C::kWorksOnBand && mask.cuts(step)) {
       // The largest dS lie along the mask's edge, and a key's sum over them can cancel. So here dK
       // also gets what their rounding has left over.
@@ -136,10 +146,12 @@ FLASH_INLINE void backward_dkv(const Params& p) {
       next_tile.commit_early(step, part);
       band.store(step, mask, rounded_ds, key_descale, part);
     });
+    if constexpr (C::kPolicy.takes_turns) dk_sum.compute_here();
   };
   for_each_step(lds.stages, stream, mask, logits.prefetcher, carry, add_step);
 
-  auto dk = dk_sum.total(dk_rows, dk_unit), dv = dv_sum.total(dv_rows, UnitOfOne{});
+  auto dk = dk_sum.total(dk_rows, dk_unit);
+  auto dv = dv_sum.total(dv_rows, UnitOfOne{});
   const Work done = results();
   const float descale =
       power_of_two(-kLog2ProbabilityScale<C> - dout_log2_scale) * dropout_scale<C>(p);
@@ -148,7 +160,7 @@ FLASH_INLINE void backward_dkv(const Params& p) {
     dv.scale_row(row, descale);
   }
   if (band.complete(dk, p.band.dk_so_far, done)) OwnedRows<C>(p.dk, done).store(dk);
-  if (band.complete(dv, p.band.dv_so_far, done)) OwnedRows<C>(p.dv, done).store(dv);
+  if (band.complete(dv, p.band.dv_so_far, done)) OwnedRows<V>(p.dv, done).store(dv);
 }
 
 }  // namespace flash

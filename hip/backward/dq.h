@@ -27,14 +27,14 @@ FLASH_INLINE void backward_dq(const Params& p) {
     unused.clear(p.mean_key);
     FLASH_FOR(term, kRowTerms) unused.fill(p.row_terms, term, 0);
   }
-  if (work.has_none_of(p.dq.columns)) return;
+  if (has_none_of<C>(work, p.dq.columns)) return;
 
   QueryRow<C> rows[C::kLaneRows];
-  Input<C> scaled_dout = OwnedRows<C>(p.dout, work).load();
+  OwnedDout<C> scaled_dout = OwnedRows<OfValues<C>>(p.dout, work).load();
   FLASH_FOR(row, C::kLaneRows) {
-    const float bound = dout_bound<C>(scaled_dout, row);
-    const float delta = canonical_nan(OwnedRows<C>(p.out, work).dot(row, scaled_dout));
-    rows[row] = begin_row<C>(p, work, row, bound, delta, scaled_dout);
+    const float bound = dout_bound<C>(lds.team, scaled_dout, row);
+    const float delta = lds.team.sum(OwnedRows<OfValues<C>>(p.out, work).dot(row, scaled_dout));
+    rows[row] = begin_row<C>(p, work, row, bound, canonical_nan(delta), scaled_dout);
   }
   bool has_offset = false;
   FLASH_FOR(row, C::kLaneRows) has_offset |= rows[row].exponent.offset != 0;
@@ -79,7 +79,7 @@ FLASH_INLINE void backward_dq(const Params& p) {
     Scores<C> weights, ds;
     RoundedScores<C> rounded_p, rounded_ds;
 
-    multiply_add(weights, q, stream.k.by_rows(step), [&](auto part) {
+    lds.team.multiply(weights, q, stream.k.by_rows(step), [&](auto part) {
       next_tile.fetch(step, part);
       v_by_rows.read_ahead(part);
     });
@@ -92,7 +92,8 @@ FLASH_INLINE void backward_dq(const Params& p) {
 
     KeepMask<C> kept;
     const auto minus_delta = [&](int row, int) { return -rows[row].delta; };
-    multiply_from(
+    take_turn<C, kByRows>(stream, stream.v, step);
+    lds.team.multiply_from(
         [&] { ds.assign(minus_delta); }, ds, dout, v_by_rows,
         [&](auto part) {
           weights.assign(part, [&](int row, int i) {
@@ -149,6 +150,7 @@ FLASH_INLINE void backward_dq(const Params& p) {
             [&](int row, int i) { return fma(rows[row].ds_dlse, weights(row, i), ds(row, i)); });
         rounded_ds = rounded(ds);
       }
+      take_turn<C, kByColumns>(stream, stream.k, step);
       multiply_by(k_by_columns, Product(dq_sum, rounded_ds), Product(mean_key, rounded_p));
     }
     FLASH_FOR(row, C::kLaneRows) {

@@ -21,7 +21,7 @@ FLASH_INLINE void backward_dq_from_ds(const Params& p) {
   const BandDqMemory<C> lds;
   const Work work = find_work<C>(p);
   if (const UnusedRows<C> unused(work); FLASH_RARELY(unused.exist())) unused.clear(p.dq);
-  if (work.has_none_of(p.dq.columns)) return;
+  if (has_none_of<C>(work, p.dq.columns)) return;
 
   const Mask<C> mask(p, work, kPatchRows);
   DsStream<C> stream(p, work, mask.streamed);

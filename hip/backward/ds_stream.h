@@ -9,7 +9,10 @@ namespace flash {
 
 template <class C>
 class DsStream {
-  using Keys = StreamedTensor<C, kByColumns, 0>;
+  // Of the widest keys, a block loads only its own slice.
+  static constexpr bool kLoadsSlice = C::kHeadDim > kWidestOrdinaryHead;
+  using Keys =
+      StreamedTensor<Either<kLoadsSlice, WithHeadDim<C, C::kSliceDim, 1, 1>, C>, kByColumns, 0>;
   static_assert(C::kBlockRows == kBandTileRows && C::kStepRows == kPatchRows);
   static constexpr int kSteps = C::kTileRows / C::kStepRows;
   static constexpr int kValues = Scores<C>::kValues;
@@ -26,7 +29,7 @@ class DsStream {
   Span remaining;
 
   FLASH_INLINE DsStream(const Params& p, const Work& work, Span keys)
-      : k(p.k, work, work.kv_head),
+      : k(p.k, work, work.kv_head, kLoadsSlice ? work.slice_begin : 0),
         head(work.head),
         remaining(keys),
         band_(p, work.sequence),

@@ -10,6 +10,12 @@ constexpr Policy memory_bound_policy(Pass pass, int head_dim, bool is_fp16) {
   constexpr int kBuffers = requires { Family::kLoadsStraightIntoLds; } ? 2 : 1;
   constexpr bool kIsWave64 = Family::kWaveSize == 64;
   const bool recomputes_work = Family::policy(Pass::kDq, head_dim, false).recomputes_work;
+  if (pass == Pass::kPrepare && head_dim > kWidestOrdinaryHead) {
+    // Its scores must have the bits of the others, and so it needs their teams.
+    Policy policy = Family::policy(Pass::kDq, head_dim, false);
+    policy.interleaves = policy.has_whole_tile_loop = false;
+    return policy;
+  }
   if (pass == Pass::kPrepare) {
     constexpr Placement kInputs = kHasAsyncProducts ? Placement::kOperands : Placement::kPacked;
     // Only one key is wanted, so the tile is the smallest that all threads can share.

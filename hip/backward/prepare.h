@@ -41,10 +41,11 @@ FLASH_INLINE void backward_prepare(const Params& p) {
   if (work.block_rows.is_empty()) return;
 
   QueryRow<C> rows[C::kLaneRows];
-  Input<C> dout = OwnedRows<C>(p.dout, work).load();
+  OwnedDout<C> dout = OwnedRows<OfValues<C>>(p.dout, work).load();
   FLASH_FOR(row, C::kLaneRows) {
-    const float bound = kScalesDout<C> ? dout_bound<C>(dout, row) : 0;
-    const float delta = canonical_nan(dot_with_precise_output<C>(p, work, row, dout));
+    const float bound = kScalesDout<C> ? dout_bound<C>(lds.team, dout, row) : 0;
+    const float delta =
+        canonical_nan(lds.team.sum(dot_with_precise_output<OfValues<C>>(p, work, row, dout)));
     rows[row] = begin_row<C>(p, work, row, bound, delta, dout);
     store_prepared_terms<C>(p, work, row, rows[row], delta);
   }
@@ -60,12 +61,18 @@ FLASH_INLINE void backward_prepare(const Params& p) {
   barrier();
   const Step step = {lds.stages, 0, 0, work.head};
   Scores<C> scores, dp;
-  multiply_add(dp, lds.place_dp_input(dout), stream.v.by_rows(step));
-  dp.compute_here();
-  scheduling_fence();
+  const auto find_dp = [&]() FLASH_FLATTEN {
+    take_turn<C, kByRows>(stream, stream.v, step);
+    lds.team.multiply(dp, lds.place_dp_input(dout), stream.v.by_rows(step));
+    dp.compute_here();
+    scheduling_fence();
+  };
+  // That frees the registers of dO for Q, so it goes first unless it must wait for its turn.
+  if constexpr (!C::kPolicy.takes_turns) find_dp();
   const auto q = lds.place_score_input(times_sign<C>(OwnedRows<C>(p.q, work).load(), p.scale_sign));
-  multiply_add(scores, q, stream.k.by_rows(step));
+  lds.team.multiply(scores, q, stream.k.by_rows(step));
   scores.compute_here();
+  if constexpr (C::kPolicy.takes_turns) find_dp();
   mask.apply(scores, step);
   FLASH_FOR(row, C::kLaneRows) {
     const QueryRow<C>& query = rows[row];

@@ -9,16 +9,15 @@ namespace flash {
 
 template <class C>
 class QueryStream {
-  using Queries = StreamedTensor<C, kBothWays, 0>;
-  using Gradients = StreamedTensor<C, kBothWays, Queries::kEnd>;
+  using Tensors = TensorPair<C, kBothWays, kBothWays>;
   using Numbers = Either<C::kWorksOnBand, PreparedNumbers<C>, SavedNumbers<C>>;
 
  public:
-  static constexpr int kStageBytes = Gradients::kEnd + Numbers::kBytes;
+  static constexpr int kStageBytes = Tensors::kBytes + Numbers::kBytes;
 
   u32 head;
-  Queries q;
-  Gradients dout;
+  typename Tensors::First q;
+  typename Tensors::Second dout;
   Span remaining;
 
   FLASH_INLINE QueryStream(const Params& p, const Work& work, Span queries)
@@ -70,14 +69,20 @@ class QueryStream {
   }
 
   FLASH_INLINE void commit(Lds stage) {
-    if constexpr (kScalesDout<C>) dout.image.change_words(C::Family::pair_scaler(dout_log2_scale_));
+    if constexpr (!C::kPolicy.takes_turns) scale_second();
     q.commit(stage);
     dout.commit(stage);
-    numbers_.commit(p_, stage + Gradients::kEnd, power_of_two(dout_log2_scale_));
+    numbers_.commit(p_, stage + Tensors::kBytes, power_of_two(dout_log2_scale_));
+  }
+
+  // For take_turn.
+  FLASH_INLINE auto& first() { return q; }
+  FLASH_INLINE void scale_second() {
+    if constexpr (kScalesDout<C>) dout.change_words(C::Family::pair_scaler(dout_log2_scale_));
   }
 
   static FLASH_INLINE StepNumbers<C> numbers(Step step) {
-    return {step.stage + Gradients::kEnd, step};
+    return {step.stage + Tensors::kBytes, step};
   }
 
  private:

@@ -97,7 +97,7 @@ class ReferenceKey {
         const float share = has_key ? weight * per_weight : 0;
         const u64 address = start + u64(key) * p.k.row_stride + column_of(0) * kElementBytes;
         // A few loads are in flight at a time, since all of them would not fit the registers.
-        using Columns = PackedMatrix<C, min(C::kSliceDim, 4 * kStrip)>;
+        using Columns = PackedMatrix<C, largest_divisor(C::kSliceDim / kStrip, 4) * kStrip>;
         constexpr int kValues = Columns::kStrips * kChunk;
         FLASH_FOR(group, C::kSliceDim / kStrip / Columns::kStrips) {
           Columns columns;

@@ -106,6 +106,14 @@ constexpr T clamp(T value, T low, T high) {
 
 constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 
+constexpr int largest_divisor(int number, int most) {
+  return number % most == 0 ? most : largest_divisor(number, most - 1);
+}
+
+constexpr int next_power_of_two(int number) {
+  return number <= 1 ? 1 : 2 * next_power_of_two(ceil_div(number, 2));
+}
+
 // If one argument is NaN, these return the other.
 FLASH_INLINE float fmax(float a, float b) { return __builtin_fmaxf(a, b); }
 FLASH_INLINE float fmin(float a, float b) { return __builtin_fminf(a, b); }

@@ -38,6 +38,13 @@ struct DecodeParams : Params {
   CacheLayout cache;
 };
 
+// Here `k` is a latent cache, and `v` is unused.
+struct LatentParams : DecodeParams {
+  Elements indices;  // The lists of top-k attention, or null.
+  u32 page_size;     // Unlike the layout's, it is not cut to the capacity.
+  u32 is_scaled;     // Whether the tokens are in FlashMLA's fp8 layout.
+};
+
 struct Rotary {
   Elements cos, sin;  // A row for each position.
   Format format;
@@ -68,6 +75,6 @@ struct CombineParams {
 
 static_assert(sizeof(CacheLayout) == 112 && sizeof(DecodeParams) == 1368);
 static_assert(__builtin_offsetof(AppendParams, k) == 208 && sizeof(AppendParams) == 584);
-static_assert(sizeof(CombineParams) == 1344);
+static_assert(sizeof(LatentParams) == 1416 && sizeof(CombineParams) == 1344);
 
 }  // namespace flash

@@ -12,6 +12,7 @@ enum class Pass {
   kDbias,
   kDecode,
   kOneWaveDecode,
+  kLatent,
   // The kernels of the five-product backward pass, and the forward pass that saves what they need.
   kForwardWithResidual,
   kPrepare,
@@ -22,6 +23,7 @@ enum class Pass {
 // The pass that has the same main loop, and so takes the same policy.
 constexpr Pass loop_of(Pass pass) {
   if (pass == Pass::kForwardWithResidual) return Pass::kForward;
+  if (pass == Pass::kLatent) return Pass::kDecode;
   return pass == Pass::kBandDkv ? Pass::kDkv : pass;
 }
 
@@ -36,7 +38,7 @@ enum class Placement {
 
 // A wave owns some rows and keeps their results in registers: queries, or keys in the dK/dV kernel.
 // The block streams the other side's rows through LDS, a tile at a time. In the forward pass,
-// FlashAttention's block M is `waves * stacked * Arch::kMatrixRows`, and its block N is
+// FlashAttention's block M is `waves / team * stacked * Arch::kMatrixRows`, and its block N is
 // `tile_rows`.
 //
 // `step_rows` must be a multiple of Arch::kMatrixColumns, and `tile_rows` of `step_rows`. A tile
@@ -45,6 +47,9 @@ enum class Placement {
 // Decoding needs one slice, and tiles of whole granules. With one wave, a tile must be one step.
 struct Policy {
   int waves;
+  // So many waves share the same rows, each with a part of the head dims. It is a power of two, and
+  // the same in all backward kernels. See block/team.h.
+  int team = 1;
   // A wave owns this many times Arch::kMatrixRows rows. Each fragment that it reads from LDS is
   // used that many times.
   int stacked = 1;
@@ -55,6 +60,8 @@ struct Policy {
   // Buffers for tiles in LDS. With two, the next tile is written while this one is read, which
   // saves a barrier.
   int buffers;
+  // Whether the streamed tensors take turns in one buffer. See block/turns.h.
+  bool takes_turns = false;
   // Whether the next tile is prefetched during this one's products. For a StagedTile that costs the
   // registers that hold it meanwhile.
   bool fetches_early = true;
@@ -77,6 +84,9 @@ struct Policy {
   // pays on CDNA, where both units run at once but a wave issues in order. In the forward pass the
   // independent products are those of the neighbouring tiles, and a tile must be one step.
   bool interleaves = false;
+  // Where it interleaves, so many quarters of the next tile's loads still go before the first
+  // product. That pays if the loads take as long as the products.
+  int early_quarters = 0;
   // How many loads a LongSum has in flight while it carries. Each takes four registers.
   int carry_loads = 4;
   // Whether the block's Work is computed again after the main loop. NVIDIA has no scalar registers,
@@ -90,6 +100,22 @@ struct Policy {
   // The occupancy that the register allocator must leave room for.
   int waves_per_simd;
 };
+
+// Head dims above this need teams, turns, or both.
+constexpr int kWidestOrdinaryHead = 256;
+
+// What most kernels for wider heads have in common.
+constexpr Policy in_turns(int waves, int team, int tile_rows, int waves_per_simd) {
+  return {.waves = waves,
+          .team = team,
+          .tile_rows = tile_rows,
+          .buffers = 1,
+          .takes_turns = true,
+          .fetches_early = false,
+          .read_ahead = 1,
+          .carry_loads = 1,
+          .waves_per_simd = waves_per_simd};
+}
 
 // Kernels with the same main loop have the same policy in every dtype, unless the family adjusts it
 // for one that would spill.

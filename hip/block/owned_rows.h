@@ -34,7 +34,7 @@ class OwnedRows {
         row_stride_(tensor.row_stride),
         is_f32_(C::kIsFp32 || tensor.is_f32),
         head_dim_(tensor.columns),
-        slice_begin_(work.slice_begin),
+        slice_begin_(C::own_slice(work.slice_begin)),
         // Hidden from the compiler, which would otherwise keep the offsets of the loads before the
         // main loop in registers, to reuse them for the stores after it.
         first_row_(opaque(C::row_in_wave(0))),
@@ -44,17 +44,18 @@ class OwnedRows {
   FLASH_INLINE Input<C> load() const {
     Input<C> matrix;
     FLASH_FOR(strip, matrix.kStrips) FLASH_FOR(row, C::kLaneRows) {
-      matrix.chunks[strip][row] = buffer_.load(offset(row, strip * kStrip, kElementBytes));
+      matrix.chunks[strip][row] = buffer_.load(input_offset(row, strip * kStrip, kElementBytes));
     }
     return matrix;
   }
 
-  // The dot product of a row with the same row of `other`.
+  // The dot product of a row with the same row of `other`, over the wave's columns.
   FLASH_INLINE float dot(int row, const Input<C>& other) const {
     float sum = 0;
     if (is_f32_) {
       FLASH_FOR(quad, other.kStrips * kChunk / 4) {
-        const f32x4 values = bit_cast<f32x4>(buffer_.load(offset(row, column_step(4 * quad), 4)));
+        const f32x4 values =
+            bit_cast<f32x4>(buffer_.load(input_offset(row, column_step(4 * quad), 4)));
         FLASH_FOR(i, 4) sum = fma(values[i], other(row, 4 * quad + i), sum);
       }
     } else {
@@ -64,7 +65,7 @@ class OwnedRows {
     return sum_across_row(sum);
   }
 
-  // Writes the block's slice of the columns.
+  // Writes the wave's slice of the columns.
   FLASH_INLINE void store(const Accumulator<C, C::kSliceDim>& matrix) const {
     store_in_chunks(in_chunks(matrix));
   }
@@ -77,7 +78,7 @@ class OwnedRows {
 
   // The chunk that starts at the lane's value `i`, in 16 bits. An fp32 tensor is rounded.
   FLASH_INLINE Chunk load_chunk(int row, int i) const {
-    if (!is_f32_) return buffer_.load(offset(row, column_step(i), kElementBytes));
+    if (!is_f32_) return buffer_.load(input_offset(row, column_step(i), kElementBytes));
     const f32x4 quads[] = {load_quad(row, i / 4), load_quad(row, i / 4 + 1)};
     Chunk chunk;
     FLASH_FOR(j, 4) {
@@ -89,10 +90,10 @@ class OwnedRows {
   }
 
   FLASH_INLINE void store_chunk(int row, int i, Chunk chunk) const {
-    buffer_.store(offset(row, column_step(i), kElementBytes), chunk);
+    buffer_.store(input_offset(row, column_step(i), kElementBytes), chunk);
   }
 
-  // The 16 bytes at the lane's value `i` in a row of the block's slice, whatever they hold.
+  // The 16 bytes at the lane's value `i` in a row of the wave's slice, whatever they hold.
   FLASH_INLINE Chunk load_raw(int row, int i, bool wanted) const {
     return buffer_.load(wanted ? raw_offset(row, i) : kOutside);
   }
@@ -101,7 +102,7 @@ class OwnedRows {
     buffer_.store(raw_offset(row, i), chunk);
   }
 
-  // Four of the lane's values in a row of the block's slice, if the tensor is fp32.
+  // Four of the lane's values in a row of the wave's slice, if the tensor is fp32.
   FLASH_INLINE f32x4 load_quad(int row, int quad) const {
     return bit_cast<f32x4>(buffer_.load(offset(row, slice_begin_ + column_step(4 * quad), 4)));
   }
@@ -113,6 +114,11 @@ class OwnedRows {
  private:
   FLASH_INLINE u32 raw_offset(int row, int i) const {
     return offset(row, slice_begin_ + column_step(i), is_f32_ ? 4 : 2);
+  }
+
+  // Of the inputs, a member of a team has only its slice, and any other wave has all the columns.
+  FLASH_INLINE u32 input_offset(int row, int column_offset, int element_bytes) const {
+    return offset(row, (C::kTeam > 1 ? slice_begin_ : 0) + column_offset, element_bytes);
   }
 
   // `column_offset` counts from the lane's first column.

@@ -4,6 +4,7 @@
 #include "block/carry_schedule.h"
 #include "block/mask.h"
 #include "block/stream.h"
+#include "block/team.h"
 
 namespace flash {
 
@@ -16,23 +17,25 @@ constexpr int stage_pitch() {
   return Stream::kStageBytes;
 }
 
-// A kernel's LDS: the stream's stages, and then the owned inputs that are placed in LDS. It has at
-// least kReused bytes, for a kernel that reuses it after the main loop.
+// A kernel's LDS: the stream's stages, the owned inputs that are placed in LDS, and its teams'
+// sums. It has at least kReused bytes, for a kernel that reuses it after the main loop.
 template <class C, class Streams, int kReused = 0>
 struct BlockMemory {
   using Stream = Streams;
   static constexpr int kScoreInput = C::kBuffers * stage_pitch<C, Stream>();
   static constexpr int kDpInput = kScoreInput + lds_bytes_for<C>(C::kPolicy.score_input);
-  static constexpr int kBytes = max(kDpInput + lds_bytes_for<C>(C::kPolicy.dp_input), kReused);
+  static constexpr int kTeams = kDpInput + lds_bytes_for<OfValues<C>>(C::kPolicy.dp_input);
+  static constexpr int kBytes = max(kTeams + Team<C>::kBytes, kReused);
 
   Lds stages = lds_allocate<kBytes>();
+  Team<C> team{stages + kTeams};
 
   FLASH_INLINE auto place_score_input(const Input<C>& input) const {
     return place<C, C::kPolicy.score_input>(input, stages + kScoreInput);
   }
 
-  FLASH_INLINE auto place_dp_input(const Input<C>& input) const {
-    return place<C, C::kPolicy.dp_input>(input, stages + kDpInput);
+  FLASH_INLINE auto place_dp_input(const Input<OfValues<C>>& input) const {
+    return place<OfValues<C>, C::kPolicy.dp_input>(input, stages + kDpInput);
   }
 };
 
@@ -51,14 +54,19 @@ class NextTile {
   // At the mask's edge a wave may skip its products, but it must still load its share.
   FLASH_INLINE NextTile(Stream& stream, Lds stage, bool is_whole)
       : stream_(stream), stage_(stage), is_interleaved_(C::kPolicy.interleaves && is_whole) {
-    if (C::kPolicy.fetches_early && !is_interleaved_) stream_.fetch(stage_, AllValues<C>{});
+    if (C::kPolicy.fetches_early && !C::kPolicy.takes_turns && !is_interleaved_)
+      stream_.fetch(stage_, AllValues<C>{});
+    if constexpr (kEarly > 0) {
+      if (is_interleaved_) stream_.fetch(stage_, Part<C, 0, kEarly>{});
+    }
     scheduling_fence();
   }
 
   // A kernel whose policy interleaves must call this beside its first product.
   FLASH_INLINE void fetch(Step step, auto part) {
     if constexpr (C::kPolicy.interleaves) {
-      if (is_interleaved_ && step.row_in_tile == 0) stream_.fetch(stage_, part);
+      if (is_interleaved_ && step.row_in_tile == 0 && !part.starts_before(kEarly))
+        stream_.fetch(stage_, part);
     }
   }
 
@@ -73,12 +81,16 @@ class NextTile {
   }
 
   FLASH_INLINE void finish() {
-    if constexpr (!C::kPolicy.fetches_early) stream_.fetch(stage_, AllValues<C>{});
+    // With turns, the last of them has started these loads.
+    if constexpr (!C::kPolicy.fetches_early && !C::kPolicy.takes_turns)
+      stream_.fetch(stage_, AllValues<C>{});
     if constexpr (C::kBuffers == 1) barrier();
     if (!is_committed_) commit_stage<C>(stream_, stage_);
   }
 
  private:
+  static constexpr int kEarly = C::kPolicy.early_quarters * kLaneScores<C> / 4;
+
   Stream& stream_;
   Lds stage_;
   bool is_interleaved_;
@@ -142,7 +154,7 @@ FLASH_INLINE void for_each_step(Lds stages, Stream& stream, const Masks<C>& mask
       Step step = tile;
       step.row_in_tile = n * C::kStepRows;
       step.first += step.row_in_tile;
-      if (step.is_whole || mask.sees_any(step.first)) compute(step, next_tile);
+      if (C::kIsInLockstep || step.is_whole || mask.sees_any(step.first)) compute(step, next_tile);
     }
   };
   for_each_tile(stages, stream, mask, prefetcher, carry, each_step);
@@ -166,6 +178,7 @@ FLASH_INLINE void for_each_step(Lds stages, Stream& stream, const Mask<C>& mask,
   };
   const auto second_half = [&](Step step) FLASH_FLATTEN {
     find_weights(step, AllValues<C>{});
+    take_turn<C, kByColumns>(stream, stream.v, step);
     add_values(stream.v.by_columns(step), NoWork{});
   };
   if constexpr (!C::kIsPipelined) {
@@ -179,14 +192,23 @@ FLASH_INLINE void for_each_step(Lds stages, Stream& stream, const Mask<C>& mask,
     const auto overlap = [&](Step step, auto& next_tile) FLASH_FLATTEN {
       Step last = step;
       last.first -= kValueLag<C>;
-      if (step.is_whole) {
+      // In lockstep, the first trip has weights of zero for the tile before it.
+      if (step.is_whole || C::kIsInLockstep) {
         auto values = stream.v.by_columns(last);
         find_scores(step, stream.k.by_rows(step), [&](auto part) FLASH_FLATTEN {
           find_weights(last, part);
-          next_tile.fetch(step, part);
-          values.read_ahead(part);
+          if constexpr (C::kPolicy.takes_turns) {
+            stream.v.template load<kByColumns>(part);
+          } else {
+            next_tile.fetch(step, part);
+            values.read_ahead(part);
+          }
         });
-        add_values(values, find_exponents);
+        take_turn<C, kByColumns>(stream, stream.v, step);
+        add_values(values, [&](auto part) FLASH_FLATTEN {
+          find_exponents(part);
+          if constexpr (C::kPolicy.takes_turns) stream.fetch(step.stage, part);
+        });
         rescale();
       } else {
         if (last.first >= mask.streamed.begin && mask.sees_any(last.first)) second_half(last);

@@ -7,7 +7,7 @@
 namespace flash {
 
 template <class C>
-using Input = PackedMatrix<C, C::kHeadDim>;
+using Input = PackedMatrix<C, C::kWaveDim>;
 
 template <class C>
 class InputAsOperands {
@@ -31,7 +31,7 @@ class InputAsOperands {
 // Its operands can be read after the next barrier.
 template <class C>
 class InputInLds {
-  static_assert(C::kHeadDim == Input<C>::kOperands * kStrip);
+  static_assert(C::kWaveDim == Input<C>::kOperands * kStrip);
   static constexpr int kOperandBytes = Arch::kMatrixRows * kStrip * kElementBytes;
 
  public:

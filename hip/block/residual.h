@@ -31,7 +31,7 @@ FLASH_INLINE u16 residual_of(auto type, float out, float gap) {
 
 template <class C>
 FLASH_INLINE void store_residual(const OwnedRows<C>& residual,
-                                 const Accumulator<C, C::kHeadDim>& out, auto gap_of) {
+                                 const Accumulator<C, C::kSliceDim>& out, auto gap_of) {
   constexpr typename C::Element type;
   FLASH_FOR(row, C::kLaneRows) {
     const float gap = gap_of(row);
@@ -49,7 +49,8 @@ FLASH_INLINE void store_residual(const OwnedRows<C>& residual,
   }
 }
 
-// The dot product of a row of the precise output with the same row of `other`.
+// The dot product of a row of the precise output with the same row of `other`, over the wave's
+// columns.
 template <class C>
 FLASH_INLINE float dot_with_precise_output(const Params& p, const Work& work, int row,
                                            const Input<C>& other) {

@@ -4,74 +4,9 @@
 // by one tile, fetch(stage, part) starts loading that, and commit(stage) finishes.
 #pragma once
 
-#include "block/owned_rows.h"
-#include "block/step.h"
-#include "tile/interleave.h"
+#include "block/turns.h"
 
 namespace flash {
-
-// The tile of one streamed tensor in LDS. A stage is one buffer, with a tile of each streamed
-// tensor, and this one's starts at kOffset.
-template <class C, Reading kReading, int kOffset>
-struct LdsTile {
-  using Image = Arch::StreamedTile<C, kReading>;
-  static constexpr int kEnd = kOffset + Image::kBytes;
-
-  // Reads the step's fragments by rows, as K in Q * K^T. The sum runs along each row.
-  FLASH_INLINE auto by_rows(Step step) const {
-    static_assert(kReading & kByRows);
-    const auto read = [=, this](int depth, int column) {
-      return image.by_rows(step.stage + kOffset, step.row_in_tile + column, depth);
-    };
-    return Fragments<C, C::kHeadDim, C::kStepRows, decltype(read)>(read);
-  }
-
-  // Reads them by columns, as V in P * V, over the block's slice of the head dim. The sum runs down
-  // the rows, so this is the read that transposes.
-  FLASH_INLINE auto by_columns(Step step) const {
-    static_assert(kReading & kByColumns);
-    const auto read = [=, this](int depth, int column) {
-      return image.by_columns(step.stage + kOffset, step.row_in_tile + depth, column);
-    };
-    return Fragments<C, C::kStepRows, C::kSliceDim, decltype(read)>(read);
-  }
-
-  Image image;
-};
-
-// A streamed tensor whose rows are evenly spaced in global memory, unlike a paged cache's.
-template <class C, Reading kReading, int kOffset>
-class StreamedTensor : public LdsTile<C, kReading, kOffset> {
- public:
-  FLASH_INLINE StreamedTensor(const Rows& tensor, const Work& work, u32 head)
-      : LdsTile<C, kReading, kOffset>{{tensor.row_stride, tensor.columns, work.slice_begin}},
-        tensor_(tensor),
-        extent_(work.streamed),
-        first_head_(head),
-        start_(head_start(tensor, work.streamed, head)),
-        row_stride_(tensor.row_stride) {}
-
-  FLASH_INLINE void next_head() { start_ += tensor_.head_stride; }
-
-  // Over all Parts, the loads are spread through the first or the second `half` of a product.
-  FLASH_INLINE void fetch(Lds stage, Span rows, auto part, int half) {
-    // A stream of keys stays in one head, so its address can be recomputed instead of held.
-    constexpr bool kRecomputes = C::kPolicy.recomputes_work && !C::kOwnsKeys;
-    const u64 start = kRecomputes ? head_start(tensor_, extent_, first_head_) : start_;
-    const u32 row_stride = kRecomputes ? tensor_.row_stride : row_stride_;
-    this->image.fetch(buffer_over(start, row_stride, rows, C::kTileRows), stage + kOffset,
-                      [&](int i, int loads) { return part.is_at(half * loads + i, 2 * loads); });
-  }
-
-  FLASH_INLINE void commit(Lds stage) const { this->image.commit(stage + kOffset); }
-
- private:
-  const Rows& tensor_;
-  Extent extent_;
-  u32 first_head_;
-  u64 start_;
-  u32 row_stride_;
-};
 
 // In a pipelined loop, a stage holds the keys of one tile and the values of the tile before.
 template <class C>
@@ -80,14 +15,14 @@ constexpr int kValueLag = C::kIsPipelined ? C::kTileRows : 0;
 // The keys and values that a block of queries sees.
 template <class C, Reading kKeyReading, Reading kValueReading>
 struct KeyStream {
-  using Keys = StreamedTensor<C, kKeyReading, 0>;
-  using Values = StreamedTensor<C, kValueReading, Keys::kEnd>;
-  static constexpr int kStageBytes = Values::kEnd;
+  using Tensors = TensorPair<C, kKeyReading, kValueReading>;
+  static constexpr int kStageBytes = Tensors::kBytes;
 
-  Keys k;
-  Values v;
+  typename Tensors::First k;
+  typename Tensors::Second v;
   u32 head;
   Span remaining;
+  int first_key = remaining.begin;
 
   FLASH_INLINE KeyStream(const Params& p, const Work& work, Span keys)
       : k(p.k, work, work.kv_head), v(p.v, work, work.kv_head), head(work.head), remaining(keys) {}
@@ -97,13 +32,19 @@ struct KeyStream {
   FLASH_INLINE void fetch(Lds stage, auto part) {
     k.fetch(stage, remaining, part, 0);
     const Span lagging = {max(remaining.begin - kValueLag<C>, 0), remaining.end};
-    v.fetch(stage, C::kIsPipelined ? lagging : remaining, part, 1);
+    // Values that no row sees may hold anything, and zero times that need not be zero.
+    const bool is_before_first = C::kIsInLockstep && remaining.begin == first_key;
+    v.fetch(stage, !C::kIsPipelined ? remaining : is_before_first ? Span{0, 0} : lagging, part, 1);
   }
 
-  FLASH_INLINE void commit(Lds stage) const {
+  FLASH_INLINE void commit(Lds stage) {
     k.commit(stage);
     v.commit(stage);
   }
+
+  // For take_turn.
+  FLASH_INLINE auto& first() { return k; }
+  FLASH_INLINE void scale_second() {}
 };
 
 }  // namespace flash

@@ -12,7 +12,7 @@ class UnusedRows {
   FLASH_INLINE explicit UnusedRows(const Work& work) : work_(work) {}
 
   FLASH_INLINE bool exist() const {
-    return !work_.unused_rows.is_empty() && work_.slice_begin == 0;
+    return !work_.unused_rows.is_empty() && (C::kSlices == 1 || work_.slice_begin == 0);
   }
 
   // Both leave a null tensor alone.

@@ -35,13 +35,16 @@ struct Work {
   Span block_rows;   // The block's owned rows that are in use.
   Span unused_rows;  // Those that are padding.
   Span wave_rows;    // This wave's. They may reach past the sequence's length.
-  int slice_begin;   // The first column of the results that this block computes.
+  int slice_begin;   // The first column of the results that this wave computes.
   u32 split;
-
-  FLASH_INLINE bool has_none_of(int result_columns) const {
-    return block_rows.is_empty() || (slice_begin > 0 && slice_begin >= result_columns);
-  }
 };
+
+// Whether the block has nothing to compute of a result with so many columns.
+template <class C>
+FLASH_INLINE bool has_none_of(const Work& work, int result_columns) {
+  return work.block_rows.is_empty() ||
+         (C::kSlices > 1 && work.slice_begin > 0 && work.slice_begin >= result_columns);
+}
 
 FLASH_INLINE u32 block_index(Grid grid) { return block_y() * grid.width + block_x(); }
 
@@ -59,17 +62,18 @@ FLASH_INLINE Work work_on(const Params& p, Sequence sequence, u32 head, u32 tile
   const int first =
       uniform(min<u32>(tile, ceil_div(owned.padded_length, C::kBlockRows)) * C::kBlockRows);
   const Span rows = {first, first + C::kBlockRows};
-  const int wave_first = first + wave_index() * C::kWaveRows;
-  return {.sequence = sequence,
-          .owned = owned,
-          .streamed = C::kOwnsKeys ? sequence.queries : sequence.keys,
-          .head = head,
-          .kv_head = u32(uniform(head / owned_heads_per_kv_head<C>(p))),
-          .block_rows = rows.within({0, owned.length}),
-          .unused_rows = rows.within({owned.length, owned.padded_length}),
-          .wave_rows = {wave_first, wave_first + C::kWaveRows},
-          .slice_begin = C::kSlices == 1 ? 0 : uniform(slice * C::kSliceDim),
-          .split = split};
+  const int wave_first = first + C::team() * C::kWaveRows;
+  return {
+      .sequence = sequence,
+      .owned = owned,
+      .streamed = C::kOwnsKeys ? sequence.queries : sequence.keys,
+      .head = head,
+      .kv_head = u32(uniform(head / owned_heads_per_kv_head<C>(p))),
+      .block_rows = rows.within({0, owned.length}),
+      .unused_rows = rows.within({owned.length, owned.padded_length}),
+      .wave_rows = {wave_first, wave_first + C::kWaveRows},
+      .slice_begin = C::kSlices == 1 ? C::member() * C::kSliceDim : uniform(slice * C::kSliceDim),
+      .split = split};
 }
 
 // Orders the blocks for the L2 cache and for load balance. Those of one key head run together and

@@ -63,8 +63,9 @@ class CachedTensor : public LdsTile<C, kReading, kOffset> {
   using Narrow = typename Fp8Widener<C>::Narrow;
 
  public:
-  FLASH_INLINE explicit CachedTensor(const Rows& cache)
-      : LdsTile<C, kReading, kOffset>{{cache.row_stride, cache.columns, 0}}, cache_(cache) {}
+  FLASH_INLINE CachedTensor(const Rows& cache, int slice_begin)
+      : LdsTile<C, kReading, kOffset>{{cache.row_stride, cache.columns, slice_begin}},
+        cache_(cache) {}
 
   template <bool kIsNarrow>
   FLASH_INLINE void fetch(const TilePages<C>& pages, u32 kv_head) {
@@ -125,8 +126,9 @@ class CachedTensor : public LdsTile<C, kReading, kOffset> {
 template <class C, bool kIsNarrow = false>
 class CacheStream {
   using Keys = CachedTensor<C, kByRows, 0>;
-  // In a block of one wave the keys and the values take turns in LDS, so that more blocks fit.
-  using Values = CachedTensor<C, kByColumns, C::kWaves == 1 ? 0 : Keys::kEnd>;
+  // In a block of one wave the keys and the values always take turns, so that more blocks fit.
+  static constexpr bool kTakesTurns = C::kWaves == 1 || C::kPolicy.takes_turns;
+  using Values = CachedTensor<C, kByColumns, kTakesTurns ? 0 : Keys::kEnd>;
 
  public:
   static constexpr int kStageBytes = max(Keys::kEnd, Values::kEnd);
@@ -137,8 +139,8 @@ class CacheStream {
   Span remaining;
 
   FLASH_INLINE CacheStream(const DecodeParams& p, Slots& slots, u32 kv_head, Span wanted)
-      : k(p.k),
-        v(p.v),
+      : k(p.k, C::member() * C::kSliceDim),
+        v(p.v, C::member() * C::kSliceDim),
         head(kv_head),
         remaining{wanted.is_empty() ? wanted.begin : wanted.begin & -kGranule, wanted.end},
         slots_(slots),

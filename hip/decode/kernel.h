@@ -4,8 +4,11 @@
 //
 // The rows of a token or two fill only one wave. So for those a block is one wave, and every wave
 // works on a split of its own. Longer queries take blocks of four waves, which share their keys.
+//
+// The kernel for a latent cache is the same, but for its stream.
 #pragma once
 
+#include "decode/latent_stream.h"
 #include "decode/loop.h"
 #include "scores/logits.h"
 #include "scores/scale_sign.h"
@@ -15,7 +18,7 @@
 namespace flash {
 
 template <class C>
-using DecodeMemory = BlockMemory<C, CacheStream<C>>;
+using DecodeMemory = BlockMemory<C, Either<C::kIsLatent, LatentStream<C>, CacheStream<C>>>;
 
 // As Logits, where each row has its own head.
 template <class C>
@@ -65,7 +68,7 @@ FLASH_INLINE auto output_of(const DecodeParams& p, const GroupRows<C>& rows) {
 
 template <class C>
 FLASH_INLINE void store_results(const DecodeParams& p, const GroupRows<C>& rows,
-                                const Accumulator<C, C::kHeadDim>& out,
+                                const Accumulator<C, C::kSliceDim>& out,
                                 const SoftmaxState* states) {
   output_of(p, rows).store(out);
   FLASH_FOR(row, C::kLaneRows) {
@@ -86,7 +89,7 @@ FLASH_INLINE float sink_of_split(const Params& p, const GroupWork& work, const S
 }
 
 template <class C>
-FLASH_INLINE void decode(const DecodeParams& p) {
+FLASH_INLINE void decode(const Either<C::kIsLatent, LatentParams, DecodeParams>& p) {
   const DecodeMemory<C> lds;
   const GroupWork work = find_group_work<C>(p);
   SoftmaxState states[C::kLaneRows];
@@ -101,7 +104,8 @@ FLASH_INLINE void decode(const DecodeParams& p) {
     return is_fp8(format) ? scale * Fp8Widener<C>::descale(format) : 1;
   };
   const GroupRows<C> rows(work, work.block_rows);
-  const auto q = lds.place_score_input(times_sign<C>(rows.load(p.q), p.scale_sign));
+  const auto q =
+      lds.place_score_input(times_sign<C>(rows.load(p.q, work.slice_begin), p.scale_sign));
   Slots slots = slots_of(p, work.sequence);
   const SlotMask<C> mask(p, work, rows, slots.used);
   const GroupLogits<C> logits(p, work, rows, scale_of(p.k_descale));
@@ -110,23 +114,42 @@ FLASH_INLINE void decode(const DecodeParams& p) {
   const auto out_rows = [&] { return output_of(p, GroupRows<C>(work, work.block_rows)); };
 
   const auto carry = [&]() FLASH_FLATTEN { softmax.carry(weighted_values, out_rows()); };
-  const auto find_weights = [&](Step step, const auto& keys) FLASH_FLATTEN {
+  const auto find_scores = [&](const auto& keys) FLASH_FLATTEN {
     Scores<C> scores;
-    multiply_add(scores, q, keys);
+    lds.team.multiply(scores, q, keys);
+    return scores;
+  };
+  const auto find_weights = [&](Step step, Scores<C> scores, auto hide) FLASH_FLATTEN {
     logits.apply(scores, mask, step);
+    hide(scores);
     mask.apply(scores, step.first);
     softmax.update(scores, weighted_values);
     return rounded_weights(scores);
   };
   const auto add_values = [&](const auto& weights, const auto& values)
                               FLASH_FLATTEN { multiply_add(weighted_values, weights, values); };
-  const auto attend = [&](auto stream) FLASH_FLATTEN {
-    for_each_cached_step(lds.stages, stream, mask, carry, find_weights, add_values);
-  };
-  if (is_fp8(format)) {
-    attend(CacheStream<C, true>(p, slots, work.kv_head, mask.streamed));
+  if constexpr (C::kIsLatent) {
+    const auto q_rest =
+        times_sign<KeyRest<C>>(rows.template load<KeyRest<C>>(p.q, C::kHeadDim), p.scale_sign);
+    const auto attend = [&](auto stream) FLASH_FLATTEN {
+      for_each_latent_step(lds.stages, stream, q_rest, carry, find_scores, find_weights,
+                           add_values);
+    };
+    constexpr bool kMayBeScaled = kSame<typename C::Element, bf16>;
+    if (kMayBeScaled && p.is_scaled) {
+      attend(LatentStream<C, kMayBeScaled>(p, work, mask.streamed));
+    } else {
+      attend(LatentStream<C, false>(p, work, mask.streamed));
+    }
   } else {
-    attend(CacheStream<C, false>(p, slots, work.kv_head, mask.streamed));
+    const auto attend = [&](auto stream) FLASH_FLATTEN {
+      for_each_cached_step(lds.stages, stream, mask, carry, find_scores, find_weights, add_values);
+    };
+    if (is_fp8(format)) {
+      attend(CacheStream<C, true>(p, slots, work.kv_head, mask.streamed));
+    } else {
+      attend(CacheStream<C, false>(p, slots, work.kv_head, mask.streamed));
+    }
   }
 
   auto out = softmax.total(weighted_values, out_rows);

@@ -6,16 +6,21 @@
 
 namespace flash {
 
-// Calls find_weights(step, keys) and then add_values(weights, values) for each step of the stream.
+// Calls find_scores(keys), find_weights(step, scores, hide) and add_values(weights, values) for
+// each step of the stream. hide(logits) hides those keys that only the stream knows to be missing.
 //
 // A block of several waves shares each tile among them, as in every other kernel. A block of one
 // wave has its keys to itself and waits for nobody, so its barriers only order its own use of LDS.
+// There, and with the widest heads, the keys and the values take turns in one buffer.
 template <class C>
 FLASH_INLINE void for_each_cached_step(Lds stages, auto stream, const SlotMask<C>& mask, auto carry,
-                                       auto find_weights, auto add_values) {
-  if constexpr (C::kWaves > 1) {
+                                       auto find_scores, auto find_weights, auto add_values) {
+  const auto weights_of = [&](Step step) FLASH_FLATTEN {
+    return find_weights(step, find_scores(stream.k.by_rows(step)), [](auto&) {});
+  };
+  if constexpr (C::kWaves > 1 && !C::kPolicy.takes_turns) {
     for_each_step(stages, stream, mask, NoPrefetcher{}, carry, [&](Step step, auto&) FLASH_FLATTEN {
-      add_values(find_weights(step, stream.k.by_rows(step)), stream.v.by_columns(step));
+      add_values(weights_of(step), stream.v.by_columns(step));
     });
   } else {
     static_assert(C::kStepRows == C::kTileRows && C::kBuffers == 1);
@@ -39,7 +44,7 @@ FLASH_INLINE void for_each_cached_step(Lds stages, auto stream, const SlotMask<C
       stream.advance(false);
       const TilePages<C> next = stream.next_pages();
       kEarly ? hand_over(stream.k, stream.k, next) : hand_over(stream.k, stream.v, pages);
-      const auto weights = find_weights(step, stream.k.by_rows(step));
+      const auto weights = weights_of(step);
       kEarly ? hand_over(stream.v, stream.v, next) : hand_over(stream.v, stream.k, next);
       add_values(weights, stream.v.by_columns(step));
       pages = next;

@@ -17,6 +17,7 @@ struct GroupWork {
   Span block_rows;   // The block's rows that are in use.
   Span unused_rows;  // Those that are padding.
   int wave_first;
+  int slice_begin;  // In a team, the first of this wave's columns.
 };
 
 // Neighbouring blocks take different key heads of the same tokens, which most caches store side by
@@ -56,7 +57,8 @@ FLASH_INLINE GroupWork find_group_work(const DecodeParams& p) {
           .results = results,
           .block_rows = rows.within({0, used}),
           .unused_rows = rows.within({used, p.takes_few ? 0 : padded_length}),
-          .wave_first = first + wave_index() * C::kWaveRows};
+          .wave_first = first + C::team() * C::kWaveRows,
+          .slice_begin = C::member() * C::kSliceDim};
 }
 
 // A lane's rows. One that is outside `wanted` reads the first row of `wanted` instead, and is never
@@ -77,10 +79,11 @@ class GroupRows {
   int position[C::kLaneRows];
   u32 head[C::kLaneRows];
 
-  FLASH_INLINE Input<C> load(const Rows& tensor) const {
-    Input<C> matrix;
+  template <class Side = C>
+  FLASH_INLINE Input<Side> load(const Rows& tensor, int first_column) const {
+    Input<Side> matrix;
     FLASH_FOR(row, C::kLaneRows) FLASH_FOR(strip, matrix.kStrips) {
-      const int column = column_of(strip * kChunk), last = tensor.columns - kChunk;
+      const int column = first_column + column_of(strip * kChunk), last = tensor.columns - kChunk;
       const Chunk chunk = global_load<Chunk>(start(tensor, work_.queries, row) +
                                              u32(min(column, last) * kElementBytes));
       matrix.chunks[strip][row] = column <= last ? chunk : Chunk{};
@@ -92,14 +95,18 @@ class GroupRows {
   class Output {
    public:
     FLASH_INLINE Output(const GroupRows& rows, const Rows& tensor)
-        : columns_(tensor.columns), is_f32_(tensor.is_f32) {
+        : columns_(tensor.columns),
+          is_f32_(tensor.is_f32),
+          // Hidden from the compiler, which would otherwise compute every chunk's offset before the
+          // main loop and hold them in registers.
+          first_column_(opaque(rows.work_.slice_begin + column_of(0))) {
       FLASH_FOR(row, C::kLaneRows) {
         starts_[row] = rows.start(tensor, rows.work_.results, row);
         is_wanted_[row] = rows.is_wanted_[row];
       }
     }
 
-    FLASH_INLINE void store(const Accumulator<C, C::kHeadDim>& matrix) const {
+    FLASH_INLINE void store(const Accumulator<C, C::kSliceDim>& matrix) const {
       store_chunks(in_chunks(matrix), is_f32_,
                    [&](int row, int column_offset, int element_bytes, Chunk chunk) {
                      if (has(row, column_offset))
@@ -133,14 +140,13 @@ class GroupRows {
     bool is_wanted_[C::kLaneRows];
     int columns_;
     bool is_f32_;
-    // Hidden from the compiler, which would otherwise compute every chunk's offset before the main
-    // loop and hold them in registers.
-    int first_column_ = opaque(column_of(0));
+    int first_column_;
   };
 
-  // Several lanes share the row, and only the first writes. A null tensor is skipped.
+  // Several lanes and waves share the row, and only the first writes. A null tensor is skipped.
   FLASH_INLINE void store(const Elements& tensor, int row, int column, float value) const {
-    if (!tensor.data || !is_wanted_[row] || Arch::chunk_in_strip() != 0) return;
+    if (!tensor.data || !is_wanted_[row] || Arch::chunk_in_strip() != 0 || work_.slice_begin != 0)
+      return;
     global_store(address_in(tensor, work_.results, head[row], position[row], column), value);
   }
 

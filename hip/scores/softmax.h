@@ -76,6 +76,9 @@ constexpr WeightRange weight_range() {
   return C::kIsFp16 ? WeightRange{13, 2.75f, 12} : WeightRange{0, 8};
 }
 
+template <class C>
+using WeightedValues = LongSum<OfValues<C>>;
+
 // Online softmax with lazy rescaling. Weights are relative to a reference score for each row, which
 // stands in for the running row max. Each move of the reference rescales the output, so it moves
 // only when a step's largest score leaves the WeightRange around it.
@@ -104,7 +107,9 @@ class OnlineSoftmax {
       FLASH_FOR(row, C::kLaneRows) {
         // If the reference only rises, it is enough to use the running row max, which saves an
         // instruction.
-        tops_[row] = kFollowsDown ? scores(row, scores.kValues - 1) : rows_[row].row_max;
+        // Otherwise any score will do for a start, except in a team, which is still adding them up.
+        const float any_score = C::kTeam > 1 ? -kInfinity : scores(row, scores.kValues - 1);
+        tops_[row] = kFollowsDown ? any_score : rows_[row].row_max;
         addends_[row] = C::kIsFp32
                             ? kLog2WeightScale
                             : fma(-rows_[row].reference, logit_scale_log2_, kLog2WeightScale);
@@ -122,7 +127,7 @@ class OnlineSoftmax {
   }
 
   // Moves the reference if the step needs that, and rescales `out` to match.
-  FLASH_INLINE void follow_scores(Scores<C>& scores, Scores<C>& exponents, LongSum<C>& out) {
+  FLASH_INLINE void follow_scores(Scores<C>& scores, Scores<C>& exponents, WeightedValues<C>& out) {
     bool is_out_of_range = false, is_huge = false;
     FLASH_FOR(row, C::kLaneRows) {
       Row& state = rows_[row];
@@ -165,7 +170,7 @@ class OnlineSoftmax {
   }
 
   // From scores to weights in one go.
-  FLASH_INLINE void update(Scores<C>& scores, LongSum<C>& out) {
+  FLASH_INLINE void update(Scores<C>& scores, WeightedValues<C>& out) {
     static_assert(!C::kIsPipelined);
     find_exponents(scores, scores, AllValues<C>{});
     follow_scores(scores, scores, out);
@@ -174,7 +179,7 @@ class OnlineSoftmax {
 
   // Carries `out`. In 16 bits the row sums so far become the unit of its bulk, which sets them
   // aside too, for no further register. In fp32 they are compensated sums already.
-  FLASH_INLINE void carry(LongSum<C>& out, const auto& out_rows) {
+  FLASH_INLINE void carry(WeightedValues<C>& out, const auto& out_rows) {
     out.carry(
         out_rows, [&](int row) { return bulk_units_(row); },
         [&](int row) {
@@ -191,7 +196,7 @@ class OnlineSoftmax {
   }
 
   // After the main loop: takes back what `carry` has set aside, and gives the whole of `out`.
-  FLASH_INLINE auto total(const LongSum<C>& out, auto find_out_rows) {
+  FLASH_INLINE auto total(const WeightedValues<C>& out, auto find_out_rows) {
     if constexpr (!C::kIsFp32 && kTermsPerCarry<C> > 0) {
       FLASH_FOR(row, C::kLaneRows) {
         rows_[row].row_sum += bulk_units_(row) / Arch::kLanesPerRow;
@@ -211,8 +216,7 @@ class OnlineSoftmax {
 
   // Finishes a row: adds the sink to its state, divides `out` by the row sum, and multiplies it by
   // `out_scale`.
-  FLASH_INLINE SoftmaxState normalise(int row, float sink, float out_scale,
-                                      Accumulator<C, C::kSliceDim>& out) const {
+  FLASH_INLINE SoftmaxState normalise(int row, float sink, float out_scale, auto& out) const {
     float row_max = max_across_row(rows_[row].row_max);
     const float total = sum_across_row(rows_[row].row_sum);
     // `total` is relative to the reference. Dividing by the row max's own weight makes it relative
@@ -269,7 +273,7 @@ class OnlineSoftmax {
 
   // Moves the reference only in the rows that need it, so that no row's result depends on its
   // neighbours.
-  FLASH_INLINE void move_references(LongSum<C>& out) {
+  FLASH_INLINE void move_references(WeightedValues<C>& out) {
     float references[C::kLaneRows];
     bool moves_any = false;
     FLASH_FOR(row, C::kLaneRows) {

@@ -40,7 +40,7 @@ constexpr bool kHasAsyncProducts = kProductWaves > 1;
 constexpr int kLaneRowsPerMatrix = Arch::kMatrixRows * Arch::kLanesPerRow / Arch::kWaveSize;
 
 // A general kernel has the options that touch every score: softcap, ALiBi, bias, mask and dropout.
-template <class T, int kDim, Pass kPass, bool kGeneral>
+template <class T, int kDim, int kDimOfValues, Pass kPass, bool kGeneral>
 struct Config {
   using Element = T;
   // The same as Arch. As a dependent name, it lets a template mention members that only some
@@ -49,9 +49,11 @@ struct Config {
   static constexpr bool kIsFp16 = kSame<T, fp16>;
   static constexpr bool kIsFp32 = kSame<T, fp32>;
   static constexpr bool kIsFp8 = kSame<T, fp8>;
-  static constexpr int kHeadDim = kDim;
-  static constexpr bool kIsForward =
-      loop_of(kPass) == Pass::kForward || kPass == Pass::kDecode || kPass == Pass::kOneWaveDecode;
+  // Of Q and K, and of V and the output. See OfValues.
+  static constexpr int kHeadDim = kDim, kValueDim = kDimOfValues;
+  static constexpr bool kDecodes = loop_of(kPass) == Pass::kDecode || kPass == Pass::kOneWaveDecode;
+  static constexpr bool kIsLatent = kPass == Pass::kLatent;
+  static constexpr bool kIsForward = loop_of(kPass) == Pass::kForward || kDecodes;
   static constexpr bool kOwnsKeys = loop_of(kPass) == Pass::kDkv;
   static constexpr bool kIsDbias = kPass == Pass::kDbias;
   static constexpr bool kSavesResidual = kPass == Pass::kForwardWithResidual;
@@ -77,20 +79,53 @@ struct Config {
   static constexpr int kStepRows = kPolicy.step_rows;
   static constexpr int kBuffers = kPolicy.buffers;
   static constexpr int kSlices = kPolicy.slices;
+  static constexpr int kTeam = kPolicy.team;
+  // A score is the sum of so many parts of the head dim. A saved softmax state fits only scores
+  // with the very bits that it was made from, so the forward pass takes the parts of the backward
+  // one.
+  static constexpr int kScoreParts =
+      loop_of(kPass) == Pass::kForward ? Arch::policy(Pass::kDq, kDim, kGeneral).team : kTeam;
+  // Whether a step has barriers inside it, so that no wave may skip one.
+  static constexpr bool kIsInLockstep = kTeam > 1 || kPolicy.takes_turns;
 
   static constexpr int kThreads = kWaves * Arch::kWaveSize;
   static constexpr int kLaneRows = kStacked * kLaneRowsPerMatrix;
   static constexpr int kWaveRows = kStacked * Arch::kMatrixRows;
-  static constexpr int kBlockRows = kWaves * kWaveRows;
-  static constexpr int kSliceDim = kDim / kSlices;
+  static constexpr int kBlockRows = kWaves / kTeam * kWaveRows;
+  // The columns that a wave has of its inputs, and of its results.
+  static constexpr int kWaveDim = kDim / kTeam;
+  static constexpr int kSliceDim = kWaveDim / kSlices;
 
   static_assert(kTileRows % kStepRows == 0 && kStepRows % Arch::kMatrixColumns == 0);
-  static_assert(kSliceDim % Arch::kMatrixColumns == 0);
+  static_assert(kSliceDim % Arch::kMatrixColumns == 0 && (kTeam == 1 || kSlices == 1));
+
+  // The first column of a wave's results, from that in a tensor as wide as Q.
+  static constexpr int own_slice(int slice_begin) { return slice_begin; }
+
+  // A wave's team within the block, and its number within the team.
+  static FLASH_INLINE int team() { return kTeam == 1 ? wave_index() : u32(wave_index()) / kTeam; }
+  static FLASH_INLINE int member() { return kTeam == 1 ? 0 : u32(wave_index()) % kTeam; }
 
   // The distance in the wave's rows from a lane's first row to its row number `row`.
   static constexpr int row_step(int row) { return row * (Arch::kMatrixRows / kLaneRowsPerMatrix); }
 
   static FLASH_INLINE int row_in_wave(int row) { return Arch::first_row() + row_step(row); }
 };
+
+// The same kernel, as a tensor of another head dim sees it.
+template <class C, int kDim, int kOwnTeam = C::kTeam, int kOwnSlices = C::kSlices>
+struct WithHeadDim : C {
+  static constexpr int kHeadDim = kDim, kTeam = kOwnTeam, kSlices = kOwnSlices;
+  static constexpr int kWaveDim = kDim / kTeam, kSliceDim = kWaveDim / kSlices;
+  static_assert(kSliceDim % Arch::kMatrixColumns == 0);
+
+  static constexpr int own_slice(int slice_begin) {
+    return kTeam * kSlices == 1 ? 0 : u32(slice_begin) / C::kSliceDim * kSliceDim;
+  }
+};
+
+// For V, the output and their gradients.
+template <class C>
+using OfValues = Either<C::kValueDim == C::kHeadDim, C, WithHeadDim<C, C::kValueDim>>;
 
 }  // namespace flash

@@ -121,7 +121,7 @@ class LongSum : public Accumulator<C, C::kSliceDim> {
   // `first + n`. A few loads are in flight at a time: one would wait for memory too often, and all
   // of them would not fit the registers.
   FLASH_INLINE void for_each_chunk(const auto& rows, int row, float unit, auto visit) const {
-    constexpr int kInFlight = min(kChunks, C::kPolicy.carry_loads);
+    constexpr int kInFlight = largest_divisor(kChunks, C::kPolicy.carry_loads);
     FLASH_FOR(group, kChunks / kInFlight) {
       const int first = group * kInFlight * kChunk;
       Chunk loaded[kInFlight];

@@ -15,10 +15,22 @@ template <class C, int kBegin, int kEnd>
 struct Part {
   static constexpr bool kIsFirst = kBegin == 0, kIsLast = kEnd == kLaneScores<C>;
 
+  static constexpr bool starts_before(int value) { return kBegin < value; }
+
   // Work that has nothing to do with the scores picks its moment by this. Of all the parts of a
   // step, exactly one has the value that lies `n / of` of the way through.
   static constexpr bool is_at(int n, int of) {
     return kBegin <= n * kLaneScores<C> / of && n * kLaneScores<C> / of < kEnd;
+  }
+
+  // For work that several products share: calls work(part) with as much of share number kShare as
+  // this is of a whole step, unless that is nothing.
+  template <int kShare, int kShares>
+  static FLASH_INLINE void within_share(auto work) {
+    constexpr int kBefore = kShare * kLaneScores<C>;
+    constexpr int kFrom = ceil_div(kBefore + kBegin, kShares),
+                  kTo = ceil_div(kBefore + kEnd, kShares);
+    if constexpr (kFrom < kTo) work(Part<C, kFrom, kTo>{});
   }
 
   // Calls visit(row, i) for each value.

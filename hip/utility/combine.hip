@@ -19,10 +19,10 @@ constexpr int kTeamThreads = kMaxColumns / 4;
 constexpr int kTeams = kThreads / kTeamThreads;
 static_assert(kTeams * kTeamThreads == kThreads);
 
-// In LDS: each split's maximum, its weight, and each team's sums.
+// In LDS: each thread's maximum, its weight, and each team's sums.
 constexpr int kMaxima = 0;
-constexpr int kWeights = kMaxima + kMaxSplits * sizeof(float);
-constexpr int kSums = kWeights + kMaxSplits * sizeof(float);
+constexpr int kWeights = kMaxima + kThreads * sizeof(float);
+constexpr int kSums = kWeights + kThreads * sizeof(float);
 constexpr int kLdsBytes = kSums + kTeams * kMaxColumns * sizeof(float);
 
 // A reduction over the splits. Thread s brings the value of split s, or `identity` if there is

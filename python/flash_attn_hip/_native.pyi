@@ -5,7 +5,6 @@ from ._call import Call, Inference, Latent
 
 __version__: str
 MAX_AXIS: int
-MAX_GPU_HEAD_DIM: int
 MAX_HEAD_DIM: int
 MAX_LATENT_DIM: int
 MAX_ROWS: int

@@ -12,7 +12,6 @@ from ._call import Shape
 # The limits of the Rust library. It checks them too, but is called with results that already exist,
 # and an expanded input of one element can ask for more than any allocator has.
 MAX_AXIS, MAX_ROWS, MAX_HEAD_DIM = _native.MAX_AXIS, _native.MAX_ROWS, _native.MAX_HEAD_DIM
-MAX_GPU_HEAD_DIM = _native.MAX_GPU_HEAD_DIM
 # Any allocator has room for so many elements. Calls that are short enough to feel the time of the
 # check have fewer, and leave it to Rust.
 _SMALL = _native.SMALL

@@ -54,7 +54,7 @@ def flash_attn_func(
     sees no key gets zeros.
 
     Args:
-        q: `(batch, queries, heads, dim)`, with a head dim up to 512, and on a GPU 256.
+        q: `(batch, queries, heads, dim)`, with a head dim up to 512.
         k: `(batch, keys, kv_heads, dim)`, where `kv_heads` divides `heads`.
         v: Like `k`, but it may have another head dim.
         dropout_p: The share of weights to drop. It follows `torch.manual_seed`.

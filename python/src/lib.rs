@@ -54,7 +54,6 @@ mod _native {
     fn init(module: &Bound<PyModule>) -> PyResult<()> {
         crate::threads::note_import();
         module.add("MAX_AXIS", flash_attn_hip::MAX_SEQUENCE)?;
-        module.add("MAX_GPU_HEAD_DIM", flash_attn_hip::table::WIDEST_BUCKET)?;
         module.add("MAX_HEAD_DIM", flash_attn_hip::table::MAX_HEAD_DIM)?;
         module.add("MAX_LATENT_DIM", flash_attn_hip::table::MAX_LATENT_DIM)?;
         module.add("MAX_ROWS", flash_attn_hip::MAX_ROWS)?;

@@ -47,6 +47,12 @@ def test_the_targets_are_met(folder, family):
     assert forward.busy >= TARGETS[family][0] and band_dkv.busy >= TARGETS[family][1]
 
 
+@pytest.mark.parametrize("family", TARGETS)
+def test_the_widest_forward_pass_keeps_the_matrix_unit_busy(folder, family):
+    forward, *_ = ours.time_unit(folder, (family, "bf16", 512), {})
+    assert forward.busy >= 55
+
+
 @pytest.mark.parametrize(("family", "fp8"), [("gfx90a", 0.7), ("gfx942", 1.25), ("gfx950", 1.5)])
 def test_decoding_keeps_up_with_memory(folder, family, fp8):
     wide, narrow = decoding.over_memory(folder, (family, "bf16", 128), {})

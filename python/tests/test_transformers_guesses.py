@@ -114,7 +114,7 @@ def test_a_part_with_its_own_attention_keeps_it_and_is_named():
 
 
 def test_a_head_dim_over_512_is_refused():
-    with pytest.raises(ValueError, match=r'head dim of 528; .* up to 512 on cpu, .* "eager"'):
+    with pytest.raises(ValueError, match=r'head dim of 528; .* up to 512, .* "eager"'):
         build("llama", head_dim=528)(tokens(1, 4))
     assert_as_eager("llama", {"input_ids": tokens(1, 4)}, head_dim=512)
 

@@ -8,7 +8,6 @@ use super::{
     Answer, BandSize, Cache, Call, Inputs, Kind, Limits, Options, Placement, Quantity, Random,
     Shape, Verdict, cases,
 };
-use crate::gpu::table::WIDEST_BUCKET;
 use crate::{DType, Device, DeviceId, Error, Result, Stream, Workload};
 
 /// A call that is built so that one kind of fault makes it fail.
@@ -60,17 +59,11 @@ impl Case {
         })
     }
 
-    /// The dtypes that it runs in on a device, or why there are none. Only fp8, wide heads and latent
-    /// caches may be left out.
+    /// The dtypes that it runs in on a device, or why there are none. Only fp8 may be left out.
     pub fn dtypes_on(&self, device: &Device) -> Result<Vec<DType>> {
-        let latent = self.cache.filter(|cache| cache.is_latent);
-        let supports = |&dtype: &DType| {
-            let workload = Workload::new(dtype, self.shape.head_dim).value_dim(self.value_dim);
-            device.supports(latent.map_or(workload, |x| workload.latent(x.fp8.unwrap_or(dtype))))
-        };
-        let is_on_every_gpu = latent.is_none() && self.shape.head_dim <= WIDEST_BUCKET;
+        let supports = |&dtype: &DType| device.supports(Workload::new(dtype, self.shape.head_dim));
         let mut dtypes = self.dtypes.to_vec();
-        dtypes.retain(|dtype| (is_on_every_gpu && !dtype.is_fp8()) || supports(dtype).is_ok());
+        dtypes.retain(|dtype| !dtype.is_fp8() || supports(dtype).is_ok());
         if dtypes.is_empty() { supports(&self.dtypes[0]).map(|()| dtypes) } else { Ok(dtypes) }
     }
 

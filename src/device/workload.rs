@@ -1,6 +1,6 @@
 //! The question that [`Device::supports`](crate::Device::supports) answers.
 
-use crate::gpu::table::{MAX_HEAD_DIM, MAX_LATENT_DIM};
+use crate::gpu::table::{MAX_HEAD_DIM, MAX_LATENT_DIM, bucket_holds};
 use crate::problem::scaled_fp8;
 use crate::{DType, DeviceId, Error, Result};
 
@@ -38,6 +38,11 @@ impl Workload {
     /// [lists of slots](crate::CacheLayout::indices).
     pub fn latent(self, dtype: DType) -> Self {
         Self { cache: Some(dtype), is_latent: true, ..self }
+    }
+
+    /// Whether the GPU kernels of this bucket can run it.
+    pub(crate) fn fits(self, bucket: usize) -> bool {
+        bucket_holds(bucket, self.head_dim, self.value_dim)
     }
 
     /// What is wrong with its head dims on every device. `device` is the one that was asked.

@@ -6,7 +6,7 @@ use super::modules::{BuiltUnit, Kernel};
 use super::runtime::api::Handle;
 use super::runtime::{Kind, Object, Runtime};
 use super::table::speeds::Speeds;
-use super::table::{Family, Unit, Utility, Vendor, WIDEST_BUCKET};
+use super::table::{Family, Unit, Utility, Vendor};
 use super::{catalog, discover};
 use crate::{DeviceId, DeviceInfo, Error, Result, Workload};
 
@@ -66,14 +66,18 @@ impl Context {
 
     /// By [`DecodeRole`](super::table::DecodeRole), with or without a cache.
     pub(super) fn decode_kernels(&self, workload: Workload) -> Result<&[Kernel]> {
-        self.kernels_for(workload.cached(workload.dtype), true)
+        self.kernels_for(Workload { cache: Some(workload.dtype), ..workload }, true)
     }
 
     /// By [`FiveProductRole`](super::table::FiveProductRole). `None` if the table has none for
     /// `workload` on this family.
     pub(super) fn five_product_kernels(&self, workload: Workload) -> Result<Option<&[Kernel]>> {
-        let (wanted, widest) = (workload.dtype.name(), workload.head_dim.max(workload.value_dim));
-        let fits = |unit| matches!(unit, Unit::FiveProducts { dtype, head_dim } if dtype == wanted && head_dim >= widest);
+        let fits = |unit| match unit {
+            Unit::FiveProducts { dtype, head_dim } => {
+                dtype == workload.dtype.name() && workload.fits(head_dim)
+            }
+            _ => false,
+        };
         self.find(fits)?.map(|built| self.load(built)).transpose()
     }
 
@@ -103,20 +107,17 @@ impl Context {
 
     /// `supports()` and dispatch both ask here.
     fn unit_for(&self, workload: Workload, needs_general: bool) -> Result<&BuiltUnit> {
-        let widest = workload.head_dim.max(workload.value_dim);
-        if workload.is_latent || widest > WIDEST_BUCKET {
-            return Err(self.only_on_the_cpu(workload));
-        }
         let (wanted, is_cached) = (workload.dtype.name(), workload.cache.is_some());
         let own_fp8 = || Family::of(&self.info.arch)?.fp8.as_ref().map(|fp8| fp8.dtype);
         let built = self.find(|unit| match unit {
             Unit::Attention { dtype, head_dim, general } => {
-                !is_cached && dtype == wanted && head_dim >= widest && general >= needs_general
+                !is_cached && dtype == wanted && workload.fits(head_dim) && general >= needs_general
             }
             Unit::Decode { dtype, head_dim, .. } => {
-                is_cached && dtype == wanted && head_dim >= widest
+                is_cached && !workload.is_latent && dtype == wanted && workload.fits(head_dim)
             }
-            Unit::Fp8 { head_dim } => head_dim >= widest && own_fp8() == Some(wanted),
+            Unit::Latent { dtype } => workload.is_latent && dtype == wanted,
+            Unit::Fp8 { head_dim } => workload.fits(head_dim) && own_fp8() == Some(wanted),
             Unit::FiveProducts { .. } | Unit::Utility(_) => false,
         })?;
         // Every family has the other dtypes.
@@ -131,19 +132,6 @@ impl Context {
             ),
             None => Error::no_fp8_forward(*id, arch),
         })
-    }
-
-    fn only_on_the_cpu(&self, Workload { head_dim, value_dim, is_latent, .. }: Workload) -> Error {
-        let (id, fix) = (self.info.id, "unfused attention, or the device `cpu`");
-        if is_latent {
-            return Error::unsupported(
-                id,
-                "it has no kernels for a latent cache",
-                format!("use {fix}"),
-            );
-        }
-        let reason = format!("the head dim is {}", head_dim.max(value_dim));
-        Error::unsupported(id, reason, format!("use a head dim from 1 to {WIDEST_BUCKET}, {fix}"))
     }
 
     fn load<'a>(&self, built: &'a BuiltUnit) -> Result<&'a [Kernel]> {

@@ -12,7 +12,6 @@ use std::io::{self, Write};
 use std::ops::{Range, RangeInclusive};
 use std::{env, thread};
 
-use flash_attn_hip::table::{MAX_HEAD_DIM, WIDEST_BUCKET};
 use flash_attn_hip::{Device, DeviceId, Error, Stream};
 
 /// The CPU and the GPUs that get every test.
@@ -49,15 +48,9 @@ pub fn head_dims_of(buckets: &[usize]) -> impl Iterator<Item = RangeInclusive<us
     [0].iter().chain(buckets).zip(buckets).map(|(below, &bucket)| below + 1..=bucket)
 }
 
-/// The head dims past the last bucket, which only the CPU takes.
-pub const WIDE_HEAD_DIMS: RangeInclusive<usize> = WIDEST_BUCKET + 1..=MAX_HEAD_DIM;
-
 /// Whether tests run this bucket of head dims. The simulator builds each kernel at its first launch,
 /// so a sampled GPU keeps to one.
 pub fn runs_bucket(device: &Device, bucket: usize) -> bool {
-    if bucket > WIDEST_BUCKET {
-        return device.id() == DeviceId::Cpu;
-    }
     !is_sampled(device) || bucket == 128
 }
 

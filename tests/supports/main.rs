@@ -16,7 +16,7 @@ use flash_attn_hip::{DType, Device, DeviceId, Error, Workload, code_objects};
 fn on_the_cpu_and_real_gpus() {
     for device in common::devices().iter().filter(|device| !common::is_simulated(device)) {
         let accepted = walk::walk(device);
-        assert_eq!(accepted, walk::valid_workloads(device), "{}", common::label(device));
+        assert_eq!(accepted, walk::valid_workloads(), "{}", common::label(device));
     }
 }
 
@@ -30,7 +30,7 @@ fn on_simulated_gpus_through_every_embedded_kernel() {
     common::rerun::simulating(&archs.join(","), |launch_log| {
         for gpu in common::usable_gpus() {
             let accepted = walk::walk(&gpu);
-            assert_eq!(accepted, walk::valid_workloads(&gpu), "{}", common::label(&gpu));
+            assert_eq!(accepted, walk::valid_workloads(), "{}", common::label(&gpu));
 
             let (arch, log) = (gpu.info().arch, fs::read_to_string(launch_log).unwrap());
             let launched =

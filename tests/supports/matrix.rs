@@ -7,7 +7,7 @@ use flash_attn_hip::conformance::{FLOAT_DTYPES, FP8_DTYPES};
 use flash_attn_hip::{DType, Device, DeviceId, Workload, code_objects};
 
 use crate::common::{self, rerun};
-use flash_attn_hip::table::{FAMILIES, Family, PTX_TARGET, Unit};
+use flash_attn_hip::table::{FAMILIES, Family, MAX_LATENT_DIM, PTX_TARGET, Unit};
 
 const PAGE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/docs/support.md");
 const UPDATE: &str = "FLASH_ATTN_HIP_UPDATE_DOCS";
@@ -124,6 +124,9 @@ fn kernels() -> Vec<Vec<String>> {
                 _ => None,
             },
         ),
+        of_kind(["Latent", "The same over a latent cache, and top-k lists"], &|_, unit, wanted| {
+            matches!(unit, Unit::Latent { dtype } if dtype == wanted).then_some(MAX_LATENT_DIM)
+        }),
         of_kind(["fp8", "Forward: the plain ones"], &|family, unit, wanted| match (
             unit,
             &family.fp8,

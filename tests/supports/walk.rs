@@ -4,12 +4,15 @@ use std::ops::RangeInclusive;
 
 use flash_attn_hip::conformance::{
     BandSize, Cache, Call, FLOAT_DTYPES, FP8_DTYPES, Inputs, Kind, Limits, Options, Random, Shape,
+    Slots,
 };
 use flash_attn_hip::ndarray::{Array4, ArrayD};
-use flash_attn_hip::table::{HEAD_DIM_BUCKETS, INFERENCE_BUCKETS, MAX_HEAD_DIM, MAX_LATENT_DIM};
+use flash_attn_hip::table::{
+    HEAD_DIM_BUCKETS, INFERENCE_BUCKETS, MAX_HEAD_DIM, MAX_LATENT_DIM, value_dim_of,
+};
 use flash_attn_hip::{
-    Attention, Backward, CacheLayout, DType, Device, DeviceId, Dropout, Error, Forward, Partial,
-    Saved, Stream, Tensor, Workload, merge,
+    Attention, Backward, CacheLayout, DType, Device, Dropout, Error, Forward, Partial, Saved,
+    Stream, Tensor, Workload, merge,
 };
 
 use crate::common;
@@ -23,9 +26,11 @@ const OTHER_DIMS: [[usize; 2]; 6] =
 fn valid_dims() -> Vec<([usize; 2], usize)> {
     let edges = |dims: RangeInclusive<usize>| {
         let (first, bucket) = dims.into_inner();
-        [[bucket, bucket], [first, 2], [3, first]].map(|dims| (dims, bucket))
+        let (narrower, values) = (value_dim_of(first - 1), value_dim_of(bucket));
+        let by_values = (narrower < values).then_some([3, narrower + 1]);
+        [[bucket, values], [first, 2]].into_iter().chain(by_values).map(move |dims| (dims, bucket))
     };
-    common::head_dims_of(HEAD_DIM_BUCKETS).chain([common::WIDE_HEAD_DIMS]).flat_map(edges).collect()
+    common::head_dims_of(HEAD_DIM_BUCKETS).flat_map(edges).collect()
 }
 
 /// The same for the decode and fp8 kernels, and head dims that are in no bucket, with a 0.
@@ -35,17 +40,16 @@ fn inference_dims() -> impl Iterator<Item = ([usize; 2], usize)> {
         [[bucket, 1], [3, first], [first, bucket]].map(|dims| (dims, bucket))
     };
     let others = [([MAX_HEAD_DIM; 2], MAX_HEAD_DIM), ([TOO_WIDE, 8], 0)];
-    let all = common::head_dims_of(INFERENCE_BUCKETS).chain([common::WIDE_HEAD_DIMS]);
-    all.flat_map(edges).chain(others)
+    common::head_dims_of(INFERENCE_BUCKETS).flat_map(edges).chain(others)
 }
 
 /// How many of the walk's workloads a device with all the kernels accepts.
-pub fn valid_workloads(device: &Device) -> usize {
-    FLOAT_DTYPES.len() * valid_dims().iter().filter(|(_, bucket)| has(device, *bucket)).count()
+pub fn valid_workloads() -> usize {
+    FLOAT_DTYPES.len() * valid_dims().len()
 }
 
-fn has(device: &Device, bucket: usize) -> bool {
-    bucket > 0 && (!common::WIDE_HEAD_DIMS.contains(&bucket) || device.id() == DeviceId::Cpu)
+fn has_kernels(device: &Device) -> bool {
+    device.supports(Workload::new(DType::F16, 1)).is_ok()
 }
 
 /// Returns how many workloads the device accepts.
@@ -82,7 +86,6 @@ fn walk_inference(stream: &Stream) {
         "gfx950" | "gfx1200" | "gfx1201" => Some(DType::F8E4M3),
         _ => None,
     };
-    let has_kernels = device.supports(Workload::new(DType::F16, 1)).is_ok();
     let caches = all().flat_map(|dtype| all().map(move |cache| (dtype, Some(cache))));
     for (dtype, cache) in caches.chain(FP8_DTYPES.map(|dtype| (dtype, None))) {
         let is_valid = cache.map_or(own_fp8 == Some(dtype), |x| {
@@ -92,7 +95,7 @@ fn walk_inference(stream: &Stream) {
             let workload = Workload::new(dtype, head_dim).value_dim(value_dim);
             let answer = device.supports(cache.map_or(workload, |cache| workload.cached(cache)));
             let label = format!("{dtype}, {cache:?}, {head_dim} on {}", common::label(device));
-            assert_eq!(answer.is_ok(), has_kernels && is_valid && has(device, bucket), "{label}");
+            assert_eq!(answer.is_ok(), has_kernels(device) && is_valid && bucket > 0, "{label}");
             if let Err(refusal) = answer {
                 let zeros = |dtype, dim| Tensor::zeros(stream, dtype, &[1, 2, 1, dim]).unwrap();
                 let (q, [k, v]) = (
@@ -147,14 +150,22 @@ fn walk_latent(stream: &Stream) {
             let answer =
                 device.supports(Workload::new(dtype, head_dim).value_dim(value_dim).latent(cache));
             let label = format!("{dtype}, {cache}, {dims:?} on {}", common::label(device));
-            let is_valid = (is_plain || is_scaled) && has(device, MAX_HEAD_DIM);
+            let is_valid = (is_plain || is_scaled) && has_kernels(device);
             assert_eq!(answer.is_ok(), is_valid, "{label}");
 
-            let zeros = |dtype, dim| Tensor::zeros(stream, dtype, &[1, 2, 1, dim]).unwrap();
-            let (q, tokens) =
-                (zeros(dtype, head_dim), zeros(cache, if is_scaled { 656 } else { head_dim }));
-            let result = Attention::latent(&q, &tokens, value_dim).forward(stream);
-            assert_eq!(result.map(drop), answer, "{label}");
+            if let Err(refusal) = answer {
+                let zeros = |dtype, dim| Tensor::zeros(stream, dtype, &[1, 2, 1, dim]).unwrap();
+                let (q, tokens) =
+                    (zeros(dtype, head_dim), zeros(cache, if is_scaled { 656 } else { head_dim }));
+                let result = Attention::latent(&q, &tokens, value_dim).forward(stream);
+                assert_eq!(result.map(drop), Err(refusal), "{label}");
+            } else if common::runs_bucket(device, MAX_HEAD_DIM) {
+                let shape = Shape::new(2, 40, head_dim).heads(5, 1);
+                let inputs = Inputs::with_value_dim(dtype, shape, value_dim, &mut Random::new(0));
+                let (fp8, slots) = (is_scaled.then_some(DType::F8E4M3), Slots::Paged(16));
+                let cache = Cache { is_latent: true, fp8, slots, ..Cache::default() };
+                assert_passes(stream, &Call::new(shape, inputs).through(cache).unwrap());
+            }
         }
     }
 }

@@ -11,7 +11,7 @@ use std::collections::BTreeSet;
 use std::ops::{Range, RangeInclusive};
 
 use flash_attn_hip::conformance::{FLOAT_DTYPES, Random, Shape};
-use flash_attn_hip::table::{HEAD_DIM_BUCKETS, MAX_HEAD_DIM, MAX_LATENT_DIM, WIDEST_BUCKET};
+use flash_attn_hip::table::{HEAD_DIM_BUCKETS, MAX_HEAD_DIM, MAX_LATENT_DIM, value_dim_of};
 use flash_attn_hip::{DType, Device, Stream};
 use options::Kernels;
 use trial::Trial;
@@ -48,8 +48,19 @@ fn first_seed() -> u64 {
     common::fuzz_seeds(1).start
 }
 
-fn seeds(device: &Device, simulated: u64) -> Range<u64> {
+/// Wide rows take the simulator long, and so do the builds of one more bucket's kernels.
+fn seeds(device: &Device, simulated: u64, widest: usize) -> Range<u64> {
+    let is_costly = widest > 256 || value_dim_of(widest) < widest;
+    let simulated = if is_costly { simulated.div_ceil(3) } else { simulated };
     common::fuzz_seeds(if common::is_simulated(device) { simulated } else { 40 })
+}
+
+/// The head dims of each bucket's keys. A bucket with narrower values leaves all its keys to the
+/// next one too.
+fn buckets() -> impl Iterator<Item = RangeInclusive<usize>> {
+    HEAD_DIM_BUCKETS.iter().enumerate().map(|(n, &bucket)| {
+        HEAD_DIM_BUCKETS[..n].last().map_or(0, |&below| value_dim_of(below)) + 1..=bucket
+    })
 }
 
 /// The numbers that draw one trial of the sweep that `name` tells from the others.
@@ -65,8 +76,10 @@ fn sweep_shapes(dtype: DType, head_dims: RangeInclusive<usize>) {
     devices.retain(|device| common::runs_bucket(device, widest));
     let mut sweep = Sweep::new(&devices, dtype);
     // Whatever is drawn, each kernel meets whole, partial and skipped tiles.
-    sweep.run(Trial::plain(Shape::new(161, 290, widest).causal()), first_seed(), |_| true);
-    let seeds = |device: &Device| seeds(device, if dtype == DType::F32 { 1 } else { 6 });
+    let mut filling = Trial::plain(Shape::new(161, 290, widest).causal());
+    filling.value_dim = value_dim_of(widest);
+    sweep.run(filling, first_seed(), |_| true);
+    let seeds = |device: &Device| seeds(device, if dtype == DType::F32 { 1 } else { 6 }, widest);
     for seed in devices.iter().flat_map(seeds).collect::<BTreeSet<_>>() {
         let trial = Trial::random(&mut random_for(&format!("{dtype} {widest}"), seed), &head_dims);
         sweep.run(trial, seed, |device| seeds(device).contains(&seed));
@@ -98,7 +111,7 @@ fn sweep_drawn(
     let mut sweep = Sweep::new(&devices, dtype);
     for device in &devices {
         let chip = if common::is_simulated(device) { device.info().arch } else { String::new() };
-        for seed in seeds(device, if common::is_sampled(device) { 2 } else { 4 }) {
+        for seed in seeds(device, if common::is_sampled(device) { 2 } else { 4 }, widest) {
             let random = &mut random_for(&format!("{dtype} {widest} {chip}"), seed);
             let mut trial = Trial::random(random, &head_dims);
             draw(&mut trial, seed, random);
@@ -112,8 +125,7 @@ macro_rules! in_every_bucket {
     ($($test:ident: $sweep:ident($dtype:expr)),* $(,)?) => {$(
         #[test]
         fn $test() {
-            let all = common::head_dims_of(HEAD_DIM_BUCKETS).chain([common::WIDE_HEAD_DIMS]);
-            all.for_each(|dims| $sweep($dtype, dims));
+            buckets().for_each(|dims| $sweep($dtype, dims));
         }
     )*};
 }
@@ -140,15 +152,15 @@ fn latent_caches() {
 
 #[test]
 fn every_head_dim() {
-    let firsts = common::head_dims_of(HEAD_DIM_BUCKETS).map(|dims| *dims.start());
-    let at_edges: Vec<_> = firsts.chain([7, 8, 9, 40, 111, WIDEST_BUCKET - 1]).collect();
+    let firsts = buckets().map(|dims| *dims.start());
+    let at_edges: Vec<_> = firsts.chain([7, 8, 9, 40, 111, 255, MAX_HEAD_DIM - 1]).collect();
     for dtype in FLOAT_DTYPES {
         let mut sweep = Sweep::new(&common::devices(), dtype);
         for dim in 1..=MAX_HEAD_DIM {
             sweep.run(Trial::plain(Shape::new(19, 21, dim)), first_seed(), |device| {
-                let all = !common::is_simulated(device) || common::is_full_run();
-                let fits = dim <= WIDEST_BUCKET || common::runs_bucket(device, MAX_HEAD_DIM);
-                fits && (all || at_edges.contains(&dim))
+                // Kernels see only multiples of 8: any other row is staged.
+                let is_in_full_run = common::is_full_run() && (dim <= 256 || dim % 8 == 0);
+                !common::is_simulated(device) || is_in_full_run || at_edges.contains(&dim)
             });
         }
         sweep.assert_passed();

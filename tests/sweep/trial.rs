@@ -6,6 +6,7 @@ use flash_attn_hip::conformance::{
     Answer, BandSize, Cache, Call, ELEMENTS_FOR_BIAS, Inputs, Kind, Limits, Options, Placement,
     Random, Shape,
 };
+use flash_attn_hip::table::value_dim_of;
 use flash_attn_hip::{DType, Device, DeviceId, Result, Stream};
 
 use crate::common;
@@ -64,7 +65,7 @@ impl Trial {
                 head_dim,
                 causal,
             }),
-            value_dim: head_dim,
+            value_dim: head_dim.min(value_dim_of(*head_dims.end())),
             options: Options::default(),
             cache: None,
             scale: factor.map(|factor| factor / (head_dim as f32).sqrt()),

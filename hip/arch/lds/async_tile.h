@@ -46,7 +46,8 @@ class AsyncTile : public AsyncLoads<C, Panels<C::kTileRows>> {
   // Rows from `row` on, for a sum over the strip at `column`. Instruction j gives lane 4g + t the
   // results 2t and 2t + 1, which this order of the rows makes columns 8t + 2j and 8t + 2j + 1.
   FLASH_INLINE QuarteredFragment by_rows(Lds tile, int row, int column) const {
-    const Lds first = tile + Layout::offset(paired_row(lane() / 4), lane() % 4 * kChunk);
+    const Lds first = tile + Layout::origin(0, C::kTeam > 1 ? slice_begin_ : 0) +
+                      Layout::offset(paired_row(lane() / 4), lane() % 4 * kChunk);
     QuarteredFragment fragment;
     FLASH_FOR(j, 4) {
       fragment.quarters[j] =

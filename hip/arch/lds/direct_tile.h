@@ -36,7 +36,8 @@ class DirectTile {
     const int lane = Layout::lane();
     FLASH_FOR(half, 2) {
       const int column = half * kPanelColumns / 2 + lane / 32 * kChunk;
-      by_rows_[half] = materialised(offset(Layout::row_of_a(lane % 32), column));
+      by_rows_[half] = materialised(panel_offset(0, C::kTeam > 1 ? slice_begin : 0) +
+                                    offset(Layout::row_of_a(lane % 32), column));
       const int row = lane / 32 * kChunk + half * 4 + lane % 16 / 4;
       const int quad = Layout::row_of_a(lane % 32 / 16 * 16 + lane % 4 * 4);
       by_columns_[half] = materialised(panel_offset(0, slice_begin) + offset(row, quad));

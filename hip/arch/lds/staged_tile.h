@@ -26,16 +26,16 @@ class StagedTile {
   static constexpr int kRowImageBytes =
       kReading & kByRows ? C::kTileRows * (kRowPitch + kSkew / 8) : 0;
   static constexpr int kColumnImageBytes =
-      kReading & kByColumns ? C::kSliceDim * (kColumnPitch + kSkew / 8) : 0;
+      kReading & kByColumns ? C::kTeam * C::kSliceDim * (kColumnPitch + kSkew / 8) : 0;
 
   static constexpr int kChunks = C::kTileRows * C::kHeadDim / kChunk;
-  static constexpr int kThreadRows =
-      max(kChunks / C::kThreads, (kReading & kByColumns) != 0 ? kWordElements : 1);
+  static constexpr int kThreadRows = max(next_power_of_two(ceil_div(kChunks, C::kThreads)),
+                                         (kReading & kByColumns) != 0 ? kWordElements : 1);
   static constexpr int kLoaders = kChunks / kThreadRows;
   static constexpr int kRowGroups = C::kTileRows / kThreadRows;
   // A thread's rows come in runs of consecutive ones.
-  static constexpr int kRun = kIsSkewed ? min(kThreadRows, 2) : kThreadRows;
-  static_assert(kRun <= 4 && kLoaders <= C::kThreads);
+  static constexpr int kRun = min(kThreadRows, kIsSkewed ? 2 : 4);
+  static_assert(kLoaders <= C::kThreads);
 
  public:
   static constexpr int kBytes = kRowImageBytes + kColumnImageBytes;
@@ -75,15 +75,19 @@ class StagedTile {
 
   // Rows from `row` on, for a sum over the strip at `column`.
   FLASH_INLINE auto by_rows(Lds tile, int row, int column) const {
-    return read<kRowPitch>(tile, row, column);
+    return read<kRowPitch>(tile + member_begin() * kElementBytes, row, column);
   }
 
   // The slice's columns from `column` on, for a sum over the strip at `row`.
   FLASH_INLINE auto by_columns(Lds tile, int row, int column) const {
-    return read<kColumnPitch>(tile + kRowImageBytes, column, row);
+    return read<kColumnPitch>(tile + kRowImageBytes + line_offset(member_begin(), kColumnPitch),
+                              column, row);
   }
 
  private:
+  // A team's image has the slices of all its members. Any other has only the block's own.
+  FLASH_INLINE int member_begin() const { return C::kTeam > 1 ? slice_begin_ : 0; }
+
   // Four neighbours load 64 consecutive bytes; then threads run down the rows, which spreads
   // their transposed writes over the banks.
   static FLASH_INLINE int first_row() {
@@ -133,7 +137,7 @@ class StagedTile {
   }
 
   FLASH_INLINE void write_columns(Lds image, const Chunk* share) const {
-    const int column = first_column() - slice_begin_;
+    const int column = first_column() - (C::kTeam > 1 ? 0 : slice_begin_);
     if (C::kSlices > 1 && u32(column) >= C::kSliceDim) return;
     const Lds first = image + (line_offset(column, kColumnPitch) + first_row() * kElementBytes);
     FLASH_FOR(i, kChunk) FLASH_FOR(run, kThreadRows / kRun) {

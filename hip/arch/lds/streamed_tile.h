@@ -6,7 +6,8 @@
 //                                  for which is_due(i, n) holds.
 //   commit(tile)                   Finishes that. The block sees the tile after the next barrier.
 //   kShare, place(i), write(...)   The same for a caller that loads its share of the chunks itself.
-//   by_rows, by_columns            One Fragment, for each way of Reading.
+//   by_rows, by_columns            One Fragment, for each way of Reading. In a team, both count
+//                                  columns from the wave's slice.
 #pragma once
 
 namespace flash {

@@ -41,11 +41,17 @@ struct Mfma : Pairs {
 
   static FLASH_INLINE Operand as_accumulator(Operand x) { return in_accumulation_registers(x); }
 
-  // The backward kernels at head dim 128 need more than the 256 vector registers. Their
+  // The backward kernels at head dims 128 and 192 need more than the 256 vector registers. Their
   // inputs are placed in AGPRs explicitly, since the compiler would copy its own choice back on
   // every trip of the loop.
   static constexpr Placement backward_placement(int head_dim) {
-    return head_dim == 128 ? Placement::kAccumulators : Placement::kOperands;
+    return head_dim == 128 || head_dim == 192 ? Placement::kAccumulators : Placement::kOperands;
+  }
+
+  // Above 256 registers, the compiler keeps the result of every MFMA in the 256 AGPRs, the scores'
+  // too. So at head dim 512 a team leaves each wave 128 registers of results.
+  static constexpr int wide_team(Pass pass) {
+    return pass == Pass::kForward || pass == Pass::kDecode ? 2 : 4;
   }
 
   static FLASH_INLINE Accumulator in_chunks(Accumulator sums) { return sums; }

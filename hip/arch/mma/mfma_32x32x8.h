@@ -33,6 +33,14 @@ struct Mfma32x32x8 : Mfma {
   }
 
   static constexpr Policy policy(Pass pass, int head_dim, bool general) {
+    if (head_dim > kWidestOrdinaryHead) {
+      Policy policy = in_turns(4, wide_team(pass), 32, 1);
+      policy.interleaves = policy.has_whole_tile_loop = pass == Pass::kForward && !general;
+      policy.read_ahead = 4;
+      policy.score_input = policy.dp_input = Placement::kAccumulators;
+      policy.fetches_early = pass == Pass::kDecode;
+      return policy;
+    }
     if (pass == Pass::kOneWaveDecode) {
       return {.waves = 1, .tile_rows = 32, .buffers = 1, .waves_per_simd = 2};
     }
@@ -47,17 +55,19 @@ struct Mfma32x32x8 : Mfma {
     const bool interleaves = !general && (head_dim > 32 || pass != Pass::kDq);
     const bool prefetches = general && head_dim <= 128 && pass != Pass::kDbias;
     if (pass == Pass::kForward) {
-      return {.waves = head_dim == 128 ? 8 : 4,
-              .tile_rows = head_dim <= 128 ? 64 : 32,
+      return {.waves = head_dim == 128 || head_dim == 192 ? 8 : 4,
+              .tile_rows = head_dim <= 192 ? 64 : 32,
               .buffers = 1,
+              .read_ahead = head_dim == 192 ? 1 : 2,
               .has_whole_tile_loop = interleaves || prefetches,
               .interleaves = interleaves,
-              .waves_per_simd = head_dim <= 128 ? 2 : 1};
+              .carry_loads = head_dim == 192 ? 1 : 4,
+              .waves_per_simd = head_dim <= 192 ? 2 : 1};
     }
     return {.waves = 4,
             .tile_rows = 32,
             .buffers = head_dim == 128 && pass == Pass::kDq ? 2 : 1,
-            .slices = ceil_div(head_dim, 128),
+            .slices = head_dim == 256 ? 2 : 1,
             .score_input = backward_placement(head_dim),
             .dp_input = backward_placement(head_dim),
             .has_whole_tile_loop = interleaves || prefetches,

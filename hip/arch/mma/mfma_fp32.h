@@ -27,6 +27,7 @@ struct MfmaFp32 : Layout16x16<Singles> {
   }
 
   static constexpr Policy policy(Pass pass, int head_dim, bool) {
+    if (head_dim > kWidestOrdinaryHead) return in_turns(8, 4, 16, 2);
     if (pass == Pass::kDecode) {
       return {.waves = 4,
               .tile_rows = head_dim <= 64 ? 32 : 16,
@@ -37,7 +38,7 @@ struct MfmaFp32 : Layout16x16<Singles> {
     return {.waves = needs_all_registers ? 4 : 8,
             .tile_rows = head_dim <= 64 ? 32 : 16,
             .buffers = head_dim <= 32 ? 2 : 1,
-            .slices = head_dim > 128 && pass == Pass::kDkv ? 2 : 1,
+            .slices = head_dim == 256 && pass == Pass::kDkv ? 2 : 1,
             .waves_per_simd = needs_all_registers ? 1 : 2};
   }
 };

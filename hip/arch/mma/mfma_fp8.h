@@ -21,6 +21,7 @@ struct MfmaFp8 : Quads<Mfma, kFormat> {
   }
 
   static constexpr Policy policy(Pass, int head_dim, bool) {
+    if (head_dim > kWidestOrdinaryHead) return in_turns(4, 1, 64, 1);
     if (head_dim > 128) {
       return {.waves = 4, .tile_rows = 64, .buffers = kBuffers, .waves_per_simd = 1};
     }

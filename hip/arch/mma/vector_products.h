@@ -76,6 +76,8 @@ struct VectorProducts : WordMath {
 
   static constexpr Policy policy(Pass pass, int head_dim, bool general) {
     constexpr bool kIsFp32 = kWordElements == 1;
+    if (head_dim > kWidestOrdinaryHead)
+      return in_turns(256 / kWaveSize, 4, kLanesPerRow * kChunk, 1);
     Policy policy = {.waves = 256 / kWaveSize,
                      .tile_rows = kLanesPerRow * kChunk,
                      .buffers = head_dim <= 64 ? 2 : 1,

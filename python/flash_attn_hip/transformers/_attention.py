@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._arguments import invalid
-from .._shapes import MAX_GPU_HEAD_DIM, MAX_HEAD_DIM
+from .._shapes import MAX_HEAD_DIM
 from ..flash_attn_interface import flash_attn_func, flash_attn_varlen_func
 from . import _batching
 from ._layers import extends_transformers, only_passes_through
@@ -46,10 +46,9 @@ def attention(
     """Take `(batch, heads, seq, dim)`, and return `(batch, seq, heads, dim)`."""
     _check_arguments(module, attention_mask, others)
     head_dim = max(query.shape[-1], value.shape[-1])
-    limit = MAX_GPU_HEAD_DIM if query.is_cuda else MAX_HEAD_DIM
-    if head_dim > limit:
+    if head_dim > MAX_HEAD_DIM:
         reason = f"{type(module).__name__} has a head dim of {head_dim}"
-        fix = f'{NAME} takes up to {limit} on {query.device}, so load this model with "eager"'
+        fix = f'{NAME} takes up to {MAX_HEAD_DIM}, so load this model with "eager"'
         raise ValueError(invalid("attn_implementation", reason, fix))
 
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)

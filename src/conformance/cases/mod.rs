@@ -12,6 +12,7 @@ mod splits;
 mod tails;
 mod variant_causes;
 mod variants;
+mod wide_heads;
 
 use ndarray::{Array, Array4, ShapeBuilder};
 
@@ -20,7 +21,7 @@ use crate::DType::{self, BF16, F16, F32};
 
 /// The cases of [`Case::quick`]. They reach every kind of kernel, dtype and bucket; whole, partial
 /// and empty tiles; and tensors that end in mid-tile.
-pub(super) const QUICK: [(&str, &[DType]); 17] = [
+pub(super) const QUICK: [(&str, &[DType]); 22] = [
     ("random", &[BF16]),
     ("empty-rows", &[F16]),
     ("head-dim-1", &[BF16]),
@@ -38,6 +39,11 @@ pub(super) const QUICK: [(&str, &[DType]); 17] = [
     ("fp8-forward", &FP8_DTYPES),
     ("splits", &[BF16]),
     ("mixed-batch", &[F16]),
+    ("narrow-values", &[BF16]),
+    ("head-dim-512", &[BF16]),
+    ("wide-decode", &[F16]),
+    ("latent", &[F16]),
+    ("top-k-fp8", &[BF16]),
 ];
 
 pub(super) fn all() -> Vec<Case> {
@@ -53,6 +59,7 @@ pub(super) fn all() -> Vec<Case> {
         tails::cases(),
         five_products::cases(),
         splits::cases(),
+        wide_heads::cases(),
         latent::cases(),
     ]
     .concat()

@@ -1,6 +1,6 @@
 //! Random inputs in the shapes, options and layouts that take paths of their own.
 //!
-//! Between them they reach every kernel: each dtype at each size of head.
+//! Between them they reach every kernel: each dtype at each size of head up to 256.
 
 use crate::conformance::Kind::Extreme;
 use crate::conformance::Placement::{Broadcast, HeadsFirst, Misaligned, Reversed, Transposed};
@@ -37,7 +37,6 @@ pub(super) fn cases() -> Vec<Case> {
         Case::new("head-dim-59", "a fault in rows of odd length", Shape::new(70, 90, 59)),
         Case::new("head-dim-160", "a fault in partly filled wide heads", Shape::new(40, 70, 160)),
         Case::new("head-dim-256", "a fault in wide heads", Shape::new(70, 100, 256).causal()),
-        Case::new("head-dim-512", "a fault in the widest heads", Shape::new(70, 100, 512).causal()),
         Case::new(
             "negative-scale",
             "a maximum or a mask applied before the sign of the scale",

@@ -83,7 +83,7 @@ pub(super) fn cases() -> Vec<Case> {
 }
 
 /// Sets every other option, for two heads.
-fn everything(o: &mut Options, bias_shape: [usize; 4], lse_shape: [usize; 3]) {
+pub(super) fn everything(o: &mut Options, bias_shape: [usize; 4], lse_shape: [usize; 3]) {
     let [_, _, queries, keys] = bias_shape;
     o.window = [Some(50), Some(9)];
     o.softcap = Some(4.0);

@@ -2,7 +2,7 @@
 
 use smallvec::SmallVec;
 
-use super::cache_params::CacheLayout;
+use super::cache_params::{CacheLayout, DecodeParams};
 use super::decode::Decoding;
 use super::estimate::Estimate;
 use super::five_products::{Choice, FiveProducts};
@@ -80,7 +80,13 @@ impl<'a> AttentionPlan<'a> {
                     parts.iter().try_for_each(|parts| parts.add_up(stream, call))?;
                 }
                 self.decoding.iter().try_for_each(|decoding| {
-                    decoding.launch(stream, call, CacheLayout::absent(self.problem), workspace)
+                    let cache = CacheLayout::absent(self.problem);
+                    decoding.launch(
+                        stream,
+                        call,
+                        |attention| DecodeParams { attention, cache },
+                        workspace,
+                    )
                 })
             })
         }

@@ -2,20 +2,21 @@
 
 use bytemuck::Zeroable;
 
-use super::cache_params::{AppendParams, CacheLayout};
+use super::cache_params::{AppendParams, CacheLayout, DecodeParams, LatentParams};
 use super::decode::Decoding;
 use super::grid::Grid;
-use super::params::{CHUNK, Params, or_null};
+use super::params::{CHUNK, FP8_CHUNK, Params, or_null};
 use super::staging::Staging;
 use crate::Result;
 use crate::gpu::modules::Kernel;
 use crate::gpu::table::Utility;
 use crate::gpu::{Context, Stream};
-use crate::problem::{Append, Cache, Problem, Strided, Task};
+use crate::problem::{Append, Cache, Latent, Problem, Strided, Task};
 
 pub(super) struct CachePlan<'a> {
     context: &'a Context,
     problem: &'a Problem<'a>,
+    cache: &'a Cache<'a>,
     pub staging: Staging<'a>,
     params: Params,
     layout: CacheLayout,
@@ -24,7 +25,7 @@ pub(super) struct CachePlan<'a> {
 }
 
 impl<'a> CachePlan<'a> {
-    pub fn new(context: &'a Context, problem: &'a Problem<'a>, cache: &Cache) -> Result<Self> {
+    pub fn new(context: &'a Context, problem: &'a Problem<'a>, cache: &'a Cache) -> Result<Self> {
         let Task::Forward { out, lse, state, .. } = &problem.task else {
             unreachable!("the checks give a cache no other task")
         };
@@ -33,6 +34,7 @@ impl<'a> CachePlan<'a> {
         let mut plan = Self {
             context,
             problem,
+            cache,
             staging,
             params: Params {
                 lse: or_null(lse),
@@ -47,7 +49,7 @@ impl<'a> CachePlan<'a> {
             plan.add_append(append)?;
         }
         if plan.decoding.takes_all() {
-            plan.add_tensors(cache, out)?;
+            plan.add_tensors(out)?;
         }
         Ok(plan)
     }
@@ -66,8 +68,11 @@ impl<'a> CachePlan<'a> {
                 params.rotated_q.relocate(workspace);
                 stream.launch(kernel, params.grid.dimensions(), params)?;
             }
-            self.staging.around(stream, || {
-                self.decoding.launch(stream, &self.params, self.layout, workspace)
+            let decode = |attention| DecodeParams { attention, cache: self.layout };
+            let latent = |attention| LatentParams::new(decode(attention), self.problem, self.cache);
+            self.staging.around(stream, || match self.cache.latent {
+                Some(_) => self.decoding.launch(stream, &self.params, latent, workspace),
+                None => self.decoding.launch(stream, &self.params, decode, workspace),
             })
         }
     }
@@ -113,13 +118,16 @@ impl<'a> CachePlan<'a> {
         Ok(())
     }
 
-    fn add_tensors(&mut self, cache: &Cache, out: &Strided) -> Result<()> {
-        let Self { problem, params, staging, .. } = self;
+    fn add_tensors(&mut self, out: &Strided) -> Result<()> {
+        let Self { problem, cache, params, staging, .. } = self;
         if cache.append.is_none_or(|append| append.rotary.is_none()) {
             params.q = staging.input(&problem.q)?;
         }
-        params.k = staging.input_in_chunks(&problem.k, CHUNK)?;
-        params.v = staging.input_in_chunks(&problem.v, CHUNK)?;
+        let chunk = if cache.latent == Some(Latent::ScaledFp8) { FP8_CHUNK } else { CHUNK };
+        params.k = staging.input_in_chunks(&problem.k, chunk)?;
+        if cache.latent.is_none() {
+            params.v = staging.input_in_chunks(&problem.v, CHUNK)?;
+        }
         params.out = staging.result(out)?;
         Ok(())
     }

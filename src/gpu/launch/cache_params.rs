@@ -7,7 +7,7 @@ use bytemuck::{Pod, Zeroable};
 
 use super::grid::Grid;
 use super::params::{Elements, Format, Indices, Params, Rows, or_null};
-use crate::problem::{self, Cache, GRANULE, Lengths, MAX_SEQUENCE, Problem};
+use crate::problem::{self, Cache, GRANULE, Latent, Lengths, MAX_SEQUENCE, Problem};
 
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -46,8 +46,10 @@ impl CacheLayout {
             (x.cos.shape[1] + appended).saturating_sub(x.reach(problem.queries, appended))
         };
         let capacity = rotary.map_or(usize::MAX, rotatable).min(problem.keys);
+        // The latent kernel finds each token by itself, and the pages of its lists have any size.
+        let has_granules = capacity > page_size && cache.latent.is_none();
         let (entry_factor, entry_shift) =
-            if capacity > page_size { reciprocal(page_size / GRANULE) } else { (0, 0) };
+            if has_granules { reciprocal(page_size / GRANULE) } else { (0, 0) };
         Self {
             table: or_null(&cache.table),
             lengths,
@@ -60,7 +62,7 @@ impl CacheLayout {
             page_size: page_size.min(capacity) as u32,
             entry_factor,
             entry_shift,
-            format: problem.k.dtype.into(),
+            format: if cache.latent.is_some() { problem.dtype } else { problem.k.dtype }.into(),
             is_absent: 0,
         }
     }
@@ -78,6 +80,29 @@ fn reciprocal(divisor: usize) -> (u32, u32) {
 pub struct DecodeParams {
     pub attention: Params,
     pub cache: CacheLayout,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct LatentParams {
+    decode: DecodeParams,
+    indices: Elements,
+    page_size: u32,
+    is_scaled: u32,
+}
+
+impl LatentParams {
+    pub fn new(mut decode: DecodeParams, problem: &Problem, cache: &Cache) -> Self {
+        let page_size = problem.k.shape[1] as u32;
+        // The kernel divides by the size of a page. Empty ones count as none.
+        decode.cache.pages = if page_size == 0 { 0 } else { decode.cache.pages };
+        Self {
+            decode,
+            indices: or_null(&cache.indices),
+            page_size: page_size.max(1),
+            is_scaled: (cache.latent == Some(Latent::ScaledFp8)).into(),
+        }
+    }
 }
 
 #[repr(C)]
@@ -143,7 +168,7 @@ pub struct CombineParams {
 const _: () = {
     assert!(size_of::<CacheLayout>() == 112 && size_of::<DecodeParams>() == 1368);
     assert!(offset_of!(AppendParams, k) == 208 && size_of::<AppendParams>() == 584);
-    assert!(size_of::<CombineParams>() == 1344);
+    assert!(size_of::<LatentParams>() == 1416 && size_of::<CombineParams>() == 1344);
 };
 
 #[cfg(test)]

@@ -1,8 +1,8 @@
 //! The launches of the decode kernels, with or without a cache.
 
-use bytemuck::Zeroable;
+use bytemuck::{Pod, Zeroable};
 
-use super::cache_params::{CacheLayout, CombineParams, DecodeParams};
+use super::cache_params::CombineParams;
 use super::grid::{Grid, tile_count, too_large};
 use super::params::{CHUNK, Elements, Params, Splits};
 use super::staging::Staging;
@@ -17,6 +17,8 @@ use crate::{DType, Result};
 const MOST_QUERIES: usize = 16;
 /// About as many blocks as a compute unit holds, twice over for balance: of four waves, and of one.
 const BLOCKS_PER_PROCESSOR: [usize; 2] = [4, 12];
+/// The same for wider heads than this, of which a compute unit holds one block.
+const BLOCKS_PER_PROCESSOR_ABOVE: (usize, usize) = (256, 2);
 /// A shorter split would spend its time on its queries and its result.
 const KEYS_PER_SPLIT: usize = 256;
 
@@ -89,17 +91,18 @@ impl Decoding {
         self.few_queries as u32
     }
 
-    /// This must follow the forward kernel, whose splits are merged in every row.
+    /// This must follow the forward kernel, whose splits are merged in every row. `argument` adds
+    /// what the kernel needs to know of the cache.
     ///
     /// # Safety
     ///
     /// As for [`Stream::launch`], with the workspace and the tensors of `call`, which must have been
-    /// relocated to it.
-    pub unsafe fn launch(
+    /// relocated to it. `P` must be the kernel's argument.
+    pub unsafe fn launch<P: Pod>(
         &self,
         stream: &Stream,
         call: &Params,
-        cache: CacheLayout,
+        argument: impl Fn(Params) -> P,
         workspace: u64,
     ) -> Result<()> {
         for (launch, takes_few) in [(&self.most, 0), (&self.few, 1)] {
@@ -119,7 +122,7 @@ impl Decoding {
             // SAFETY: the caller's promise. The kernels check every index that they read from the
             // device.
             unsafe {
-                stream.launch(kernel, grid.dimensions(), DecodeParams { attention, cache })?;
+                stream.launch(kernel, grid.dimensions(), argument(attention))?;
                 if let Some((kernel, params)) = combine {
                     stream.launch(kernel, params.call.grid.dimensions(), params)?;
                 }
@@ -159,7 +162,11 @@ impl DecodeLaunch {
             None => tile_count(problem, queries * problem.group(), kernel),
         };
         let blocks = [batch, problem.kv_heads, tiles].into_iter().fold(1, usize::saturating_mul);
-        let wanted_blocks = BLOCKS_PER_PROCESSOR[role as usize] * context.info.processors;
+        let per_processor = match BLOCKS_PER_PROCESSOR_ABOVE {
+            (dim, blocks) if problem.head_dim.max(problem.value_dim) > dim => blocks,
+            _ => BLOCKS_PER_PROCESSOR[role as usize],
+        };
+        let wanted_blocks = per_processor * context.info.processors;
         let splits = split_count(problem, wanted_blocks / blocks.max(1));
         let Some(grid) = Grid::of(context, [blocks, splits, 1, 1], out)? else { return Ok(None) };
 

@@ -7,9 +7,9 @@ use std::ops::Range;
 use super::bands::{Bands, TILE_ROWS};
 use super::params::{PATCH_KEYS, Splits};
 use crate::gpu::Context;
-use crate::gpu::table::HEAD_DIM_BUCKETS;
 use crate::gpu::table::busy::Busy;
 use crate::gpu::table::speeds::{self, Speeds};
+use crate::gpu::table::{HEAD_DIM_BUCKETS, value_dim_of};
 use crate::problem::Outline;
 use crate::{DType, KernelInfo};
 use launch::{LAUNCH_SECONDS, Launch, Machine};
@@ -37,8 +37,10 @@ pub struct Estimate<'a> {
     busy: Busy,
     /// The bytes that bands and the parts of splits may take.
     room: usize,
-    /// The head dim that the kernels work on.
+    /// The head dim of the kernels' Q and K, which bounds the room that any row takes.
     dim: f64,
+    /// The mean of that and V's, which the time follows.
+    mean_dim: f64,
     /// In each batch, and their mean lengths. Those of packed sequences are only on the device.
     sequences: f64,
     queries: f64,
@@ -72,8 +74,9 @@ impl<'a> Estimate<'a> {
     /// General and fp8 kernels count as fast as the plain ones.
     fn new(outline: &'a Outline, speeds: &'a Speeds, processors: usize, room: usize) -> Self {
         let workload = outline.workload;
-        let bucket = HEAD_DIM_BUCKETS
-            .partition_point(|&dim| dim < workload.head_dim.max(workload.value_dim));
+        let bucket = HEAD_DIM_BUCKETS.iter().position(|&bucket| workload.fits(bucket));
+        let bucket = bucket.expect("only a latent cache is wider, and that has no estimate");
+        let (dim, value_dim) = (HEAD_DIM_BUCKETS[bucket], value_dim_of(HEAD_DIM_BUCKETS[bucket]));
         let sequences = outline.packed.unwrap_or(1).max(1) as f64;
         Self {
             outline,
@@ -82,7 +85,8 @@ impl<'a> Estimate<'a> {
             busy: speeds.busy
                 [usize::from(workload.dtype == DType::BF16) * HEAD_DIM_BUCKETS.len() + bucket],
             room: room.min(outline.workspace_limit),
-            dim: HEAD_DIM_BUCKETS[bucket] as f64,
+            dim: dim as f64,
+            mean_dim: (dim + value_dim) as f64 / 2.0,
             sequences,
             queries: outline.queries as f64 / sequences,
             keys: outline.keys as f64 / sequences,
@@ -172,7 +176,7 @@ impl<'a> Estimate<'a> {
     fn five_products(&self, bands: Bands, dkv: &KernelInfo, dq: &KernelInfo) -> Timed {
         let (whole, kv_heads) = (self.whole(), self.kv_heads());
         let forward_flops =
-            kv_heads * self.group() * whole.sequences * whole.scores * 4.0 * self.dim;
+            kv_heads * self.group() * whole.sequences * whole.scores * 4.0 * self.mean_dim;
         let slowdown =
             1.0 / self.flops(self.busy.forward_with_residual) - 1.0 / self.flops(self.busy.forward);
         // The residual is written. Then it, `out`, `dout` and `q` are read, and `q` once more.
@@ -304,7 +308,7 @@ impl<'a> Estimate<'a> {
 
     /// Of one block, with so many products for each score.
     fn seconds_per_row(&self, kernel: &KernelInfo, busy: u8, products: f64) -> f64 {
-        f64::from(kernel.rows_per_block) * 2.0 * self.dim * products / self.flops(busy)
+        f64::from(kernel.rows_per_block) * 2.0 * self.mean_dim * products / self.flops(busy)
     }
 
     /// Of the whole call, as [`row_bytes`](Self::row_bytes) counts them.
@@ -355,7 +359,7 @@ impl<'a> Estimate<'a> {
     fn row_bytes(&self, part: Part, like_q: f64, like_k: f64) -> f64 {
         part.sequences
             * (like_q * self.group() * part.queries + like_k * part.keys)
-            * self.dim
+            * self.mean_dim
             * 2.0
     }
 

@@ -64,10 +64,10 @@ pub const SM90: Speeds = Speeds {
     is_power_limited: false,
     most_keys: [512, 8192],
     busy: {
-        // Shares of the peak, timed on an H200 in bf16 over 4,096 tokens. The outer buckets run the
-        // kernels of sm_80, and take the figures of its inner ones.
+        // Shares of the peak, timed on an H200 in bf16 over 4,096 tokens. Only 64 and 128 have
+        // Hopper's own kernels. The others take the figures of sm_80's kernels at those two.
         let [d32, d64] = [busy([31, 28, 30, 27, 24, 8]), busy([45, 41, 47, 41, 37, 17])];
         let [d128, d256] = [busy([54, 50, 65, 58, 53, 29]), busy([37, 34, 33, 28, 26, 15])];
-        [d32, d64, d128, d256, d32, d64, d128, d256]
+        [d32, d64, d128, d256, d256, d256, d32, d64, d128, d256, d256, d256]
     },
 };

@@ -5,18 +5,28 @@ use super::{Family, HOPPER, Vendor};
 /// The dtypes that have plain kernels, and those that have general ones.
 const PLAIN_DTYPES: [&str; 2] = ["fp16", "bf16"];
 const GENERAL_DTYPES: [&str; 3] = ["fp16", "bf16", "fp32"];
-/// A bucket is a head dim that kernels are compiled for. A call runs in the smallest bucket that holds both its head dims.
-pub const HEAD_DIM_BUCKETS: &[usize] = &[32, 64, 128, 256];
-/// The decode and fp8 kernels leave out the smallest.
-pub const INFERENCE_BUCKETS: &[usize] = HEAD_DIM_BUCKETS.split_at(1).1;
+/// A bucket is a head dim that kernels are compiled for. A call runs in the smallest bucket that
+/// [holds](bucket_holds) both its head dims.
+pub const HEAD_DIM_BUCKETS: &[usize] = &[32, 64, 128, MLA_BUCKET, 256, 512];
+/// Those of the decode and fp8 kernels.
+pub const INFERENCE_BUCKETS: &[usize] = &[64, 128, 256, 512];
+/// DeepSeek's and its kin's. It has only plain kernels, and narrower values.
+const MLA_BUCKET: usize = 192;
 /// Those whose plain kernels [`HOPPER`] has too.
 const HOPPER_BUCKETS: [usize; 2] = [64, 128];
-/// The limit on head dims on a GPU.
-pub const WIDEST_BUCKET: usize = HEAD_DIM_BUCKETS[HEAD_DIM_BUCKETS.len() - 1];
 /// No device takes a larger head dim, in any language.
-pub const MAX_HEAD_DIM: usize = 512;
+pub const MAX_HEAD_DIM: usize = HEAD_DIM_BUCKETS[HEAD_DIM_BUCKETS.len() - 1];
 /// The same for the keys of a latent cache, which are thus the widest rows of all.
 pub const MAX_LATENT_DIM: usize = 576;
+
+/// The head dim of V in a bucket's kernels.
+pub const fn value_dim_of(bucket: usize) -> usize {
+    if bucket == MLA_BUCKET { 128 } else { bucket }
+}
+
+pub const fn bucket_holds(bucket: usize, head_dim: usize, value_dim: usize) -> bool {
+    head_dim <= bucket && value_dim <= value_dim_of(bucket)
+}
 
 /// A kernel that takes linear time, and is the same for every dtype.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -110,6 +120,10 @@ pub enum Unit {
         /// wave's registers.
         one_wave: bool,
     },
+    /// The same over a latent cache, whole or by lists of slots.
+    Latent {
+        dtype: &'static str,
+    },
     /// The forward pass on a family's own fp8.
     Fp8 {
         head_dim: usize,
@@ -122,12 +136,9 @@ impl Unit {
     pub fn of(family: &Family) -> impl Iterator<Item = Self> {
         let plain = PLAIN_DTYPES.into_iter().map(|dtype| (dtype, false));
         let kinds = plain.chain(GENERAL_DTYPES.map(|dtype| (dtype, true)));
-        let buckets = |(dtype, general)| {
-            HEAD_DIM_BUCKETS.iter().map(move |&head_dim| Self::Attention {
-                dtype,
-                head_dim,
-                general,
-            })
+        let buckets = |(dtype, general): (_, bool)| {
+            let own = HEAD_DIM_BUCKETS.iter().filter(move |&&dim| !general || dim != MLA_BUCKET);
+            own.map(move |&head_dim| Self::Attention { dtype, head_dim, general })
         };
         let decode = move |dtype| {
             let has_matrices = family.speeds.is_some() && PLAIN_DTYPES.contains(&dtype);
@@ -145,6 +156,7 @@ impl Unit {
         (kinds.flat_map(buckets))
             .chain(family.speeds.iter().flat_map(|_| PLAIN_DTYPES).flat_map(five_products))
             .chain(GENERAL_DTYPES.into_iter().flat_map(decode))
+            .chain(GENERAL_DTYPES.map(|dtype| Self::Latent { dtype }))
             .chain(family.fp8.iter().flat_map(fp8))
             .chain(Utility::ALL.map(Self::Utility))
             .filter(move |unit| *family != HOPPER || unit.has_hopper_kernels())
@@ -165,6 +177,7 @@ impl Unit {
             }
             Self::FiveProducts { dtype, head_dim } => format!("{dtype}_d{head_dim}_five_products"),
             Self::Decode { dtype, head_dim, .. } => format!("{dtype}_d{head_dim}_decode"),
+            Self::Latent { dtype } => format!("{dtype}_d{MAX_HEAD_DIM}_latent"),
             Self::Fp8 { head_dim } => format!("fp8_d{head_dim}"),
             Self::Utility(utility) => utility.name().into(),
         }
@@ -176,6 +189,7 @@ impl Unit {
             Self::Attention { .. } => "attention.hip".into(),
             Self::FiveProducts { .. } => "five_products.hip".into(),
             Self::Decode { .. } => "decode.hip".into(),
+            Self::Latent { .. } => "latent.hip".into(),
             Self::Fp8 { .. } => "forward_fp8.hip".into(),
             Self::Utility(utility) => format!("utility/{}.hip", utility.name()),
         }
@@ -187,6 +201,7 @@ impl Unit {
             Self::Attention { dtype, head_dim, .. }
             | Self::FiveProducts { dtype, head_dim }
             | Self::Decode { dtype, head_dim, .. } => Some((dtype, head_dim)),
+            Self::Latent { dtype } => Some((dtype, MAX_HEAD_DIM)),
             Self::Fp8 { head_dim } => Some(("fp8", head_dim)),
             Self::Utility(_) => None,
         };
@@ -199,9 +214,10 @@ impl Unit {
         if let Some((dtype, head_dim)) = sizes {
             defines.push(format!("-DFLASH_DTYPE={dtype}"));
             defines.push(format!("-DFLASH_HEAD_DIM={head_dim}"));
+            defines.push(format!("-DFLASH_VALUE_DIM={}", value_dim_of(head_dim)));
         }
         if self == Self::Utility(Utility::Combine) {
-            defines.push(format!("-DFLASH_MAX_HEAD_DIM={WIDEST_BUCKET}"));
+            defines.push(format!("-DFLASH_MAX_HEAD_DIM={MAX_HEAD_DIM}"));
         }
         if let Self::Attention { general, .. } = self {
             defines.push(format!("-DFLASH_GENERAL={}", u8::from(general)));
@@ -228,7 +244,7 @@ impl Unit {
                     .map(|end| format!("flash_fwd_{}{end}", self.name()))
                     .into();
             }
-            Self::Decode { .. } | Self::Fp8 { .. } => &["fwd_"],
+            Self::Decode { .. } | Self::Latent { .. } | Self::Fp8 { .. } => &["fwd_"],
             Self::Utility(_) => &[""],
         };
         prefixes.iter().map(|prefix| format!("flash_{prefix}{}", self.name())).collect()
