@@ -160,6 +160,17 @@ def test_jagged_tensors_compile():
     torch.testing.assert_close(compiled(x, x, x).values(), sdpa(x, x, x).values())
 
 
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_keys_and_values_that_were_built_apart_must_agree(is_compiled):
+    attend = torch.compile(sdpa, backend="aot_eager", fullgraph=True) if is_compiled else sdpa
+    values = torch.randn(5, 2, 8)
+    x, same, other = (jagged(values, [0, middle, 5]) for middle in (2, 2, 3))
+    torch.testing.assert_close(attend(x, x, same).values(), sdpa(x, x, x).values())
+    for value in (other, jagged(values, [0, 2, 5], [2, 1])):
+        with pytest.raises(ValueError, match="`value`: its sequences are not those of `key`"):
+            attend(x, x, value)
+
+
 def test_other_jagged_axes():
     offsets = torch.tensor([0, 2, 5])
     values = torch.randn(5, 3, 8)
@@ -171,9 +182,7 @@ def test_other_jagged_axes():
 
 
 def test_wrong_jagged_calls_are_named():
-    x, other = (jagged(torch.randn(5, 2, 8), [0, middle, 5]) for middle in (2, 3))
-    with pytest.raises(ValueError, match="`value`: its sequences are not those of `key`"):
-        sdpa(x, x, other)
+    x = jagged(torch.randn(5, 2, 8), [0, 2, 5])
     with pytest.raises(ValueError, match=r"`key`: its layout is torch\.strided"):
         sdpa(x, torch.randn(2, 2, 5, 8), x)
     with pytest.raises(ValueError, match="`attn_mask`"):

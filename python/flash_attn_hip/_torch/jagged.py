@@ -11,6 +11,7 @@ from torch.nested._internal.nested_tensor import nested_view_from_values_offsets
 
 from .._arguments import invalid
 from .._call import Call
+from .operators import shared_indices
 
 
 def attend_jagged(
@@ -38,18 +39,21 @@ def attend_jagged(
     if k.shape[1] not in (1, q.shape[1]) and not enable_gqa:
         reason = f"it has {k.shape[1]} heads, and the query {q.shape[1]}"
         raise ValueError(invalid("key", reason, "make them equal, or set `enable_gqa=True`"))
+    starts, lengths = key.offsets(), key.lengths()
     # Nested tensors that were built apart have offsets of their own, whose values only a wait for
-    # the GPU could compare.
-    if value.shape[axis] != key.shape[axis] and not _have_equal_rows(key, value):
-        raise ValueError(invalid("value", "its sequences are not those of `key`", "match them"))
+    # the GPU can compare.
+    if value.offsets() is not starts:
+        starts = shared_indices(starts, value.offsets())
+    if value.lengths() is not lengths:
+        lengths = shared_indices(_lengths_of(key), _lengths_of(value))
     call = Call(
         q,
         k,
         v,
         cu_seqlens_q=query.offsets().int(),
-        cu_seqlens_k=key.offsets().int(),
+        cu_seqlens_k=starts.int(),
         seqused_q=None if query.lengths() is None else query.lengths().int(),
-        seqused_k=None if key.lengths() is None else key.lengths().int(),
+        seqused_k=None if lengths is None else lengths.int(),
     )
     out = attend_packed(call)
     return _nested(out, query, 1).transpose(1, 2) if axis == 2 else _nested(out[:, 0], query, 1)
@@ -68,13 +72,9 @@ def _check_layouts(query: Any, key: Any, value: Any) -> None:
             raise ValueError(invalid(name, f"its shape is {list(tensor.shape)}", fix))
 
 
-def _have_equal_rows(key: Any, value: Any) -> bool:
-    if torch.compiler.is_compiling():
-        return True
-    if key.lengths() is None or value.lengths() is None:
-        return key.lengths() is value.lengths() and torch.equal(key.offsets(), value.offsets())
-    pairs = (key.offsets(), value.offsets()), (key.lengths(), value.lengths())
-    return all(torch.equal(*pair) for pair in pairs)
+def _lengths_of(nested: Any) -> Tensor:
+    lengths: Tensor = nested.offsets().diff() if nested.lengths() is None else nested.lengths()
+    return lengths
 
 
 def _nested(values: Tensor, like: Any, axis: int) -> Tensor:

@@ -226,6 +226,17 @@ def _compute_mask(
     return mask
 
 
+def _allocate_indices(of_key: Tensor, _: Tensor) -> Tensor:
+    return torch.empty_like(of_key)
+
+
+def _compare_indices(of_key: Tensor, of_value: Tensor) -> Tensor:
+    """For jagged tensors. It is an operator so that compiled code makes this check too."""
+    if not torch.equal(of_key, of_value):
+        raise ValueError(invalid("value", "its sequences are not those of `key`", "match them"))
+    return _allocate_indices(of_key, of_value).copy_(of_key)
+
+
 forward = _define(
     f"forward({_CALL}) -> (Tensor, Tensor, Tensor)", _allocate_forward, _compute_forward
 )
@@ -263,4 +274,7 @@ dropout_mask = _define(
     "bool as_bytes=False) -> Tensor",
     _allocate_mask,
     _compute_mask,
+)
+shared_indices = _define(
+    "shared_indices(Tensor of_key, Tensor of_value) -> Tensor", _allocate_indices, _compare_indices
 )
