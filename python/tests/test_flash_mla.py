@@ -55,7 +55,7 @@ def assert_lse(got, expected):
 
 @pytest.mark.parametrize(("heads", "queries"), [(16, 1), (64, 2), (128, 1), (128, 3)])
 @pytest.mark.parametrize("storage", [torch.bfloat16, torch.float16, "fp8"])
-def test_decoding(heads, queries, storage):
+def test_decoding(device, heads, queries, storage):
     dtype = torch.bfloat16 if storage == "fp8" else storage
     q, cache = normal(3, queries, heads, 576, dtype=dtype), normal(9, 64, 1, 576, dtype=dtype)
     cache[8] = cache[2, 22:] = math.nan
@@ -71,7 +71,7 @@ def test_decoding(heads, queries, storage):
 
 
 @pytest.mark.parametrize("storage", [torch.bfloat16, torch.uint8, torch.int8, torch.float8_e4m3fn])
-def test_top_k_decoding(storage):
+def test_top_k_decoding(device, storage):
     q, cache = normal(2, 3, 64, 576), normal(50, 7, 1, 576)
     stored, held = (cache, cache) if storage == torch.bfloat16 else in_fp8(cache)
     lists = torch.randint(-40, 380, (2, 3, 100), dtype=torch.int32)
@@ -89,7 +89,7 @@ def test_top_k_decoding(storage):
 
 
 @pytest.mark.parametrize(("heads", "dim", "scale"), [(16, 576, 0.04), (128, 512, -0.04)])
-def test_sparse_prefill(heads, dim, scale):
+def test_sparse_prefill(device, heads, dim, scale):
     q, kv = normal(20, heads, dim), normal(300, 1, dim)
     lists = torch.randint(-30, 330, (20, 1, 128), dtype=torch.int32)
     lists[3] = 2**31 - 1

@@ -42,6 +42,24 @@ fn neither_the_work_nor_the_workspace_of_a_list_follows_the_cache() {
     }
 }
 
+/// `flash_mla_sparse_fwd` takes its largest logits from the state.
+#[test]
+fn a_gpu_saves_the_state_that_the_cpu_does() {
+    let state = |stream: &Stream, splits| {
+        let [q, cache] =
+            [[1, 1, 20, 576], [1, 90, 1, 576]].map(|shape| on(stream, &normals(shape, 0)));
+        let list = indices(stream, (1, 70), &Vec::from_iter(-5..65));
+        let layout = CacheLayout::new().indices(&list).max_splits(splits);
+        let attention = Attention::latent(&q, &cache, 512).cached(layout).scale(-0.04);
+        download(stream, &attention.forward(stream).unwrap().state).unwrap()
+    };
+    let [cpu, gpus @ ..] = &common::streams()[..] else { unreachable!() };
+    for (gpu, splits) in gpus.iter().flat_map(|gpu| [(gpu, 1), (gpu, 3)]) {
+        let errors = (state(gpu, splits) / state(cpu, 1) - 1.0).abs();
+        assert!(errors.iter().all(|&x| x < 1e-5), "{}: {errors}", common::label(gpu.device()));
+    }
+}
+
 #[test]
 fn on_a_gpu_a_missing_page_spoils_only_its_own_sequence() {
     for gpu in common::gpus() {
