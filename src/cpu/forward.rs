@@ -10,7 +10,9 @@ use super::cache::widened::Widened;
 use super::decode;
 use super::dropout::{self, Kept};
 use super::head::{Head, Reach};
-use super::kernels::{Counters, Left, Rescale, RunningSoftmax, Update, carry_one, rescale_between};
+use super::kernels::{
+    Counters, Left, Rescale, RunningSoftmax, SIDE, Update, carry_one, rescale_between,
+};
 use super::logits::{BiasStaging, RowLogits};
 use super::long_sum::LongSum;
 use super::lookahead::Lookahead;
@@ -25,6 +27,8 @@ use crate::{Result, Threads};
 
 /// The bytes of a span's queries and outputs, which should stay in the second-level cache.
 const SPAN_BYTES: usize = 512 << 10;
+/// A matrix unit needs more blocks to outweigh the loading of a tile, and its core has 2 MiB.
+const SPAN_BYTES_WITH_MATRIX_UNIT: usize = 1536 << 10;
 
 /// The last blocks of a span prefetch the next tile. Any sooner, it would leave the cache again.
 const PREFETCHING_BLOCKS: usize = 2;
@@ -48,6 +52,7 @@ struct Tile<'w> {
     range: Range<usize>,
     keys: ViewMut<'w>,
     values: ViewMut<'w>,
+    transposed_values: Option<ViewMut<'w>>,
     /// Against one block, and then their weights.
     scores: ViewMut<'w>,
     bias: BiasStaging<'w>,
@@ -83,8 +88,10 @@ impl CarriedSoftmax {
 impl<'a> Forward<'a> {
     pub fn new(tiling: Tiling<'a>, results: Results<'a>, threads: usize) -> Self {
         let widths = tiling.key_dim.width.max(BLOCK) + tiling.value_dim.width.max(BLOCK);
+        let bytes =
+            tiling.kernels.matrix_unit().map_or(SPAN_BYTES, |_| SPAN_BYTES_WITH_MATRIX_UNIT);
         // However wide the heads are, two blocks share the loading of each tile.
-        let most = (SPAN_BYTES / (BLOCK * widths * size_of::<f32>())).max(2);
+        let most = (bytes / (BLOCK * widths * size_of::<f32>())).max(2);
         let blocks_per_span = tiling.blocks_per_span(most, tiling.whole_heads(), threads);
         let spans = tiling.heads.saturating_mul(tiling.blocks.div_ceil(blocks_per_span));
         Self { tiling, results, blocks_per_span, threads: threads.min(spans) }
@@ -133,7 +140,11 @@ impl<'a> Forward<'a> {
             tile: Tile {
                 range: 0..0,
                 keys: tiling.operand_tile(arena, key_dim),
-                values: arena.spread(TILE, value_dim.width),
+                values: match tiling.kernels.matrix_unit() {
+                    Some(_) => tiling.operand_tile(arena, value_dim),
+                    None => arena.spread(TILE, value_dim.width),
+                },
+                transposed_values: tiling.transposed_tile(arena, value_dim),
                 scores: tiling.block_wide(arena, TILE),
                 bias: BiasStaging::new(tiling, arena),
                 kept: Kept::new(tiling, arena),
@@ -162,6 +173,7 @@ impl<'a> Forward<'a> {
             late.iter_mut().for_each(|block| self.attend_tile(block, tile, ahead));
         }
         blocks.iter_mut().for_each(|block| self.finish(block, staging));
+        self.tiling.kernels.release();
     }
 
     fn start(&self, block: &mut Block, head: &Head, rows: Range<usize>, staging: &mut ViewMut) {
@@ -199,7 +211,11 @@ impl<'a> Forward<'a> {
             // SAFETY: see the module `cpu`; these are only read.
             let [k, v] = tensors.map(|x| unsafe { Rows::new(x, &run) });
             kernels.load_operand(&k, tile.keys.block_mut(part.clone(), 0..tile.keys.columns()));
-            kernels.load(&v, tile.values.block_mut(part, 0..tile.values.columns()));
+            let values = tile.values.block_mut(part, 0..tile.values.columns());
+            match tile.transposed_values {
+                Some(_) => kernels.load_operand(&v, values),
+                None => kernels.load(&v, values),
+            }
             first = end;
         };
         if let Some(widened) = &mut tile.widened {
@@ -211,7 +227,12 @@ impl<'a> Forward<'a> {
                 load_run([&problem.k, &problem.v], run);
             }
         }
-        kernels.pack_rows(tile.values.top_mut(rows));
+        match kernels.matrix_unit().zip(tile.transposed_values.as_mut()) {
+            Some((unit, to)) => {
+                unit.transpose_pairs(tile.values.top(rows.next_multiple_of(SIDE)), to.view_mut());
+            }
+            None => kernels.pack_rows(tile.values.top_mut(rows)),
+        }
         tile.range = keys;
     }
 
@@ -242,10 +263,14 @@ impl<'a> Forward<'a> {
             let kept = tile.kept.draw(tiling, counters, &keys, columns);
             kernels.drop_weights(weights.view_mut(), kept);
         }
+        let values = match &tile.transposed_values {
+            Some(values) => Left::Plain(values.block(0..value_dim.depth, words)),
+            None => Left::Transposed(tile.values.block(words, 0..value_dim.depth)),
+        };
         kernels.product(
             out.for_addition(kernels).top_mut(value_dim.depth),
             Update::Rescale(&softmax.rescale),
-            Left::Transposed(tile.values.block(words, 0..value_dim.depth)),
+            values,
             weights.view(),
             ahead,
         );

@@ -58,9 +58,28 @@ impl Lookahead {
     /// Fetches one run.
     #[inline(always)]
     pub fn advance<S: Simd>(&mut self, simd: S) {
+        self.advance_with(
+            #[inline(always)]
+            |address| simd.prefetch(address),
+        );
+    }
+
+    /// The same into the second-level cache.
+    #[inline(always)]
+    pub fn advance_far<S: Simd>(&mut self, simd: S) {
+        self.advance_with(
+            #[inline(always)]
+            |address| simd.prefetch_far(address),
+        );
+    }
+
+    #[inline(always)]
+    fn advance_with(&mut self, prefetch: impl Fn(usize)) {
         let region = &mut self.current;
         if region.runs > 0 {
-            region.prefetch_run(simd);
+            for line in 0..region.lines_per_run {
+                prefetch(region.address.wrapping_add(line * LINE_BYTES));
+            }
             region.address = region.address.wrapping_add_signed(region.stride);
             region.runs -= 1;
         } else if let Some(next) = self.waiting.pop() {

@@ -43,6 +43,10 @@ impl<Words: Deref<Target = [f32]>> Matrix<Words> {
         self.columns
     }
 
+    pub fn shape(&self) -> [usize; 2] {
+        [self.rows, self.columns]
+    }
+
     pub fn stride(&self) -> usize {
         self.stride
     }
@@ -75,6 +79,16 @@ impl<Words: Deref<Target = [f32]>> Matrix<Words> {
     pub fn block(&self, rows: Range<usize>, columns: Range<usize>) -> View<'_> {
         let start = self.start_of(&rows, &columns);
         Matrix::new(&self.words[start..], rows.len(), columns.len(), self.stride)
+    }
+
+    /// The block of this shape at `(row, column)`, with fewer checks than [`block`](Self::block).
+    #[inline(always)]
+    pub fn block_at(&self, row: usize, column: usize, [rows, columns]: [usize; 2]) -> View<'_> {
+        assert!(row < self.rows && rows <= self.rows - row);
+        assert!(column < self.columns && columns <= self.columns - column);
+        // SAFETY: the block starts within a row, and so within `words`, where its rows lie too.
+        let words = unsafe { self.words.get_unchecked(row * self.stride + column..) };
+        Matrix { words, rows, columns, stride: self.stride }
     }
 
     /// The first `rows` rows.

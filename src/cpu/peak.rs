@@ -18,7 +18,12 @@ pub(crate) struct Peak {
 impl Peak {
     /// Of the instruction that attention multiplies `dtype` with.
     pub fn instruction_for(dtype: DType) -> &'static str {
-        ["fp32 multiply-add", "bf16 dot product"][kernels::fastest(dtype).values_per_word() - 1]
+        let kernels = kernels::fastest(dtype);
+        match (kernels.matrix_unit(), kernels.values_per_word()) {
+            (Some(_), _) => "bf16 matrix product",
+            (None, 1) => "fp32 multiply-add",
+            (None, _) => "bf16 dot product",
+        }
     }
 
     /// On all the threads of the current `rayon` pool at once. The best round counts.

@@ -4,7 +4,7 @@ use super::backward::{self, Backward, Delta, QueryResults};
 use super::cache::{append, top_k};
 use super::decode::{self, Decode};
 use super::forward::Forward;
-use super::kernels::Kernels;
+use super::kernels::{Kernels, for_decoding};
 use super::overrides::Overrides;
 use super::results::Results;
 use super::tiling::Tiling;
@@ -95,7 +95,7 @@ impl<'a> Pass<'a> {
                 let forward = || Forward::new(tiling, results, workers);
                 Self::Forward {
                     appending: overrides.kernels(DType::F32),
-                    few: Decode::new(&tiling, results, workers),
+                    few: Decode::new(&tiling.with(for_decoding(tiling.kernels)), results, workers),
                     many: (!decode::takes_all(&tiling)).then(forward),
                 }
             }

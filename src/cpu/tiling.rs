@@ -10,7 +10,7 @@ use std::ops::Range;
 
 use super::arena::Arena;
 use super::head::Head;
-use super::kernels::Kernels;
+use super::kernels::{Kernels, SIDE};
 use super::long_sum::LongSum;
 use super::matrix::{View, ViewMut, spread_stride};
 use super::sequences::Extent;
@@ -18,13 +18,22 @@ use super::sizes::{BLOCK, TILE, padded_keys};
 use crate::problem::Problem;
 use crate::problem::philox;
 
-/// A head dim, padded.
+/// A head dim, padded. For a matrix unit, both are whole steps of its product.
 #[derive(Clone, Copy)]
 pub struct Dim {
     /// To whole pairs.
     pub depth: usize,
     /// To whole vectors.
     pub width: usize,
+}
+
+impl Dim {
+    fn both(problem: &Problem, kernels: &dyn Kernels) -> [Self; 2] {
+        [problem.head_dim, problem.value_dim].map(|dim| {
+            let dim = kernels.matrix_unit().map_or(dim, |_| dim.next_multiple_of(SIDE));
+            Self { depth: dim.next_multiple_of(2), width: dim.next_multiple_of(kernels.lanes()) }
+        })
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -52,11 +61,14 @@ impl<'a> Tiling<'a> {
         } else {
             (problem.sequences.count * problem.kv_heads, extent.queries * problem.group())
         };
-        let [key_dim, value_dim] = [problem.head_dim, problem.value_dim].map(|dim| Dim {
-            depth: dim.next_multiple_of(2),
-            width: dim.next_multiple_of(kernels.lanes()),
-        });
+        let [key_dim, value_dim] = Dim::both(problem, kernels);
         Self { problem, kernels, extent, heads, blocks: rows.div_ceil(BLOCK), key_dim, value_dim }
+    }
+
+    /// The same for other kernels.
+    pub fn with(&self, kernels: &'static dyn Kernels) -> Self {
+        let [key_dim, value_dim] = Dim::both(self.problem, kernels);
+        Self { kernels, key_dim, value_dim, ..*self }
     }
 
     pub fn head(&self, index: usize) -> Head {
@@ -134,6 +146,11 @@ impl<'a> Tiling<'a> {
     /// A tile of keys or values for [`Kernels::load_operand`].
     pub fn operand_tile<'w>(&self, arena: &mut Arena<'w>, dim: Dim) -> ViewMut<'w> {
         arena.matrix(TILE, self.words(dim.depth), self.words(dim.depth))
+    }
+
+    /// Room for the transpose of such a tile, if a matrix unit needs it for sums over the keys.
+    pub fn transposed_tile<'w>(&self, arena: &mut Arena<'w>, dim: Dim) -> Option<ViewMut<'w>> {
+        self.kernels.matrix_unit().map(|_| arena.spread(dim.depth, self.words(TILE)))
     }
 
     /// Makes `transposed` the right operand of a product over the head dim with `rows`.

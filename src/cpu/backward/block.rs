@@ -13,7 +13,7 @@ use crate::cpu::long_sum::LongSum;
 use crate::cpu::lookahead::{Lookahead, Region};
 use crate::cpu::matrix::ViewMut;
 use crate::cpu::rows::{Rows, Selection};
-use crate::cpu::sizes::{BLOCK, PerRow, relative};
+use crate::cpu::sizes::{BLOCK, PerRow, TILE, relative};
 use crate::cpu::tiling::{Dim, Tiling};
 use crate::problem::{Strided, logit_scale_log2, row_terms, state};
 
@@ -67,6 +67,8 @@ pub struct Scratch<'w> {
     staging: ViewMut<'w>,
     bias: BiasStaging<'w>,
     kept: Kept<'w>,
+    /// A tile of dS in two terms, for a matrix unit.
+    split: Option<ViewMut<'w>>,
 }
 
 impl<'w> Scratch<'w> {
@@ -75,6 +77,7 @@ impl<'w> Scratch<'w> {
             staging: tiling.staging(arena),
             bias: BiasStaging::new(tiling, arena),
             kept: Kept::new(tiling, arena),
+            split: tiling.kernels.matrix_unit().map(|_| tiling.block_wide(arena, TILE)),
         }
     }
 }
@@ -273,9 +276,15 @@ impl<'w> Block<'w> {
 
     /// The second sweep's first half: turns dP into dS, and adds the share of `tile` to dQ.
     ///
-    /// This product is always in fp32. The rows of dS sum to zero, which cancels whatever the keys
-    /// have in common, and would not if dS were rounded.
-    pub fn add_query_gradients(&mut self, job: &Job, tile: &KeyTile, ahead: &mut Lookahead) {
+    /// The rows of dS sum to zero, which cancels whatever the keys have in common, and would not if
+    /// dS were rounded to bf16. So this product is in fp32, or on a matrix unit takes dS in two terms.
+    pub fn add_query_gradients(
+        &mut self,
+        job: &Job,
+        tile: &KeyTile,
+        Scratch { split, .. }: &mut Scratch,
+        ahead: &mut Lookahead,
+    ) {
         let tiling @ &Tiling { kernels, key_dim: Dim { depth, .. }, .. } = &job.tiling;
         let Some(overlap) = self.overlap(tiling, &tile.range) else { return };
         let (p, mut ds) =
@@ -285,16 +294,18 @@ impl<'w> Block<'w> {
             [(&mut self.dq, ds.view(), self.gradient_unit), (&mut self.mean_key, p.view(), 1.0)]
         {
             let Some(sums) = sums else { continue };
-            let float_keys = tile.float_keys();
-            let left = Left::Transposed(float_keys.block(overlap.in_tile.clone(), 0..depth));
-            let mut sums = sums.for_addition(kernels);
-            kernels.float_product(
-                sums.top_mut(depth),
-                Update::AddTimes(unit),
-                left,
-                weights,
-                ahead,
-            );
+            let (keys, mut sums) = (tile.keys_for_dq(), sums.for_addition(kernels));
+            let (sums, update) = (sums.top_mut(depth), Update::AddTimes(unit));
+            if let Some((matrix_unit, split)) = kernels.matrix_unit().zip(split.as_mut()) {
+                let words = tiling.words(overlap.in_tile.start)..tiling.words(overlap.in_tile.end);
+                matrix_unit.split(weights, split.view_mut());
+                let terms = [0..words.len(), words.len()..2 * words.len()]
+                    .map(|rows| split.block(rows, overlap.columns.clone()));
+                matrix_unit.product(sums, update, keys.block(0..depth, words), &terms, ahead);
+            } else {
+                let left = Left::Transposed(keys.block(overlap.in_tile.clone(), 0..depth));
+                kernels.float_product(sums, update, left, weights, ahead);
+            }
         }
     }
 

@@ -6,6 +6,7 @@ use super::job::Job;
 use crate::cpu::arena::Arena;
 use crate::cpu::dropout;
 use crate::cpu::head::Head;
+use crate::cpu::kernels::SIDE;
 use crate::cpu::long_sum::LongSum;
 use crate::cpu::lookahead::Region;
 use crate::cpu::matrix::{View, ViewMut};
@@ -18,8 +19,8 @@ pub struct KeyTile<'w> {
     pub range: Range<usize>,
     pub keys: ViewMut<'w>,
     pub values: ViewMut<'w>,
-    /// The keys again, for dQ, if `keys` holds pairs.
-    widened_keys: Option<ViewMut<'w>>,
+    /// The keys again, for dQ, if `keys` holds pairs: transposed for a matrix unit, or else widened.
+    second_keys: Option<ViewMut<'w>>,
     pub gradients: Option<InTurns<KeySums<'w>>>,
     /// Where `gradients` are, which can thus be prefetched out of turn.
     gradient_regions: [Region; 2],
@@ -49,7 +50,9 @@ impl<'w> KeyTile<'w> {
             range: 0..0,
             keys: if paired { tiling.operand_tile(arena, key_dim) } else { float_keys(arena) },
             values: tiling.operand_tile(arena, value_dim),
-            widened_keys: (paired && tensors.query_results.is_some()).then(|| float_keys(arena)),
+            second_keys: (paired && tensors.query_results.is_some()).then(|| {
+                tiling.transposed_tile(arena, key_dim).unwrap_or_else(|| float_keys(arena))
+            }),
             gradient_regions: gradients
                 .as_ref()
                 .map(|sums| [sums.dk.recent().region(), sums.dv.recent().region()])
@@ -58,8 +61,8 @@ impl<'w> KeyTile<'w> {
         }
     }
 
-    pub fn float_keys(&self) -> View<'_> {
-        self.widened_keys.as_ref().unwrap_or(&self.keys).view()
+    pub fn keys_for_dq(&self) -> View<'_> {
+        self.second_keys.as_ref().unwrap_or(&self.keys).view()
     }
 
     pub fn first_sweep_regions(&self) -> [Region; 2] {
@@ -68,7 +71,7 @@ impl<'w> KeyTile<'w> {
 
     pub fn second_sweep_regions(&self) -> [Region; 3] {
         let [dk, dv] = self.gradient_regions;
-        [self.float_keys().region(), dk, dv]
+        [self.keys_for_dq().region(), dk, dv]
     }
 
     pub fn start(&mut self, job: &Job, head: &Head, keys: Range<usize>) {
@@ -78,8 +81,12 @@ impl<'w> KeyTile<'w> {
             // SAFETY: see the module `cpu`; these are only read.
             let [k, v] = [&problem.k, &problem.v].map(|x| unsafe { Rows::new(x, &selection) });
             kernels.load_operand(&k, self.keys.top_mut(rows));
-            if let Some(keys) = &mut self.widened_keys {
-                kernels.load(&k, keys.top_mut(rows));
+            match (&mut self.second_keys, kernels.matrix_unit()) {
+                (None, _) => {}
+                (Some(widened), None) => kernels.load(&k, widened.top_mut(rows)),
+                (Some(to), Some(unit)) => {
+                    unit.transpose_pairs(self.keys.top(rows.next_multiple_of(SIDE)), to.view_mut());
+                }
             }
             kernels.load_operand(&v, self.values.top_mut(rows));
         }

@@ -174,6 +174,7 @@ impl<'a> Backward<'a> {
         };
         self.second_sweep(blocks, tiles, scratch, turn);
         blocks.iter_mut().for_each(|block| block.finish(job, sink_shares, scratch));
+        job.tiling.kernels.release();
     }
 
     fn first_sweep(&self, blocks: &mut [Block], tiles: &[KeyTile], scratch: &mut Scratch) {
@@ -200,7 +201,9 @@ impl<'a> Backward<'a> {
                 let strips = blocks.iter().flat_map(|block| block.regions(next));
                 ahead.aim_at(strips.chain(next.second_sweep_regions()));
             }
-            blocks.iter_mut().for_each(|block| block.add_query_gradients(job, tile, ahead));
+            blocks
+                .iter_mut()
+                .for_each(|block| block.add_query_gradients(job, tile, scratch, ahead));
             blocks.iter().for_each(|block| block.store_bias_gradients(job, tile, scratch));
             let Some(gradients) = &tile.gradients else { continue };
             gradients.update(turn(tile), |sums| {

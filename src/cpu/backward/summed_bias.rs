@@ -169,6 +169,7 @@ impl<'a> SummedBias<'a> {
             block.fill_strips(job, tile, scratch, ahead);
         }
         block.settle_delta(job);
+        job.tiling.kernels.release();
         keys_seen
     }
 

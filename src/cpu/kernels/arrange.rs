@@ -30,6 +30,12 @@ pub fn transposed_square<S: Simd>(
     for i in 0..S::LANES {
         square[i] = from.load(simd, row + i, column);
     }
+    transposed(simd, square)
+}
+
+/// The columns of the first `LANES` vectors.
+#[inline(always)]
+pub fn transposed<S: Simd>(simd: S, mut square: [S::Vector; MAX_LANES]) -> [S::Vector; MAX_LANES] {
     // A perfect shuffle rotates the bits of an element's (row, lane) index by one.
     for _ in 0..S::LANES.ilog2() {
         let before = square;

@@ -1,62 +1,27 @@
-//! The kernels of each instruction set, and the choice between them.
+//! The kernels of each instruction set.
 
 use std::marker::PhantomData;
 
 use super::format::{Floats, Format};
 use super::{
-    Alibi, CachedRows, Counters, DeltaTerms, Groups, Kernels, Left, Rescale, RowSoftmax,
-    RunningSoftmax, SavedSoftmax, Softcap, Update, arrange, carry, convert, decode, dropout,
-    logits, product, row_wise, softmax,
+    Alibi, CachedRows, Counters, DeltaTerms, Groups, Kernels, Left, MatrixKernels, Rescale,
+    RowSoftmax, RunningSoftmax, SavedSoftmax, Softcap, Update, arrange, carry, convert, decode,
+    dropout, logits, product, row_wise, softmax,
 };
-use crate::DType;
 use crate::bf16;
 use crate::cpu::lookahead::Lookahead;
 use crate::cpu::matrix::{View, ViewMut};
 use crate::cpu::rows::Rows;
-use crate::cpu::simd::{self, Simd};
+use crate::cpu::simd::Simd;
 use crate::cpu::sizes::{BLOCK, PerRow};
 use crate::problem::scaled_fp8::BYTES;
 
-pub fn fastest(dtype: DType) -> &'static dyn Kernels {
-    let pays = |kernels: &&dyn Kernels| kernels.values_per_word() == 1 || has_fast_dot_product();
-    available(dtype).find(pays).expect("the portable kernels run anywhere")
-}
-
-/// AMD's processors issue `vdpbf16ps` as often as a multiply-add, for twice the operations. Intel's
-/// take four times as long over it, so widening is faster there.
-fn has_fast_dot_product() -> bool {
-    #[cfg(target_arch = "x86_64")]
-    return simd::avx512::is_amd();
-    #[cfg(not(target_arch = "x86_64"))]
-    false
-}
-
-/// The kernels that this processor can run on inputs of `dtype`, widest first.
-pub fn available(dtype: DType) -> impl Iterator<Item = &'static dyn Kernels> {
-    let candidates = [
-        #[cfg(target_arch = "x86_64")]
-        Compiled::<simd::avx512::Avx512<true>, super::format::Pairs>::detect(),
-        #[cfg(target_arch = "x86_64")]
-        Compiled::<simd::avx512::Avx512<false>, Floats>::detect(),
-        #[cfg(target_arch = "x86_64")]
-        Compiled::<simd::avx2::Avx2, Floats>::detect(),
-        #[cfg(target_arch = "aarch64")]
-        Compiled::<simd::neon::Neon, Floats>::detect(),
-        Compiled::<simd::portable::Portable, Floats>::detect(),
-        #[cfg(test)]
-        Compiled::<simd::model::Avx512Model, super::format::Pairs>::detect(),
-    ];
-    candidates.into_iter().flatten().filter(move |kernels| kernels.takes(dtype))
-}
-
 /// The generic kernels, compiled for the instruction set `S` and operands in the format `F`.
-struct Compiled<S, F>(S, PhantomData<F>);
+pub struct Compiled<S, F>(S, Option<&'static dyn MatrixKernels>, PhantomData<F>);
 
 impl<S: Simd, F: Format<S>> Compiled<S, F> {
-    fn detect() -> Option<&'static dyn Kernels> {
-        // Instruction sets are types without data, so nothing is allocated or leaked.
-        const { assert!(size_of::<Self>() == 0) };
-        Some(Box::leak(Box::new(Self(S::detect()?, PhantomData))))
+    pub fn new(simd: S, matrix_unit: Option<&'static dyn MatrixKernels>) -> Self {
+        Self(simd, matrix_unit, PhantomData)
     }
 }
 
@@ -69,7 +34,7 @@ macro_rules! compiled {
 
 impl<S: Simd, F: Format<S>> Kernels for Compiled<S, F> {
     fn name(&self) -> &'static str {
-        S::NAME
+        self.1.map_or(S::NAME, MatrixKernels::name)
     }
 
     fn lanes(&self) -> usize {
@@ -82,6 +47,10 @@ impl<S: Simd, F: Format<S>> Kernels for Compiled<S, F> {
 
     fn values_per_word(&self) -> usize {
         if F::PAIRED { 2 } else { 1 }
+    }
+
+    fn matrix_unit(&self) -> Option<&'static dyn MatrixKernels> {
+        self.1
     }
 
     fn load(&self, from: &Rows, to: ViewMut) {
@@ -136,6 +105,9 @@ impl<S: Simd, F: Format<S>> Kernels for Compiled<S, F> {
         right: View,
         ahead: &mut Lookahead,
     ) {
+        if let (Some(unit), Left::Plain(left)) = (self.1, left) {
+            return unit.product(target, update, left, &[right], ahead);
+        }
         compiled!(self, product::product::<S, F>, target, update, left, right, ahead);
     }
 
@@ -147,10 +119,13 @@ impl<S: Simd, F: Format<S>> Kernels for Compiled<S, F> {
         right: View,
         ahead: &mut Lookahead,
     ) {
-        Compiled::<S, Floats>(self.0, PhantomData).product(target, update, left, right, ahead);
+        Compiled::<S, Floats>::new(self.0, None).product(target, update, left, right, ahead);
     }
 
     fn spin(&self, steps: usize) -> usize {
+        if let Some(unit) = self.1 {
+            return unit.spin(steps / 8);
+        }
         let mut vectors = 0;
         compiled!(self, product::spin::<S, F>, steps, &mut vectors);
         2 * vectors * S::LANES * self.values_per_word()

@@ -7,7 +7,7 @@ use crate::DType;
 use crate::cpu::simd::{PairSimd, Simd};
 use crate::{F8E4M3, F8E4M3Fnuz};
 
-pub trait Format<S: Simd>: Sync + 'static {
+pub trait Format<S: Simd>: Send + Sync + 'static {
     /// Whether a word is two bf16 values, neighbours along the sum, instead of one fp32.
     const PAIRED: bool;
 
@@ -81,8 +81,7 @@ impl<S: PairSimd> Format<S> for Pairs {
 
     #[inline(always)]
     fn pair_lanes(simd: S, first: S::Vector, second: S::Vector) -> Option<S::Vector> {
-        let [low, high] = simd.interleave(first, second);
-        Some(simd.round_to_pairs(low, high))
+        Some(simd.round_lanes_to_pairs(first, second))
     }
 
     #[inline(always)]

@@ -3,6 +3,7 @@
 mod arrange;
 mod cached_rows;
 mod carry;
+mod choice;
 mod compiled;
 mod convert;
 mod decode;
@@ -10,16 +11,18 @@ mod dropout;
 mod exp;
 mod format;
 mod logits;
+mod matrix_unit;
 mod product;
 mod row_wise;
 mod softmax;
 
 pub use cached_rows::{Ahead, CachedRows, Heads, Step};
 pub use carry::{Rescale, carry_one, rescale_between};
-pub use compiled::{available, fastest};
+pub use choice::{available, fastest, for_decoding};
 pub use decode::{DECODE_TILE, Groups, RowSoftmax, STEP_KEYS, padded_rows};
 pub use dropout::Counters;
 pub use logits::{Alibi, Softcap};
+pub use matrix_unit::{MatrixKernels, SIDE};
 pub use product::{Left, Update};
 pub use softmax::{DeltaTerms, RunningSoftmax, SavedSoftmax};
 
@@ -42,6 +45,12 @@ pub trait Kernels: Sync {
     /// The columns of a product's register tile.
     fn panel_width(&self) -> usize;
     fn values_per_word(&self) -> usize;
+    /// What computes the products, if vectors do not. Then their left operand must be plain.
+    fn matrix_unit(&self) -> Option<&'static dyn MatrixKernels>;
+    /// For when this thread's products end, or pause for long.
+    fn release(&self) {
+        self.matrix_unit().inspect(|unit| unit.release());
+    }
     /// Kernels that multiply pairs take only bf16.
     fn takes(&self, dtype: DType) -> bool {
         self.values_per_word() == 1 || dtype == DType::BF16

@@ -163,6 +163,35 @@ impl PairSimd for Avx512<true> {
         unsafe { transmute::<__m512bh, __m512>(_mm512_cvtne2ps_pbh(second, first)) }
     }
 
+    #[inline(always)]
+    fn round_lanes_to_pairs(self, first: __m512, second: __m512) -> __m512 {
+        let order = std::array::from_fn::<u16, 32, _>(|i| (i / 2 + i % 2 * 16) as u16);
+        let rounded = bytemuck::cast(self.round_to_pairs(first, second));
+        // SAFETY: `self` proves the instruction set.
+        bytemuck::cast(unsafe { _mm512_permutexvar_epi16(bytemuck::cast(order), rounded) })
+    }
+
+    #[inline(always)]
+    fn load_or_zeros(self, from: &[f32]) -> __m512 {
+        if from.is_empty() {
+            // Its address may be in no page, which costs even a masked load hundreds of cycles.
+            return self.splat(0.0);
+        }
+        let lanes = u16::MAX >> 16_usize.saturating_sub(from.len());
+        // SAFETY: `self` proves the instruction set, and only the lanes in the slice are read.
+        unsafe { _mm512_maskz_loadu_ps(lanes, from.as_ptr()) }
+    }
+
+    #[inline(always)]
+    fn widen_pairs(self, pairs: __m512) -> [__m512; 2] {
+        // SAFETY: `self` proves the instruction set.
+        unsafe {
+            let pairs = _mm512_castps_si512(pairs);
+            let high = _mm512_and_si512(pairs, _mm512_set1_epi32(-1 << 16));
+            [_mm512_castsi512_ps(_mm512_slli_epi32::<16>(pairs)), _mm512_castsi512_ps(high)]
+        }
+    }
+
     /// By table, since `vdpbf16ps` would flush the subnormal numbers that moving bits would leave.
     #[inline(always)]
     fn load_fp8_pairs<T: Fp8>(self, from: &[u8]) -> __m512 {

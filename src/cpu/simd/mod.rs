@@ -1,5 +1,7 @@
 //! All that differs between instruction sets: a vector type and a few one-line operations on it.
 
+#[cfg(all(target_arch = "x86_64", target_os = "linux"))]
+pub mod amx;
 #[cfg(target_arch = "x86_64")]
 pub mod avx2;
 #[cfg(target_arch = "x86_64")]
@@ -13,6 +15,7 @@ pub mod portable;
 use bytemuck::Pod;
 use half::f16;
 
+use super::matrix::{View, ViewMut};
 use crate::tensor::fp8::Fp8;
 
 /// The most lanes that any vector has.
@@ -23,7 +26,7 @@ pub const MAX_LANES: usize = 16;
 /// # Safety
 ///
 /// [`Vector`](Self::Vector) must have the layout of `[f32; LANES]`, alignment aside.
-pub unsafe trait Simd: Copy + Sync + 'static {
+pub unsafe trait Simd: Copy + Send + Sync + 'static {
     type Vector: Pod;
     const NAME: &str;
     /// A power of two, from 2 to [`MAX_LANES`].
@@ -94,8 +97,51 @@ pub trait PairSimd: Simd {
     fn dot_add(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector;
     /// Rounds the values of `first` and then `second` to nearest even, and pairs neighbours.
     fn round_to_pairs(self, first: Self::Vector, second: Self::Vector) -> Self::Vector;
+    /// The same, but pairs each lane of `first` with that lane of `second`.
+    #[inline(always)]
+    fn round_lanes_to_pairs(self, first: Self::Vector, second: Self::Vector) -> Self::Vector {
+        let [low, high] = self.interleave(first, second);
+        self.round_to_pairs(low, high)
+    }
+    /// As [`load`](Simd::load), with zeros in the lanes for which `from` is too short.
+    fn load_or_zeros(self, from: &[f32]) -> Self::Vector;
+    /// The first values of the pairs, and the second ones.
+    fn widen_pairs(self, pairs: Self::Vector) -> [Self::Vector; 2];
     /// Widens the first `2 · LANES` values of `from` to bf16, which holds them exactly.
     fn load_fp8_pairs<T: Fp8>(self, from: &[u8]) -> Self::Vector;
     /// As [`interleave`](Simd::interleave), for the halves of the lanes.
     fn interleave_halves(self, a: Self::Vector, b: Self::Vector) -> [Self::Vector; 2];
+}
+
+/// The rows of a matrix unit's *squares*, and the words in each row.
+pub const SQUARE: usize = 16;
+
+/// A unit that multiplies squares of pairs. Holding a value proves that this process may use it.
+#[cfg_attr(not(any(test, all(target_arch = "x86_64", target_os = "linux"))), expect(dead_code))]
+pub trait MatrixUnit: Copy + Send + Sync + 'static {
+    /// Its vectors are the rows of squares.
+    type Simd: PairSimd;
+    type Squares: Squares;
+    const NAME: &str;
+
+    fn detect() -> Option<Self>;
+    fn simd(self) -> Self::Simd;
+    fn squares(self) -> Self::Squares;
+
+    /// Tells the system that this thread's registers need no saving.
+    ///
+    /// # Safety
+    ///
+    /// The thread must hold no [`squares`](Self::squares).
+    unsafe fn release(self);
+}
+
+/// A matrix unit's sums: `M` by `N` squares of fp32 values, at most 2 by 2.
+pub trait Squares {
+    fn clear(&mut self);
+    /// Adds the product of a column of `M` squares with a row of `N`.
+    fn multiply<const M: usize, const N: usize>(&mut self, left: View, right: View);
+    fn store<const M: usize, const N: usize>(&mut self, to: ViewMut);
+    /// The arithmetic of 2 by 2 products, without their loads.
+    fn spin(&mut self);
 }

@@ -1,11 +1,12 @@
-//! AVX-512 and its bf16 instructions in scalar code, after the pseudocode in Intel's manual, so
+//! AVX-512, its bf16 instructions and AMX in scalar code, after the pseudocode in Intel's manual, so
 //! that any machine can test their tile shapes, packing and rounding.
 
 use std::array::from_fn;
 
 use half::{bf16, f16};
 
-use super::{PairSimd, Simd};
+use super::{MatrixUnit, PairSimd, SQUARE, Simd, Squares};
+use crate::cpu::matrix::{View, ViewMut};
 use crate::tensor::fp8::Fp8;
 
 #[derive(Clone, Copy)]
@@ -99,12 +100,18 @@ impl PairSimd for Avx512Model {
     /// `vdpbf16ps`: two fused steps, the upper halves first, with subnormals flushed throughout.
     #[inline(never)]
     fn dot_add(self, a: Vector, b: Vector, c: Vector) -> Vector {
-        let upper = |pair: f32| flush(f32::from_bits(pair.to_bits() & 0xffff_0000));
-        let lower = |pair: f32| flush(f32::from_bits(pair.to_bits() << 16));
         from_fn(|i| {
-            let sum = flush(upper(a[i]).mul_add(upper(b[i]), flush(c[i])));
-            flush(lower(a[i]).mul_add(lower(b[i]), sum))
+            let [a, b] = [a[i], b[i]].map(|pair| halves(pair).map(flush));
+            flush(a[0].mul_add(b[0], flush(a[1].mul_add(b[1], flush(c[i])))))
         })
+    }
+
+    fn load_or_zeros(self, from: &[f32]) -> Vector {
+        from_fn(|i| from.get(i).copied().unwrap_or(0.0))
+    }
+
+    fn widen_pairs(self, pairs: Vector) -> [Vector; 2] {
+        [0, 1].map(|half| pairs.map(|pair| halves(pair)[half]))
     }
 
     /// `vcvtne2ps2bf16`, which also takes subnormals for zero.
@@ -113,6 +120,70 @@ impl PairSimd for Avx512Model {
         let rounded = |i: usize| u32::from(bf16::from_f32(flush(values[i / 16][i % 16])).to_bits());
         from_fn(|i| f32::from_bits(rounded(2 * i) | rounded(2 * i + 1) << 16))
     }
+}
+
+#[derive(Clone, Copy)]
+pub struct AmxModel;
+
+impl MatrixUnit for AmxModel {
+    type Simd = Avx512Model;
+    type Squares = [[f32; 2 * SQUARE]; 2 * SQUARE];
+    const NAME: &str = "amx model";
+
+    fn detect() -> Option<Self> {
+        Some(Self)
+    }
+
+    fn simd(self) -> Avx512Model {
+        Avx512Model
+    }
+
+    fn squares(self) -> Self::Squares {
+        [[f32::NAN; _]; _]
+    }
+
+    unsafe fn release(self) {}
+}
+
+impl Squares for <AmxModel as MatrixUnit>::Squares {
+    fn clear(&mut self) {
+        self.as_flattened_mut().fill(0.0);
+    }
+
+    /// `tdpbf16ps`: the first and the second values of the pairs are summed apart, from zero. The
+    /// product of two bf16 values is exact in fp32, short of the ends of its range.
+    fn multiply<const M: usize, const N: usize>(&mut self, left: View, right: View) {
+        assert!(left.shape() == [M * SQUARE, SQUARE] && right.shape() == [SQUARE, N * SQUARE]);
+        for column in (0..N * SQUARE).step_by(SQUARE) {
+            let right: [[Vector; 2]; SQUARE] = from_fn(|k| {
+                Avx512Model.widen_pairs(right.load(Avx512Model, k, column)).map(|x| x.map(flush))
+            });
+            for (row, sums) in self[..M * SQUARE].iter_mut().enumerate() {
+                let mut parts = [[0.0; SQUARE]; 2];
+                for (&pair, right) in left.row(row).iter().zip(&right) {
+                    for (half, a) in halves(pair).map(flush).into_iter().enumerate() {
+                        parts[half] = from_fn(|j| flush(parts[half][j] + a * right[half][j]));
+                    }
+                }
+                for (j, sum) in sums[column..][..SQUARE].iter_mut().enumerate() {
+                    *sum = flush(*sum + flush(parts[0][j] + parts[1][j]));
+                }
+            }
+        }
+    }
+
+    fn store<const M: usize, const N: usize>(&mut self, mut to: ViewMut) {
+        assert!(to.shape() == [M * SQUARE, N * SQUARE]);
+        (0..M * SQUARE).for_each(|row| to.row_mut(row).copy_from_slice(&self[row][..N * SQUARE]));
+    }
+
+    fn spin(&mut self) {
+        unreachable!("a model is never timed")
+    }
+}
+
+fn halves(pair: f32) -> [f32; 2] {
+    [pair.to_bits() << 16, pair.to_bits() & 0xffff_0000].map(f32::from_bits)
 }
 
 fn flush(value: f32) -> f32 {
