@@ -33,8 +33,14 @@ impl Region {
     #[inline(always)]
     pub fn prefetch_run<S: Simd>(&self, simd: S) {
         for line in 0..self.lines_per_run {
-            simd.prefetch(self.address.wrapping_add(line * LINE_BYTES));
+            simd.prefetch(self.line(line));
         }
+    }
+
+    /// The address of a line of the first run.
+    #[inline(always)]
+    fn line(&self, index: usize) -> usize {
+        self.address.wrapping_add(index * LINE_BYTES)
     }
 }
 
@@ -78,7 +84,7 @@ impl Lookahead {
         let region = &mut self.current;
         if region.runs > 0 {
             for line in 0..region.lines_per_run {
-                prefetch(region.address.wrapping_add(line * LINE_BYTES));
+                prefetch(region.line(line));
             }
             region.address = region.address.wrapping_add_signed(region.stride);
             region.runs -= 1;

@@ -10,7 +10,7 @@ use crate::cpu::simd::{self, Simd};
 
 type Detected = LazyLock<Vec<Option<&'static dyn Kernels>>>;
 
-/// Kept apart, so that only a process that wants bf16 asks the system for a matrix unit.
+/// Kept apart, so that calls in other dtypes do not ask the system for a matrix unit.
 static WITH_MATRIX_UNITS: Detected = LazyLock::new(|| {
     vec![
         #[cfg(all(target_arch = "x86_64", target_os = "linux"))]
