@@ -29,16 +29,6 @@ fn assemble(object: &CodeObject, chip: &str) -> Vec<u32> {
     frames.map(|(bytes, _)| bytes.trim().parse().unwrap()).collect()
 }
 
-/// Above head dim 128, the backward kernels are a few registers short.
-fn most_spilled_bytes(unit: &str) -> u32 {
-    let has_backward = !unit.ends_with("decode") && !unit.ends_with("latent");
-    match unit.split('_').nth(1) {
-        Some("d256") => u32::MAX,
-        Some("d192" | "d512") if has_backward => 160,
-        _ => 0,
-    }
-}
-
 fn assert_no_spills(target: &str, chip: &str) {
     if Command::new("ptxas").arg("--version").output().is_err() {
         return common::skip("without ptxas, which `scripts/test` installs");
@@ -47,7 +37,7 @@ fn assert_no_spills(target: &str, chip: &str) {
     for object in ptx_objects(target) {
         let frames = assemble(object, chip);
         assert_eq!(frames.len(), object.kernels.len());
-        if frames.iter().any(|&bytes| bytes > most_spilled_bytes(object.name)) {
+        if !object.name.contains("d256") && frames.iter().any(|&bytes| bytes > 0) {
             spilling.push((object.name, frames));
         }
     }
@@ -55,12 +45,12 @@ fn assert_no_spills(target: &str, chip: &str) {
 }
 
 #[test]
-fn nothing_spills_up_to_head_dim_128_on_sm_80() {
+fn only_head_dim_256_may_spill_on_sm_80() {
     assert_no_spills("sm_80", "sm_80");
 }
 
 #[test]
-fn nothing_spills_up_to_head_dim_128_on_sm_90() {
+fn only_head_dim_256_may_spill_on_sm_90() {
     assert_no_spills("sm_80", "sm_90");
 }
 

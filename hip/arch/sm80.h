@@ -38,7 +38,11 @@ struct Arch : Layout16x8 {
     if (head_dim > kWidestOrdinaryHead) {
       Policy policy = in_turns(8, pass == Pass::kForward || pass == Pass::kDecode ? 4 : 8, 32, 2);
       policy.score_input = Placement::kLds;
-      if (policy.team == 8) policy.dp_input = Placement::kLds;
+      if (policy.team == 8) {
+        policy.dp_input = Placement::kLds;
+        policy.shares_additions = true;
+      }
+      if (pass == Pass::kDbias) policy.read_ahead = 0;
       policy.recomputes_work = true;
       return policy;
     }
@@ -74,8 +78,9 @@ struct Arch : Layout16x8 {
       policy.dp_input = Placement::kLds;
       return policy;
     }
-    if (head_dim == 128) policy.score_input = Placement::kLds;
-    if (head_dim >= 128) policy.dp_input = Placement::kLds;
+    if (head_dim == 128 || head_dim == 192) policy.score_input = Placement::kLds;
+    // At 192, both inputs in LDS would leave an A100 room for only one block.
+    if (head_dim >= 128 && head_dim != 192) policy.dp_input = Placement::kLds;
     if (head_dim == 128 && general && pass == Pass::kDq) policy.read_ahead = 0;
     if (head_dim > 128) policy.slices = head_dim == 192 ? 2 : 4;
     return policy;

@@ -50,6 +50,9 @@ struct Policy {
   // So many waves share the same rows, each with a part of the head dims. It is a power of two, and
   // the same in all backward kernels. See block/team.h.
   int team = 1;
+  // Whether each partial score is added up by one member of the team, and not by all. That takes
+  // one more barrier, but far fewer reads of LDS and registers to hold them.
+  bool shares_additions = false;
   // A wave owns this many times Arch::kMatrixRows rows. Each fragment that it reads from LDS is
   // used that many times.
   int stacked = 1;

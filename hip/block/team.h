@@ -150,16 +150,37 @@ class Team {
     return lds_load<f32x4>(place_of(other) + quad * kLineBytes);
   }
 
-  // Each member starts the tree with itself. That only swaps the two sides of some additions, so
-  // all get the same bits.
+  static FLASH_INLINE f32x4 add_up(auto of_member) {
+    return in_a_tree<C::kTeam>(of_member, [](f32x4 a, f32x4 b) {
+      return f32x4{a[0] + b[0], a[1] + b[1], a[2] + b[2], a[3] + b[3]};
+    });
+  }
+
+  // Member n adds up quad n, and publishes the total in place of its own share.
+  FLASH_INLINE Scores<C> added_in_shares() const {
+    static_assert(kQuads <= C::kTeam);
+    const int member = u32(wave_) % C::kTeam;
+    const auto place = [first = place_of(member)](int of_member, int quad) {
+      return first + (of_member * kWaveBytes + quad * kLineBytes);
+    };
+    if (member < kQuads) {
+      const auto share = [&](auto other) { return lds_load<f32x4>(place(other, member)); };
+      lds_store(place(member, member), add_up(share));
+    }
+    barrier();
+    Scores<C> totals;
+    FLASH_FOR(quad, kQuads) set_quad(totals, quad, lds_load<f32x4>(place(quad, quad)));
+    return totals;
+  }
+
   FLASH_INLINE Scores<C> of_all_members(Scores<C> sums) const {
     publish(sums);
+    if constexpr (C::kPolicy.shares_additions) return added_in_shares();
     FLASH_FOR(quad, kQuads) {
-      const auto of_member = [&](auto other) FLASH_FLATTEN {
+      // Each member starts the tree with itself. That only swaps the two sides of some additions,
+      // so all get the same bits.
+      const f32x4 total = add_up([&](auto other) FLASH_FLATTEN {
         return other == 0 ? quad_of(sums, quad) : published(other, quad);
-      };
-      const f32x4 total = in_a_tree<C::kTeam>(of_member, [](f32x4 a, f32x4 b) {
-        return f32x4{a[0] + b[0], a[1] + b[1], a[2] + b[2], a[3] + b[3]};
       });
       // Added later, every member's share would stay in registers until then.
       FLASH_FOR(n, 4) compute_here(total[n]);

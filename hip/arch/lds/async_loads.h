@@ -47,7 +47,15 @@ class AsyncLoads {
   }
 
   FLASH_INLINE void write(Lds tile, const Chunk* share) const {
-    FLASH_FOR(i, kShare) lds_store(tile + Layout::offset(place(i).row, place(i).column), share[i]);
+    FLASH_FOR(down, kLoadsDown) {
+      // The others are at constant distances from this one, and so take no registers.
+      const auto [row, column] = place(down * kLoadsAcross);
+      const Lds first = tile + Layout::offset(row, column);
+      FLASH_FOR(across, kLoadsAcross) {
+        lds_store(first + Layout::offset(0, across * kThreadsAcross * kChunk),
+                  share[down * kLoadsAcross + across]);
+      }
+    }
   }
 
  private:
