@@ -105,7 +105,7 @@ pub mod reference;
 mod tensor;
 
 pub use attention::{
-    Alignment, Append, Attention, Backward, CacheLayout, Dropout, Forward, Gradients,
+    Alignment, Append, Attention, Backward, BlockLists, CacheLayout, Dropout, Forward, Gradients,
     KeyValuePhase, Output, Partial, Pass, QueryPhase, Rotary, Saved, merge,
 };
 pub use device::{Device, DeviceId, DeviceInfo, Stream, Threads, Workload};

@@ -6,7 +6,7 @@ use flash_attn_hip::conformance::Case;
 
 fn assert_holds_everywhere(case: &Case) {
     let mut failures = Vec::new();
-    // `tests/supports/` says which devices have fp8.
+    // `tests/supports/` says which devices have fp8, and `tests/variants/` which have block lists.
     let mut streams = common::streams();
     streams.retain(|stream| case.dtypes_on(stream.device()).is_ok());
     for (stream, verdicts) in streams.iter().zip(case.run_on_each(&streams).unwrap()) {
@@ -158,4 +158,9 @@ cases![
     latent_fp8,
     top_k,
     top_k_fp8,
+    block_lists,
+    partial_blocks,
+    sparse_key_offset,
+    everything_sparse,
+    hidden_tiles,
 ];

@@ -7,16 +7,18 @@ A replacement for `flash_attn`:
     out = flash_attn_func(q, k, v, causal=True)  # (batch, seq, heads, dim)
 
 `activate()` sends PyTorch's own attention here, and `scaled_dot_product_attention` replaces it in
-one place. `forward` and `backward` serve arrays without autograd, `transformers.register()` serves
-Hugging Face models, `flash_mla` has FlashMLA's functions, and `distributed` spreads a sequence over
-GPUs. Importing this package needs no GPU, does not import PyTorch, and changes no call of
-PyTorch's.
+one place. `flex_attention` takes PyTorch's `BlockMask`. `forward` and `backward` serve arrays
+without autograd, `transformers.register()` serves Hugging Face models, `flash_mla` has FlashMLA's
+functions, and `distributed` spreads a sequence over GPUs. Importing this package needs no GPU, does
+not import PyTorch, and changes no call of PyTorch's.
 """
 
 import importlib
 from typing import TYPE_CHECKING
 
+from ._block_lists import BlockLists
 from ._explicit import Gradients, Output, backward, dropout_mask, forward
+from ._flex import flex_attention
 from ._imports import once_imported
 from ._native import DeviceArray, __version__
 from ._sdpa import scaled_dot_product_attention
@@ -34,6 +36,7 @@ from .flash_attn_interface import (
 )
 
 __all__ = [
+    "BlockLists",
     "DeviceArray",
     "Gradients",
     "Output",
@@ -50,6 +53,7 @@ __all__ = [
     "flash_attn_varlen_kvpacked_func",
     "flash_attn_varlen_qkvpacked_func",
     "flash_attn_with_kvcache",
+    "flex_attention",
     "forward",
     "scaled_dot_product_attention",
     "set_batch_invariant",

@@ -7,7 +7,8 @@ from __future__ import annotations
 
 from typing import Annotated, Any, NamedTuple, get_type_hints
 
-from ._arguments import is_top_left, number, window_sides
+from ._arguments import count, invalid, is_top_left, number, require, window_sides
+from ._block_lists import BlockLists
 
 Shape = tuple[int, ...]
 
@@ -39,6 +40,11 @@ class Call(NamedTuple):
     seqused_q: _Array = None
     seqused_k: _Array = None
     seed: _Array = None
+    block_offsets: _Array = None
+    block_indices: _Array = None
+    mask_indices: _Array = None
+    bit_masks: _Array = None
+    block_size: _Size = 0
     dropout_p: float = 0.0
     scale: _OptionalFloat = None
     softcap: float = 0.0
@@ -64,12 +70,14 @@ def make_call(
     seqused_q: Any = None,
     seqused_k: Any = None,
     seed: Any = None,
+    block_lists: BlockLists | None = None,
     dropout_p: float = 0.0,
     softmax_scale: float | None = None,
     softcap: float = 0.0,
     causal: bool = False,
     window_size: Any = (-1, -1),
     alignment: str = "bottom_right",
+    heads_first: bool = False,
 ) -> Call:
     """Check and convert the settings as the public functions take them. Arrays pass through."""
     window_left, window_right = window_sides(window_size)
@@ -87,6 +95,7 @@ def make_call(
         seqused_q,
         seqused_k,
         seed,
+        *(_NO_LISTS if block_lists is None else _fields_of(block_lists)),
         number("dropout_p", dropout_p),
         None if softmax_scale is None else number("softmax_scale", softmax_scale),
         number("softcap", softcap),
@@ -94,7 +103,20 @@ def make_call(
         window_left,
         window_right,
         is_top_left(alignment),
+        heads_first,
     )
+
+
+_NO_LISTS = None, None, None, None, 0
+
+
+def _fields_of(lists: BlockLists) -> tuple[Any, Any, Any, Any, int]:
+    if not isinstance(lists, BlockLists):
+        fix = "pass `BlockLists`, such as from `BlockLists.from_blocks`"
+        raise TypeError(invalid("block_lists", f"it is a {type(lists).__name__}", fix))
+    require(("block_offsets", "block_indices"), (lists.offsets, lists.indices))
+    size = count("block_size", lists.block_size, "use 64 or 128")
+    return lists.offsets, lists.indices, lists.mask_indices, lists.bit_masks, size
 
 
 class Inference(NamedTuple):

@@ -8,6 +8,7 @@ from typing import Any, Generic, TypeVar
 
 from ._arguments import Alignment, count, invalid, number, require
 from ._backend import backend_for
+from ._block_lists import BlockLists
 from ._call import Call, make_call
 from ._shapes import check_size
 
@@ -60,6 +61,7 @@ def forward(
     alibi_slopes: Array | None = None,
     bias: Array | None = None,
     mask: Array | None = None,
+    block_lists: BlockLists | None = None,
     sinks: Array | None = None,
     cu_seqlens_q: Array | None = None,
     cu_seqlens_k: Array | None = None,
@@ -90,6 +92,7 @@ def forward(
         alibi_slopes=alibi_slopes,
         bias=bias,
         mask=mask,
+        block_lists=block_lists,
         sinks=sinks,
         cu_seqlens_q=cu_seqlens_q,
         cu_seqlens_k=cu_seqlens_k,

@@ -32,7 +32,8 @@ def wants_residual(
 ) -> bool:
     """Whether the backward pass would use one. `size` turns a compiler's symbol into a number."""
     is_general = call.softcap != 0 or call.dropout_p != 0
-    if is_general or any(x is not None for x in (call.bias, call.mask, call.alibi_slopes)):
+    arrays = call.bias, call.mask, call.alibi_slopes, call.block_offsets
+    if is_general or any(x is not None for x in arrays):
         return False
     if dtype not in ("float16", "bfloat16") or device == "cpu":
         return False

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, TypeAlias, TypeVar
 
 from ._arguments import Alignment
+from ._block_lists import BlockLists
 from ._call import make_call
 from ._kvcache import flash_attn_with_kvcache
 from ._lookalike import attend, attend_packed, inference_for
@@ -39,6 +40,7 @@ def flash_attn_func(
     *,
     bias: Array | None = None,
     mask: Array | None = None,
+    block_lists: BlockLists | None = None,
     sinks: Array | None = None,
     seqused_q: Array | None = None,
     seqused_k: Array | None = None,
@@ -71,6 +73,7 @@ def flash_attn_func(
         bias: Added to the scaled and capped scores, and differentiable. It has the dtype of `q` or
             float32, and broadcasts to `(batch, heads, queries, keys)`.
         mask: Boolean, and broadcast like a bias. False hides a key.
+        block_lists: The blocks of keys that each block of queries sees. Only the CPU takes them.
         sinks: `(heads,)`, float32 or in PyTorch 16 bits. One more logit in each row, which has no
             value. Differentiable.
         seqused_q: int32, `(batch,)`. Each sequence ends after so many queries; the rest get zeros.
@@ -104,6 +107,7 @@ def flash_attn_func(
         alibi_slopes=alibi_slopes,
         bias=bias,
         mask=mask,
+        block_lists=block_lists,
         sinks=sinks,
         seqused_q=seqused_q,
         seqused_k=seqused_k,
@@ -125,6 +129,7 @@ def flash_attn_qkvpacked_func(
     *,
     bias: Array | None = None,
     mask: Array | None = None,
+    block_lists: BlockLists | None = None,
     sinks: Array | None = None,
     seqused_q: Array | None = None,
     seqused_k: Array | None = None,
@@ -142,6 +147,7 @@ def flash_attn_qkvpacked_func(
         alibi_slopes=alibi_slopes,
         bias=bias,
         mask=mask,
+        block_lists=block_lists,
         sinks=sinks,
         seqused_q=seqused_q,
         seqused_k=seqused_k,
@@ -164,6 +170,7 @@ def flash_attn_kvpacked_func(
     *,
     bias: Array | None = None,
     mask: Array | None = None,
+    block_lists: BlockLists | None = None,
     sinks: Array | None = None,
     seqused_q: Array | None = None,
     seqused_k: Array | None = None,
@@ -182,6 +189,7 @@ def flash_attn_kvpacked_func(
         alibi_slopes=alibi_slopes,
         bias=bias,
         mask=mask,
+        block_lists=block_lists,
         sinks=sinks,
         seqused_q=seqused_q,
         seqused_k=seqused_k,
@@ -210,6 +218,7 @@ def flash_attn_varlen_func(
     *,
     bias: Array | None = None,
     mask: Array | None = None,
+    block_lists: BlockLists | None = None,
     sinks: Array | None = None,
     seqused_q: Array | None = None,
     seqused_k: Array | None = None,
@@ -248,6 +257,7 @@ def flash_attn_varlen_func(
         alibi_slopes=alibi_slopes,
         bias=bias,
         mask=mask,
+        block_lists=block_lists,
         sinks=sinks,
         seqused_q=seqused_q,
         seqused_k=seqused_k,
@@ -273,6 +283,7 @@ def flash_attn_varlen_qkvpacked_func(
     *,
     bias: Array | None = None,
     mask: Array | None = None,
+    block_lists: BlockLists | None = None,
     sinks: Array | None = None,
     seqused_q: Array | None = None,
     seqused_k: Array | None = None,
@@ -292,6 +303,7 @@ def flash_attn_varlen_qkvpacked_func(
         alibi_slopes=alibi_slopes,
         bias=bias,
         mask=mask,
+        block_lists=block_lists,
         sinks=sinks,
         seqused_q=seqused_q,
         seqused_k=seqused_k,
@@ -318,6 +330,7 @@ def flash_attn_varlen_kvpacked_func(
     *,
     bias: Array | None = None,
     mask: Array | None = None,
+    block_lists: BlockLists | None = None,
     sinks: Array | None = None,
     seqused_q: Array | None = None,
     seqused_k: Array | None = None,
@@ -338,6 +351,7 @@ def flash_attn_varlen_kvpacked_func(
         alibi_slopes=alibi_slopes,
         bias=bias,
         mask=mask,
+        block_lists=block_lists,
         sinks=sinks,
         seqused_q=seqused_q,
         seqused_k=seqused_k,

@@ -1,12 +1,12 @@
 //! The arguments that both passes share. They are the fields of `Call` in `_call.py`.
 
-use flash_attn_hip::{Alignment, Attention, DeviceId, Dropout, TensorView};
+use flash_attn_hip::{Alignment, Attention, BlockLists, DeviceId, Dropout, TensorView};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::PyInt;
 
 use crate::errors::{invalid, missing};
-use crate::operand::{BYTES, Export, FLOAT32, FLOATS, INDICES, INPUTS, Operand, Part, SEED};
+use crate::operand::{BITS, BYTES, Export, FLOAT32, FLOATS, INDICES, INPUTS, Operand, Part, SEED};
 use crate::settings;
 
 /// The field of this name in a `Call` or an `Inference`. With a kind of array, it is read as one of
@@ -70,12 +70,42 @@ impl<'py> Seed<'py> {
     }
 }
 
+struct Lists<'py> {
+    block_size: usize,
+    offsets: Operand<'py>,
+    indices: Operand<'py>,
+    partial: [Option<Operand<'py>>; 2],
+}
+
+impl<'py> Lists<'py> {
+    fn new(call: &Bound<'py, PyAny>, q: &Operand<'py>) -> PyResult<Option<Box<Self>>> {
+        let Some(offsets) = field!(call.block_offsets, INDICES, q) else { return Ok(None) };
+        Ok(Some(Box::new(Self {
+            block_size: field!(call.block_size).extract()?,
+            offsets,
+            indices: field!(call.block_indices, INDICES, q)
+                .ok_or_else(|| missing("block_indices"))?,
+            partial: [field!(call.mask_indices, INDICES, q), field!(call.bit_masks, BITS, q)],
+        })))
+    }
+
+    fn view(&self) -> PyResult<BlockLists<'_>> {
+        let offsets = self.offsets.whole().raised_to(3).view()?;
+        let lists = BlockLists::new(self.block_size, offsets, self.indices.whole().view()?);
+        Ok(match both(["mask_indices", "bit_masks"], &self.partial)? {
+            Some([indices, masks]) => lists.partial(indices.whole().view()?, masks.whole().view()?),
+            None => lists,
+        })
+    }
+}
+
 pub struct Call<'py> {
     py: Python<'py>,
     inputs: Inputs<'py>,
     bias: Option<Operand<'py>>,
     sinks: Option<Operand<'py>>,
     mask: Option<Operand<'py>>,
+    block_lists: Option<Box<Lists<'py>>>,
     alibi_slopes: Option<Operand<'py>>,
     cu_seqlens: [Option<Operand<'py>>; 2],
     seqused: [Option<Operand<'py>>; 2],
@@ -102,6 +132,7 @@ impl<'py> Call<'py> {
             bias: field!(call.bias, FLOATS, q),
             sinks: field!(call.sinks, FLOAT32, q),
             mask: field!(call.mask, BYTES, q),
+            block_lists: Lists::new(call, q)?,
             alibi_slopes: field!(call.alibi_slopes, FLOAT32, q),
             cu_seqlens: [
                 field!(call.cu_seqlens_q, INDICES, q),
@@ -183,6 +214,9 @@ impl<'py> Call<'py> {
         }
         if let Some([queries, keys]) = both(["cu_seqlens_q", "cu_seqlens_k"], &self.cu_seqlens)? {
             attention = attention.packed(queries.whole().view()?, keys.whole().view()?);
+        }
+        if let Some(lists) = &self.block_lists {
+            attention = attention.block_lists(lists.view()?);
         }
         if let Some(scale) = scale {
             attention = attention.scale(softmax_scale(scale)?);

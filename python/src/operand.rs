@@ -24,6 +24,7 @@ pub const FLOATS: Kind = &["float16", "bfloat16", "float32"];
 pub const INPUTS: Kind = &["float16", "bfloat16", "float32", "float8_e4m3fn", "float8_e4m3fnuz"];
 pub const FLOAT32: Kind = &["float32"];
 pub const BYTES: Kind = &["bool", "uint8"];
+pub const BITS: Kind = &["uint8"];
 pub const INDICES: Kind = &["int32"];
 pub const SEED: Kind = &["int64"];
 

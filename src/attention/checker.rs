@@ -48,6 +48,12 @@ pub(super) enum Expected {
     Table,
     /// `(sequences, k)` in i32, with any k.
     Lists,
+    /// `(sequences or 1, heads or kv_heads or 1, blocks + 1)` in i32, for blocks of so many queries.
+    Offsets(usize),
+    /// `(n,)` in i32.
+    Entries(usize),
+    /// `(masks, n, n / 8)` in bytes, with any number of masks.
+    BitMasks(usize),
     /// `(1,)`, `(kv_heads,)` or `(sequences, kv_heads)` in fp32.
     Descales,
     /// `(batch or pages, slots, kv_heads, dim)`.
@@ -125,11 +131,12 @@ impl<'a> Checker<'a> {
         self.check_dtype(name, view.dtype, expected)?;
 
         let places: &[usize] = match expected {
-            Expected::OnePerQuery | Expected::PerQuery(_) => &HEADS_FIRST,
+            Expected::OnePerQuery | Expected::PerQuery(_) | Expected::Offsets(_) => &HEADS_FIRST,
             Expected::Bias | Expected::Mask | Expected::LikeBias => &HEADS_FIRST,
             Expected::Slopes | Expected::Descales if view.shape().len() == 2 => &[0, 2],
             Expected::Slopes | Expected::Descales | Expected::Sinks | Expected::LikeSinks => &[2],
             Expected::Angles(..) => &[1, 3],
+            Expected::BitMasks(_) => &[0, 1, 3],
             _ => &[0, 1, 2, 3],
         };
         Ok(Strided::of(view, places))
@@ -175,6 +182,12 @@ impl<'a> Checker<'a> {
             Expected::Lengths => (smallvec![sequences], "(sequences,)"),
             Expected::Table => (smallvec![sequences, any_last], "(sequences, pages)"),
             Expected::Lists => (smallvec![sequences, any_last], "(sequences, k)"),
+            Expected::Offsets(block_size) => return self.check_offsets(name, shape, block_size),
+            Expected::Entries(n) => (smallvec![n], "(entries,)"),
+            Expected::BitMasks(n) => {
+                let masks = shape.first().copied().unwrap_or(1);
+                (smallvec![masks, n, n / 8], "(masks, block_size, block_size / 8)")
+            }
             Expected::Descales if matches!(shape, [] | [1]) || shape == [kv_heads] => return Ok(()),
             Expected::Descales => {
                 (smallvec![sequences, kv_heads], "(1,), (kv_heads,) or (sequences, kv_heads)")
@@ -208,6 +221,24 @@ impl<'a> Checker<'a> {
         Err(self.wrong_shape(name, shape, fix))
     }
 
+    fn check_offsets(&self, name: &'static str, shape: &[usize], block_size: usize) -> Result<()> {
+        let ([sequences, heads, queries, _], kv_heads) = (self.score_shape, self.key_shape[2]);
+        let offsets = queries.div_ceil(block_size) + 1;
+        if matches!(*shape, [s, h, n] if [1, sequences].contains(&s)
+            && [1, kv_heads, heads].contains(&h)
+            && (n == offsets || self.is_packed && n > 0))
+        {
+            return Ok(());
+        }
+        let offsets =
+            if self.is_packed { "the most blocks + 1".into() } else { offsets.to_string() };
+        let fix = format!(
+            "for blocks of {block_size}, give it the shape (sequences, heads, blocks + 1) = \
+             [{sequences}, {heads}, {offsets}], with 1 to share the lists, or {kv_heads} key heads"
+        );
+        Err(self.wrong_shape(name, shape, fix))
+    }
+
     fn wrong_shape(&self, name: &'static str, shape: &[usize], fix: String) -> Error {
         let reason = format!("its shape is {shape:?}, beside a q of {:?}", self.query_shape);
         Error::invalid(name, reason, fix)
@@ -221,9 +252,9 @@ impl<'a> Checker<'a> {
             }
             ExactlyLikeQ | ExactlyLikeK | ExactlyLikeV | ExactlyLikeOut => [self.dtype; 2],
             LikeQInF32 | OnePerQuery | PerQuery(_) | Sinks | LikeSinks | Slopes => [DType::F32; 2],
-            Mask | Residual => [DType::U8; 2],
+            Mask | Residual | BitMasks(_) => [DType::U8; 2],
             Descales => [DType::F32; 2],
-            Starts | Lengths | Table | Lists => [DType::I32; 2],
+            Starts | Lengths | Table | Lists | Offsets(_) | Entries(_) => [DType::I32; 2],
             Cache(_, dtype) | Angles(_, dtype) => [dtype; 2],
         };
         if allowed.contains(&dtype) {

@@ -1,6 +1,7 @@
 //! The attention call: inputs and options, checked and handed to a backend.
 
 mod algorithm;
+mod block_lists;
 mod cache;
 mod cache_checks;
 mod checker;
@@ -15,6 +16,7 @@ mod passes;
 mod sequences;
 mod validate;
 
+pub use block_lists::BlockLists;
 pub use cache::{Append, CacheLayout, Rotary};
 pub use dispatch::Plan;
 pub use dropout::Dropout;

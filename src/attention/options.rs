@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 use super::checker::{Checker, Expected};
 use super::descales::Descales;
 use super::sequences::Sequences;
-use super::{Attention, CacheLayout, Dropout};
+use super::{Attention, BlockLists, CacheLayout, Dropout};
 use crate::problem::{self, Band, Logits, Scale};
 use crate::{BackwardAlgorithm, Error, Result, TensorView};
 
@@ -37,6 +37,8 @@ pub(super) struct Options<'a> {
     pub bias: Option<TensorView<'a>>,
     pub bias_is_learned: bool,
     mask: Option<TensorView<'a>>,
+    /// Boxed, since every option moves all the others.
+    pub block_lists: Option<Box<BlockLists<'a>>>,
     pub sinks: Option<TensorView<'a>>,
     dropout: Option<Dropout<'a>>,
     pub sequences: Sequences<'a>,
@@ -109,6 +111,7 @@ impl<'a> Attention<'a> {
     }
 
     /// Hides the keys where `mask` is 0. It holds bytes, and is shaped like a [`bias`](Self::bias).
+    /// The CPU skips the tiles that it hides, as it does those where a bias is -inf.
     pub fn mask(mut self, mask: impl Into<TensorView<'a>>) -> Self {
         self.options.mask = Some(mask.into());
         self
@@ -159,6 +162,7 @@ impl Options<'_> {
     pub fn are_general(&self) -> bool {
         let tensors = [&self.alibi_slopes, &self.bias, &self.mask];
         self.softcap.is_some()
+            || self.block_lists.is_some()
             || tensors.iter().any(|x| x.is_some())
             || self.dropout.as_ref().is_some_and(Dropout::drops_any)
     }

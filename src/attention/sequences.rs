@@ -2,7 +2,7 @@
 
 use super::Attention;
 use super::checker::{Checker, Expected};
-use crate::problem::{self, Logits, MAX_SEQUENCE, Side, Strided};
+use crate::problem::{self, BlockLists, Logits, MAX_SEQUENCE, Side, Strided};
 use crate::{DeviceId, Error, Result, TensorView};
 
 #[derive(Clone, Debug, Default)]
@@ -89,6 +89,7 @@ impl Sequences<'_> {
         &'c self,
         checker: &mut Checker<'c>,
         logits: &Logits,
+        lists: Option<&BlockLists>,
         is_cached: bool,
     ) -> Result<problem::Sequences<'c>> {
         let [count, _, queries, keys] = checker.score_shape;
@@ -96,9 +97,10 @@ impl Sequences<'_> {
             let sizes = [logits.bias, logits.mask].into_iter().flatten().map(|x| x.shape[axis]);
             sizes.filter(|&size| size != 1).fold(rows, usize::min)
         };
+        let listed = lists.map_or(queries, |lists| lists.queries().min(queries));
         Ok(problem::Sequences {
             count,
-            queries: self.queries.check(checker, &QUERIES, queries, longest(1, queries))?,
+            queries: self.queries.check(checker, &QUERIES, queries, longest(1, listed))?,
             keys: if is_cached {
                 Side { starts: None, used: None, longest: MAX_SEQUENCE }
             } else {
@@ -167,8 +169,9 @@ unsafe fn check_indices(side: &Side, names: &Names, count: usize, rows: usize) -
         }
         if length > side.longest {
             let (rows, longest) = (names.rows, side.longest);
-            let reason =
-                format!("sequence {sequence} has {length} {rows}, and the bias or mask {longest}");
+            let reason = format!(
+                "sequence {sequence} has {length} {rows}, and the bias, mask or block lists {longest}"
+            );
             return Err(Error::invalid(names.starts, reason, "size them for the longest sequence"));
         }
     }

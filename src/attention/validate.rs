@@ -31,7 +31,10 @@ impl Attention<'_> {
         let options = &self.options;
         options.check_inference(checker.dtype.is_fp8(), pass.is_forward())?;
         let logits = options.check_logits(&mut checker)?;
-        let sequences = options.sequences.check(&mut checker, &logits, options.cache.is_some())?;
+        let block_lists =
+            options.block_lists.as_ref().map(|x| x.check(&mut checker)).transpose()?;
+        let (lists, is_cached) = (block_lists.as_ref(), options.cache.is_some());
+        let sequences = options.sequences.check(&mut checker, &logits, lists, is_cached)?;
         let q = checker.read("q", &self.q, Expected::ExactlyLikeQ)?;
         let Keys { k, v, count: keys, cache } = self.check_keys(&mut checker, pass.caches())?;
         let problem = Problem {
@@ -45,6 +48,7 @@ impl Attention<'_> {
             value_dim: checker.out_shape[3],
             sequences,
             band: options.band(),
+            block_lists,
             scale: options.check_scale(head_dim)?,
             logits,
             sinks: checker.read_if("sinks", &options.sinks, Expected::Sinks)?,
@@ -107,6 +111,7 @@ impl Attention<'_> {
         }
         let dtype = self.q.dtype;
         let workload = Workload::new(dtype, head_dim).value_dim(value_dim);
+        let workload = self.options.block_lists.iter().fold(workload, |x, _| x.block_sparse());
         // A cache to append to is asked about later.
         let cache = is_cached.then_some(if appends { dtype } else { self.k.dtype });
         let over = if latent_value_dim.is_some() { Workload::latent } else { Workload::cached };

@@ -103,6 +103,8 @@ pub struct Call {
     pub(super) placements: [Placement; 4],
     /// The mask of the dropout. It is the CPU's, which every device must agree with.
     kept: Option<Array4<u8>>,
+    /// What the mask and the block lists show together, if there are lists.
+    visible: Option<Array4<u8>>,
     /// Of those of `q`, `k` and `v` that are stored as fp8: `(sequences, kv_heads)`.
     pub(super) descales: [Option<Array2<f64>>; 3],
     pub(super) filled: Option<Box<Filled>>,
@@ -135,6 +137,7 @@ impl Call {
             options,
             placements,
             kept: None,
+            visible: None,
             descales,
             filled: None,
             parts: 1,
@@ -164,8 +167,10 @@ impl Call {
     /// Rounds the tensors of `options`, which must fit the inputs.
     pub fn with(mut self, mut options: Options) -> Result<Self> {
         options.round(self.inputs.dtype);
-        (self.options, self.kept) = (options, None);
+        (self.options, self.kept, self.visible) = (options, None, None);
         let shape = self.reference()?.score_shape();
+        let Options { block_lists, mask, .. } = &self.options;
+        self.visible = block_lists.as_ref().map(|pattern| pattern.as_mask(shape, mask.as_ref()));
         if let Some(dropout) = self.options.dropout_by_value() {
             let cpu = Stream::new(&Device::cpu())?;
             self.kept = dropout.mask(&cpu, shape)?.to_array(&cpu)?.into_dimensionality().ok();
@@ -282,7 +287,7 @@ impl Call {
         if let Some(bias) = &options.bias {
             reference = reference.bias(bias.view())?;
         }
-        if let Some(mask) = &options.mask {
+        if let Some(mask) = self.visible.as_ref().or(options.mask.as_ref()) {
             reference = reference.mask(mask.view())?;
         }
         if let Some(sinks) = &options.sinks {

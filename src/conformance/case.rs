@@ -5,8 +5,8 @@ use std::slice;
 use rayon::ThreadPoolBuilder;
 
 use super::{
-    Answer, BandSize, Cache, Call, Inputs, Kind, Limits, Options, Placement, Quantity, Random,
-    Shape, Verdict, cases,
+    Answer, BandSize, Cache, Call, Inputs, Kind, Limits, Options, Pattern, Placement, Quantity,
+    Random, Shape, Verdict, cases,
 };
 use crate::{DType, Device, DeviceId, Error, Result, Stream, Workload};
 
@@ -26,6 +26,7 @@ pub struct Case {
     placements: [Placement; 4],
     shape_inputs: fn(&mut Inputs),
     set_options: fn(&mut Options),
+    block_lists: Option<fn() -> Pattern>,
     cache: Option<Cache>,
     parts: usize,
     splits: usize,
@@ -59,8 +60,12 @@ impl Case {
         })
     }
 
-    /// The dtypes that it runs in on a device, or why there are none. Only fp8 may be left out.
+    /// The dtypes that it runs in on a device, or why there are none. Only fp8 and block lists
+    /// may be left out.
     pub fn dtypes_on(&self, device: &Device) -> Result<Vec<DType>> {
+        if self.block_lists.is_some() {
+            device.supports(Workload::new(self.dtypes[0], self.shape.head_dim).block_sparse())?;
+        }
         let supports = |&dtype: &DType| device.supports(Workload::new(dtype, self.shape.head_dim));
         let mut dtypes = self.dtypes.to_vec();
         dtypes.retain(|dtype| !dtype.is_fp8() || supports(dtype).is_ok());
@@ -91,7 +96,8 @@ impl Case {
     pub fn call(&self, dtype: DType) -> Result<Call> {
         let random = &mut Random::new(0);
         let mut inputs = Inputs::with_value_dim(dtype, self.shape, self.value_dim, random);
-        let mut options = Options::default();
+        let mut options =
+            Options { block_lists: self.block_lists.map(|make| make()), ..Options::default() };
         (self.shape_inputs)(&mut inputs);
         (self.set_options)(&mut options);
         let call = Call::new(self.shape, inputs)
@@ -148,6 +154,7 @@ impl Case {
             placements: [Placement::Contiguous; 4],
             shape_inputs: |_| {},
             set_options: |_| {},
+            block_lists: None,
             cache: None,
             parts: 1,
             splits: 1,
@@ -165,6 +172,10 @@ impl Case {
 
     pub(super) fn options(self, set_options: fn(&mut Options)) -> Self {
         Self { set_options, ..self }
+    }
+
+    pub(super) fn block_lists(self, pattern: fn() -> Pattern) -> Self {
+        Self { block_lists: Some(pattern), ..self }
     }
 
     pub(super) fn through(self, cache: Cache) -> Self {

@@ -12,6 +12,7 @@
 //! # Ok::<(), flash_attn_hip::Error>(())
 //! ```
 
+mod block_lists;
 mod cache;
 mod call;
 mod case;
@@ -33,6 +34,7 @@ mod terms;
 mod verdict;
 mod weights;
 
+pub use block_lists::Pattern;
 pub use cache::{Cache, Slots};
 pub use call::{BandSize, Call, Inputs, Results};
 pub use case::Case;

@@ -4,7 +4,7 @@ use std::fmt;
 
 use ndarray::{Array1, Array3, Array4, ArrayD};
 
-use super::{Placement, round};
+use super::{Pattern, Placement, round};
 use crate::{Alignment, DType, Dropout};
 
 /// Any combination of the options of [`Attention`](crate::Attention), beside those of a
@@ -21,6 +21,7 @@ pub struct Options {
     /// Otherwise the bias and its gradient have the dtype of the inputs.
     pub bias_is_fp32: bool,
     pub mask: Option<Array4<u8>>,
+    pub block_lists: Option<Pattern>,
     pub sinks: Option<Array1<f64>>,
     /// The `cu_seqlens` of the queries and of the keys.
     pub packed: Option<[Vec<i32>; 2]>,
@@ -84,6 +85,8 @@ impl fmt::Display for Options {
         show("alibi", debug(&self.alibi.as_ref().map(|x| x.shape())))?;
         show(bias_name, debug(&self.bias.as_ref().map(|x| x.shape())))?;
         show("mask", debug(&self.mask.as_ref().map(|x| x.shape())))?;
+        let lists = self.block_lists.as_ref().map(|x| (x.block_size, x.visible.shape()));
+        show("block lists", debug(&lists))?;
         show("sinks", debug(&self.sinks.as_ref().map(|x| x.to_vec())))?;
         show("packed", debug(&self.packed))?;
         show("used queries", debug(&self.used_queries))?;

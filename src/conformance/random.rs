@@ -2,7 +2,7 @@
 
 use std::f64::consts::TAU;
 
-use ndarray::{Array, ShapeBuilder};
+use ndarray::{Array, Array4, ShapeBuilder};
 
 /// SplitMix64, written out so that a seed means the same numbers in every build.
 #[derive(Clone, Debug)]
@@ -22,6 +22,18 @@ impl Random {
     /// An array of standard normal numbers.
     pub fn normals<S: ShapeBuilder>(&mut self, shape: S) -> Array<f64, S::Dim> {
         Array::from_shape_simple_fn(shape, || self.normal())
+    }
+
+    /// A pattern of squares of this side along the last two axes. Half are hidden, and in a third of
+    /// the others some keys are.
+    pub fn blocks(&mut self, shape: [usize; 4], side: usize) -> Array4<bool> {
+        let [sequences, heads, queries, keys] = shape;
+        let squares = [sequences, heads, queries.div_ceil(side), keys.div_ceil(side)];
+        let shares =
+            Array4::from_shape_simple_fn(squares, || self.pick(&[0.0, 0.0, 0.0, 0.7, 1.0, 1.0]));
+        Array4::from_shape_fn(shape, |(sequence, head, query, key)| {
+            self.uniform() <= shares[[sequence, head, query / side, key / side]]
+        })
     }
 
     /// One of `choices`, which must not be empty.

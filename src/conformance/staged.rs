@@ -6,8 +6,8 @@ use super::placement::Placed;
 use super::{BandSize, Call, Inputs, Placement, Results};
 use crate::reference::Head;
 use crate::{
-    Attention, Backward, BackwardAlgorithm, DType, DeviceId, Dropout, Forward, KeyValuePhase, Pass,
-    QueryPhase, Result, Saved, Stream, Tensor,
+    Attention, Backward, BackwardAlgorithm, BlockLists, DType, DeviceId, Dropout, Forward,
+    KeyValuePhase, Pass, QueryPhase, Result, Saved, Stream, Tensor,
 };
 
 /// The tensors that a call reads, on a device. Whatever no sequence uses is NaN.
@@ -21,6 +21,8 @@ pub struct Staged<'a> {
     alibi: Option<Placed>,
     bias: Option<Placed>,
     mask: Option<Placed>,
+    /// The offsets and the indices, and then any mask indices and bit masks.
+    block_lists: Vec<Placed>,
     sinks: Option<Placed>,
     cu_seqlens: [Option<Placed>; 2],
     used_queries: Option<Placed>,
@@ -58,6 +60,15 @@ impl Call {
         let mask = mask.map(|mask| Placed::input(stream, DType::U8, per_score, &mask));
         let alibi = options.alibi.as_ref().map(|x| Placed::input(stream, DType::F32, small, x));
         let sinks = options.sinks.as_ref().map(|x| Placed::input(stream, DType::F32, small, x));
+        let mut block_lists = Vec::new();
+        if let Some(lists) = options.block_lists.as_ref().map(|pattern| pattern.lists(k.dim().1)) {
+            block_lists.push(Placed::input(stream, DType::I32, small, &lists.offsets)?);
+            block_lists.push(Placed::input(stream, DType::I32, small, &lists.indices)?);
+            if let Some((mask_indices, bit_masks)) = &lists.partial {
+                block_lists.push(Placed::input(stream, DType::I32, small, mask_indices)?);
+                block_lists.push(Placed::input(stream, DType::U8, small, bit_masks)?);
+            }
+        }
         let seed = options.dropout.filter(|_| options.seed_is_in_tensor);
         let descale = |n: usize| {
             self.descales[n]
@@ -77,6 +88,7 @@ impl Call {
             alibi: alibi.transpose()?,
             bias: bias.transpose()?,
             mask: mask.transpose()?,
+            block_lists,
             sinks: sinks.transpose()?,
             cu_seqlens: [starts(0).transpose()?, starts(1).transpose()?],
             used_queries: options.used_queries.as_ref().map(indices).transpose()?,
@@ -119,6 +131,15 @@ impl Staged<'_> {
         }
         if let [Some(queries), Some(keys)] = &self.cu_seqlens {
             attention = attention.packed(queries.view()?, keys.view()?);
+        }
+        if let (Some(pattern), [offsets, indices, partial @ ..]) =
+            (&options.block_lists, &self.block_lists[..])
+        {
+            let mut lists = BlockLists::new(pattern.block_size, offsets.view()?, indices.view()?);
+            if let [mask_indices, bit_masks] = partial {
+                lists = lists.partial(mask_indices.view()?, bit_masks.view()?);
+            }
+            attention = attention.block_lists(lists);
         }
         if let Some((probability, seed)) = options.dropout {
             attention = attention.dropout(match &self.seed {

@@ -20,7 +20,8 @@ use super::matrix::ViewMut;
 use super::results::Results;
 use super::rows::{Rows, Selection};
 use super::sharing::share_in_runs;
-use super::sizes::{BLOCK, PerRow, TILE, cut, padded_keys, relative, tiles_of};
+use super::sizes::{BLOCK, PerRow, TILE, cut, padded_keys, relative};
+use super::sparse::{Route, Spans, Visit, first_tile};
 use super::tiling::Tiling;
 use crate::problem::{Problem, Strided, Workspace, logit_scale_log2};
 use crate::{Result, Threads};
@@ -63,6 +64,10 @@ struct Tile<'w> {
 /// A block in progress. Its matrices are transposed.
 struct Block<'w> {
     reach: Reach,
+    route: Route,
+    /// To the tile in progress, if the block sees it, and then to a later one.
+    visit: Option<Visit>,
+    next_visit: Option<Visit>,
     logits: RowLogits,
     counters: Option<Counters>,
     queries: ViewMut<'w>,
@@ -114,9 +119,10 @@ impl<'a> Forward<'a> {
         let mut workers = unsafe { Arena::carve(workspace, |arena| self.workers(arena))? };
         let problem = self.tiling.problem;
         let heads = (0..self.tiling.heads).map(|index| self.tiling.head(index));
-        let spans = heads.filter(|head| !decode::takes(problem, &head.sequence)).flat_map(|head| {
-            head.spans(self.blocks_per_span).map(move |rows| (head.clone(), rows))
-        });
+        let order = Spans::new(&self.tiling, self.blocks_per_span)?;
+        let spans = heads
+            .filter(|head| !decode::takes(problem, &head.sequence))
+            .flat_map(|head| order.of(head));
         let run = self.tiling.heads_per_run();
         share_in_runs(threads, &mut workers, spans, run, |worker, (head, rows)| {
             self.attend_span(worker, &head, rows)
@@ -128,6 +134,9 @@ impl<'a> Forward<'a> {
         let tiling @ &Tiling { key_dim, value_dim, .. } = &self.tiling;
         let block = |arena: &mut Arena<'w>, _| Block {
             reach: Reach::default(),
+            route: Route::default(),
+            visit: None,
+            next_visit: None,
             logits: RowLogits::NONE,
             counters: None,
             queries: tiling.block_wide(arena, key_dim.width),
@@ -160,17 +169,27 @@ impl<'a> Forward<'a> {
         for (block, rows) in blocks.iter_mut().zip(cut(rows.clone(), BLOCK)) {
             self.start(block, head, rows, staging);
         }
-        let (keys_seen, ahead) = (head.keys_seen(&rows), &mut Lookahead::default());
-        for keys in tiles_of(keys_seen.clone()) {
-            let next = head.regions(self.tiling.problem, keys.end, &keys_seen);
-            let seeing =
-                blocks.partition_point(|x| x.reach.rows.start < head.rows_seeing(&keys).end);
-            let (early, late) =
-                blocks[..seeing].split_at_mut(seeing.saturating_sub(PREFETCHING_BLOCKS));
+        let (tiling, ahead) = (&self.tiling, &mut Lookahead::default());
+        let next_keys =
+            |blocks: &[Block]| first_tile(tiling, blocks.iter().flat_map(|x| &x.next_visit));
+        let mut next = next_keys(blocks);
+        while let Some(keys) = next {
+            let mut visitors = 0;
+            for block in blocks.iter_mut() {
+                block.visit = block.next_visit.take_if(|visit| visit.keys.start < keys.end);
+                if block.visit.is_some() {
+                    block.next_visit = block.route.next(tiling, &block.reach);
+                    visitors += 1;
+                }
+            }
+            next = next_keys(blocks);
             self.load(tile, head, keys);
-            early.iter_mut().for_each(|block| self.attend_tile(block, tile, ahead));
-            ahead.aim_at(next);
-            late.iter_mut().for_each(|block| self.attend_tile(block, tile, ahead));
+            for (index, block) in blocks.iter_mut().filter(|x| x.visit.is_some()).enumerate() {
+                if index == visitors - PREFETCHING_BLOCKS.min(visitors) {
+                    ahead.aim_at(next.iter().flat_map(|next| head.regions(tiling.problem, next)));
+                }
+                self.attend_tile(block, tile, ahead);
+            }
         }
         blocks.iter_mut().for_each(|block| self.finish(block, staging));
         self.tiling.kernels.release();
@@ -180,6 +199,8 @@ impl<'a> Forward<'a> {
         let tiling @ Tiling { problem, kernels, key_dim, value_dim, .. } = &self.tiling;
         let (selection, columns) = (head.select_rows(&rows), tiling.columns(&rows));
         block.reach = Reach::new(head, rows);
+        block.route = Route::new(tiling, &block.reach);
+        block.next_visit = block.route.next(tiling, &block.reach);
         // SAFETY: see the module `cpu`; these are only read.
         let q = unsafe {
             block.logits.start(problem, &block.reach);
@@ -238,11 +259,12 @@ impl<'a> Forward<'a> {
 
     fn attend_tile(&self, block: &mut Block, tile: &mut Tile, ahead: &mut Lookahead) {
         let tiling @ &Tiling { problem, kernels, key_dim, value_dim, .. } = &self.tiling;
-        let Some(keys) = block.reach.keys_in(&tile.range) else { return };
+        let Some(visit) = block.visit.take() else { return };
         if block.out.is_due() {
             self.carry(block);
         }
         let Block { reach, logits, counters, queries, out, softmax, .. } = block;
+        let keys = visit.padded_keys();
         let (part, columns) = (relative(&keys, tile.range.start), tiling.columns(&reach.rows));
 
         let mut scores = tile.scores.block_mut(0..keys.len(), 0..columns);
@@ -254,7 +276,7 @@ impl<'a> Forward<'a> {
             kernels.scale(scores.view_mut(), reach.head.descale(&problem.descales.k));
         }
         // SAFETY: see the module `cpu`; the inputs are only read.
-        unsafe { logits.apply(tiling, reach, &keys, scores.view_mut(), None, &mut tile.bias) };
+        unsafe { logits.apply(tiling, reach, &visit, scores.view_mut(), None, &mut tile.bias) };
         kernels.softmax_step(scores.view_mut(), logit_scale_log2(problem.logit_scale()), softmax);
 
         let words = tiling.words(part.start)..tiling.words(part.end);

@@ -9,7 +9,6 @@ use super::lookahead::Region;
 use super::matrix::ViewMut;
 use super::rows::Selection;
 use super::sequences::Sequence;
-use super::sizes::{BLOCK, TILE, cut, padded_keys};
 use crate::problem::philox;
 use crate::problem::{Problem, Strided};
 
@@ -45,6 +44,15 @@ impl Head {
         Self::new(problem, sequence, key_head * group..(key_head + 1) * group)
     }
 
+    /// The same with only some of its query heads.
+    pub fn with_query_heads(&self, query_heads: Range<usize>) -> Self {
+        Self { query_heads, ..self.clone() }
+    }
+
+    pub fn query_heads(&self) -> Range<usize> {
+        self.query_heads.clone()
+    }
+
     pub fn rows(&self) -> usize {
         self.sequence.queries.len() * self.query_heads.len()
     }
@@ -58,9 +66,12 @@ impl Head {
         slots::descale(scales, self.sequence.index, self.key_head)
     }
 
-    /// The rows of each span, last first: under a causal mask those take longest.
-    pub fn spans(&self, blocks: usize) -> impl ExactSizeIterator<Item = Range<usize>> + use<> {
-        cut(0..self.rows(), blocks * BLOCK).rev()
+    /// The entries of a row's block list, if the problem has lists. Its query heads must share them.
+    pub fn entries(&self, problem: &Problem, row: usize) -> Option<Range<usize>> {
+        let lists = problem.block_lists.as_ref()?;
+        let head = self.query_heads.start / (problem.heads / lists.heads());
+        // SAFETY: see the module `cpu`.
+        Some(unsafe { lists.entries(self.sequence.index, head, row / self.query_heads.len()) })
     }
 
     /// The keys that any of `rows` sees, and a few before them: they start where dropout can.
@@ -123,14 +134,13 @@ impl Head {
         Selection { batch, heads, rows: rows.clone() }
     }
 
-    /// Where the keys and values are of the tile that starts at `first`, as far as it is in `keys`.
+    /// Where these keys and their values are.
     pub fn regions<'p>(
         &self,
         problem: &'p Problem<'p>,
-        first: usize,
         keys: &Range<usize>,
     ) -> impl Iterator<Item = Region> + use<'p> {
-        let runs = self.select_runs(problem, &(first..keys.end.min(first + TILE)));
+        let runs = self.select_runs(problem, keys);
         runs.into_iter().flat_map(|run| [&problem.k, &problem.v].map(|x| run.region(x))).flatten()
     }
 
@@ -155,12 +165,6 @@ impl Reach {
         let [first, last] = head.outer_positions(&rows);
         let seen_by_all = clip(last + head.band.start..first + head.band.end, head.keys());
         Self { head: head.clone(), keys: head.keys_seen(&rows), rows, seen_by_all }
-    }
-
-    /// The keys of `tile` that the block needs, padded, if there are any.
-    pub fn keys_in(&self, tile: &Range<usize>) -> Option<Range<usize>> {
-        let (start, end) = (self.keys.start.max(tile.start), self.keys.end.min(tile.end));
-        (start < end).then(|| start..padded_keys(end))
     }
 
     /// Sets to -inf the scores of padding keys and of those outside the band. `scores` has a row

@@ -8,6 +8,7 @@ use super::kernels::{Alibi, Softcap};
 use super::matrix::ViewMut;
 use super::rows::{Rows, per_score};
 use super::sizes::{BLOCK, PerRow, TILE};
+use super::sparse::{Visit, row_bits};
 use super::tiling::Tiling;
 use crate::problem::{Logits, Problem, Strided};
 
@@ -60,7 +61,7 @@ impl RowLogits {
         sink_score(problem, self.sinks[row])
     }
 
-    /// `scores` has a row for each of `keys`. `cap_slopes` gets the slope of the softcap, if any.
+    /// `scores` has a row for each padded key. `cap_slopes` gets the slope of the softcap, if any.
     ///
     /// # Safety
     ///
@@ -69,12 +70,13 @@ impl RowLogits {
         &self,
         tiling @ Tiling { problem, kernels, .. }: &Tiling,
         reach: &Reach,
-        keys: &Range<usize>,
+        visit: &Visit,
         mut scores: ViewMut,
         cap_slopes: Option<ViewMut>,
         staging: &mut BiasStaging,
     ) {
-        let (logits, scale) = (&problem.logits, problem.scale.magnitude);
+        let (logits, scale, keys) =
+            (&problem.logits, problem.scale.magnitude, &visit.padded_keys());
         if let Some(cap) = logits.softcap {
             kernels.cap(scores.view_mut(), Softcap::new(scale, cap), cap_slopes);
         } else if logits.are_scores() {
@@ -84,9 +86,14 @@ impl RowLogits {
             let first_key = keys.start as isize - reach.head.diagonal - self.position as isize;
             kernels.add_alibi(scores.view_mut(), &self.alibi, first_key);
         }
-        for bias in [&logits.bias, &logits.mask].into_iter().flatten() {
+        for bias in logits.bias.iter().chain(logits.mask.iter().filter(|_| visit.is_masked)) {
             // SAFETY: the caller's promise is the same.
             unsafe { add_bias(tiling, reach, keys, bias, scores.view_mut(), staging) };
+        }
+        if let Some((lists, mask)) = problem.block_lists.as_ref().zip(visit.bit_mask) {
+            // SAFETY: the caller's promise is the same.
+            let bits = unsafe { row_bits(lists, mask, reach, keys.start) };
+            kernels.hide_by_bits(scores.view_mut(), &bits, keys.start % tiling.tile);
         }
         reach.mask(&mut scores, keys);
     }
@@ -109,11 +116,11 @@ unsafe fn add_bias(
     BiasStaging(staging): &mut BiasStaging,
 ) {
     let bias = per_score(problem, bias, &(keys.start..keys.end.min(head.keys())));
-    let (mut selection, mut height) = (head.select_scores(rows), scores.columns());
-    // As with a mask for padding, one row may serve them all.
-    if bias.strides[1] == 0 && (bias.strides[2] == 0 || selection.heads.len() == 1) {
-        (selection.rows.end, height) = (rows.start + 1, 1);
-    }
+    let all = head.select_scores(rows);
+    let distinct = all.distinct_in(&bias);
+    // One row may serve them all.
+    let (selection, height) =
+        if distinct.rows.len() == 1 { (distinct, 1) } else { (all, scores.columns()) };
     let mut staged = staging.block_mut(0..height, 0..tiling.columns(keys));
     // SAFETY: the caller's promise, and the bias is only read.
     kernels.load(&unsafe { Rows::new(&bias, &selection) }, staged.view_mut());

@@ -10,7 +10,7 @@ use super::kernels::{Kernels, Rescale};
 use super::matrix::{View, ViewMut};
 
 /// Each addition may lose 2^-24 of the recent sum, so all of these lose at most 2e-6.
-const ADDITIONS_PER_CARRY: usize = 32;
+pub const ADDITIONS_PER_CARRY: usize = 32;
 
 /// A matrix of such sums.
 pub struct LongSum<'w> {
@@ -19,6 +19,7 @@ pub struct LongSum<'w> {
     /// The part of both that is in use.
     rows: usize,
     columns: usize,
+    additions_per_carry: usize,
     /// Since the last carry.
     additions: usize,
     /// Until then the total holds whatever the workspace held.
@@ -28,16 +29,28 @@ pub struct LongSum<'w> {
 impl<'w> LongSum<'w> {
     /// Both must have one shape.
     pub fn new(recent: ViewMut<'w>, total: Option<ViewMut<'w>>) -> Self {
-        Self { recent, total, rows: 0, columns: 0, additions: 0, has_carried: false }
+        let additions_per_carry = ADDITIONS_PER_CARRY;
+        Self {
+            recent,
+            total,
+            rows: 0,
+            columns: 0,
+            additions_per_carry,
+            additions: 0,
+            has_carried: false,
+        }
     }
 
     /// With room for a total only if `most_additions` call for one.
     pub fn carve(
         arena: &mut Arena<'w>,
         most_additions: usize,
+        additions_per_carry: usize,
         matrix: impl Fn(&mut Arena<'w>) -> ViewMut<'w>,
     ) -> Self {
-        Self::new(matrix(arena), (most_additions > ADDITIONS_PER_CARRY).then(|| matrix(arena)))
+        let sums =
+            Self::new(matrix(arena), (most_additions > additions_per_carry).then(|| matrix(arena)));
+        Self { additions_per_carry, ..sums }
     }
 
     /// Starts so many rows and columns of sums at zero. The columns are whole vectors.
@@ -66,7 +79,7 @@ impl<'w> LongSum<'w> {
 
     /// Whether the next addition needs a carry first.
     pub fn is_due(&self) -> bool {
-        self.additions == ADDITIONS_PER_CARRY && self.total.is_some()
+        self.additions == self.additions_per_carry && self.total.is_some()
     }
 
     pub fn has_carried(&self) -> bool {

@@ -33,6 +33,7 @@ mod sharing;
 mod simd;
 mod sizes;
 mod softmax_state;
+mod sparse;
 #[cfg(test)]
 mod tests;
 mod tiling;

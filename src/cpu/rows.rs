@@ -38,6 +38,19 @@ impl Selection {
         })
     }
 
+    /// Without the repeats along the axes that `tensor` broadcasts, as a mask for padding does.
+    pub fn distinct_in(&self, tensor: &Strided) -> Self {
+        let Self { batch, mut heads, mut rows } = self.clone();
+        if tensor.strides[2] == 0 {
+            rows = rows.start / heads.len()..rows.end.div_ceil(heads.len());
+            heads.end = heads.start + 1;
+        }
+        if tensor.strides[1] == 0 {
+            rows.end = rows.end.min(rows.start + heads.len());
+        }
+        Self { batch, heads, rows }
+    }
+
     /// Where the rows, which are of one head, are in `tensor`, if they are dense.
     pub fn region(&self, tensor: &Strided) -> Option<Region> {
         let first = address(tensor, self.batch, self.rows.start, self.heads.start).addr();
@@ -183,6 +196,20 @@ impl<T: Element> Row<T> {
         let copy = &mut spare[..self.len];
         copy.iter_mut().enumerate().for_each(|(index, value)| *value = self.get(index));
         copy
+    }
+
+    /// Calls `each` with the index and the elements of each run of `N`. The last may be shorter.
+    #[inline(always)]
+    pub fn for_each_chunk<const N: usize>(&self, mut each: impl FnMut(usize, &[T])) {
+        let whole = if self.stride == 1 { self.len / N } else { 0 };
+        // SAFETY: these are neighbouring elements of the row, or none.
+        let chunks = unsafe { slice::from_raw_parts(self.first.cast::<[T; N]>(), whole) };
+        chunks.iter().enumerate().for_each(|(index, chunk)| each(index, chunk));
+        for index in whole..self.len.div_ceil(N) {
+            let len = N.min(self.len - index * N);
+            let copy: [T; N] = std::array::from_fn(|n| self.get(index * N + n.min(len - 1)));
+            each(index, &copy[..len]);
+        }
     }
 
     /// Lets `fill` overwrite the row as a slice, by way of `spare` unless it is dense.

@@ -42,13 +42,14 @@ pub struct Extent {
 
 impl Extent {
     pub fn new(problem: &Problem) -> Self {
-        let Problem { sequences: Sequences { count, .. }, band, .. } = *problem;
+        let count = problem.sequences.count;
         let axes = Axis::both(problem);
         let (distinct, copies) = if axes[0].is_packed() { (count, 1) } else { (1, count) };
         (0..distinct).fold(Self::default(), |extent, index| {
             let [queries, keys] = axes.map(|axis| axis.room(index).len().min(axis.side.longest));
+            let seen = keys.min(most_keys_per_block(problem));
             // Loading a key costs about as much as multiplying it by a vector of queries.
-            let work = (queries + 16).saturating_mul(keys.min(band.left + band.right + BLOCK));
+            let work = (queries + 16).saturating_mul(seen);
             Self {
                 queries: extent.queries.max(queries),
                 keys: extent.keys.max(keys),
@@ -57,6 +58,12 @@ impl Extent {
             }
         })
     }
+}
+
+/// The most keys that the band and the lists let a block see.
+pub fn most_keys_per_block(Problem { band, block_lists, .. }: &Problem) -> usize {
+    let listed = block_lists.map_or(usize::MAX, |lists| lists.bounds.longest * lists.block_size);
+    listed.min(band.left + band.right + BLOCK)
 }
 
 /// The queries or the keys of all sequences.

@@ -9,11 +9,12 @@ use crate::problem::philox;
 pub const BLOCK: usize = 64;
 /// The keys in a tile: whole register tiles, whose scores fit the first-level cache.
 pub const TILE: usize = 96;
+/// The same with block lists, where a tile lies within one listed block.
+pub const LISTED_TILE: usize = 64;
 /// Tiles have a multiple of this many keys, whose exponentials are computed side by side.
 pub const KEYS_ABREAST: usize = 4;
 
-// Keys that are rounded to these must stay in their tile. Otherwise a span of the backward
-// pass would take a turn that is not its own, and another would wait for ever.
+// Keys that are rounded to these must stay in their tile.
 const _: () = assert!(TILE.is_multiple_of(philox::KEYS) && TILE.is_multiple_of(KEYS_ABREAST));
 // A tile is transposed in whole vectors.
 const _: () = assert!(TILE.is_multiple_of(MAX_LANES));
@@ -28,12 +29,6 @@ pub fn cut(
 ) -> impl DoubleEndedIterator<Item = Range<usize>> + ExactSizeIterator + Clone {
     let end = range.end;
     range.step_by(size).map(move |start| start..end.min(start + size))
-}
-
-/// The part of each tile that lies in `keys`.
-pub fn tiles_of(keys: Range<usize>) -> impl Iterator<Item = Range<usize>> {
-    cut(keys.start / TILE * TILE..keys.end, TILE)
-        .map(move |tile| tile.start.max(keys.start)..tile.end)
 }
 
 /// `range`, counted from `origin`.

@@ -4,17 +4,18 @@
 //! read it, ordered by position, so that grouped heads share each load of a key. Rows are cut into
 //! *blocks* and keys into *tiles*. A *span* is the run of blocks that a thread takes at a time.
 //!
-//! Blocks and tiles fix the order of every sum. Spans do not, so they may follow the thread count.
+//! Blocks and tiles fix the order of every sum. Spans do not, so they may follow the thread count. The
+//! exception is the backward pass with block lists, whose spans are sorted by their lengths.
 
 use std::ops::Range;
 
 use super::arena::Arena;
 use super::head::Head;
 use super::kernels::{Kernels, SIDE};
-use super::long_sum::LongSum;
+use super::long_sum::{ADDITIONS_PER_CARRY, LongSum};
 use super::matrix::{View, ViewMut, spread_stride};
-use super::sequences::Extent;
-use super::sizes::{BLOCK, TILE, padded_keys};
+use super::sequences::{Extent, most_keys_per_block};
+use super::sizes::{BLOCK, LISTED_TILE, TILE, padded_keys};
 use crate::problem::Problem;
 use crate::problem::philox;
 
@@ -45,6 +46,8 @@ pub struct Tiling<'a> {
     pub heads: usize,
     /// Of the longest head.
     pub blocks: usize,
+    /// The keys in a tile.
+    pub tile: usize,
     /// Of `q` and `k`.
     pub key_dim: Dim,
     /// Of `v` and `out`.
@@ -62,7 +65,17 @@ impl<'a> Tiling<'a> {
             (problem.sequences.count * problem.kv_heads, extent.queries * problem.group())
         };
         let [key_dim, value_dim] = Dim::both(problem, kernels);
-        Self { problem, kernels, extent, heads, blocks: rows.div_ceil(BLOCK), key_dim, value_dim }
+        let tile = if problem.block_lists.is_some() { LISTED_TILE } else { TILE };
+        Self {
+            problem,
+            kernels,
+            extent,
+            heads,
+            blocks: rows.div_ceil(BLOCK),
+            tile,
+            key_dim,
+            value_dim,
+        }
     }
 
     /// The same for other kernels.
@@ -74,6 +87,12 @@ impl<'a> Tiling<'a> {
     pub fn head(&self, index: usize) -> Head {
         let kv_heads = self.problem.kv_heads;
         Head::of_group(self.problem, index / kv_heads, index % kv_heads)
+    }
+
+    /// All the keys of the tile that holds this one.
+    pub fn tile_of(&self, key: usize) -> Range<usize> {
+        let first = key / self.tile * self.tile;
+        first..first + self.tile
     }
 
     /// How many heads as costly as the costliest would make up the whole call.
@@ -99,18 +118,20 @@ impl<'a> Tiling<'a> {
 
     /// The most keys that a block needs, padded.
     pub fn keys_per_block(&self) -> usize {
-        let band = self.problem.band;
-        padded_keys(self.extent.keys.min(band.left + band.right + BLOCK + philox::KEYS))
+        padded_keys(self.extent.keys.min(most_keys_per_block(self.problem) + philox::KEYS))
     }
 
     /// The most tiles that a block meets.
     pub fn tiles_per_block(&self) -> usize {
         // A window's keys may start anywhere in a tile.
-        (self.keys_per_block().div_ceil(TILE) + 1).min(self.extent.keys.div_ceil(TILE))
+        (self.keys_per_block().div_ceil(self.tile) + 1).min(self.extent.keys.div_ceil(self.tile))
     }
 
     /// The most blocks that meet a tile.
-    pub fn blocks_per_tile(&self) -> usize {
+    fn blocks_per_tile(&self) -> usize {
+        if let Some(lists) = &self.problem.block_lists {
+            return lists.bounds.most_readers * (lists.block_size / BLOCK) * self.problem.group();
+        }
         let band = self.problem.band;
         let rows = (band.left + band.right + TILE).saturating_mul(self.problem.group());
         (rows.div_ceil(BLOCK) + 1).min(self.blocks)
@@ -135,7 +156,24 @@ impl<'a> Tiling<'a> {
 
     /// The same for sums over all of a block's keys.
     pub fn sums_over_keys<'w>(&self, arena: &mut Arena<'w>, rows: usize) -> LongSum<'w> {
-        LongSum::carve(arena, self.tiles_per_block(), |arena| self.block_wide(arena, rows))
+        let matrix = |arena: &mut Arena<'w>| self.block_wide(arena, rows);
+        LongSum::carve(arena, self.tiles_per_block(), ADDITIONS_PER_CARRY, matrix)
+    }
+
+    /// The sums of a tile's keys over all the rows that see them.
+    pub fn sums_over_rows<'w>(
+        &self,
+        arena: &mut Arena<'w>,
+        keys: usize,
+        width: usize,
+    ) -> LongSum<'w> {
+        // Their totals would double the memory of a sparse call. 16-bit inputs can go longer
+        // without: these additions lose at most 1.5e-5, and one rounding to fp16 loses 2e-4.
+        let is_lenient = self.problem.block_lists.is_some() && self.problem.dtype.size() == 2;
+        let additions = if is_lenient { 256 } else { ADDITIONS_PER_CARRY };
+        LongSum::carve(arena, self.blocks_per_tile(), additions, |arena| {
+            arena.matrix(keys, width, width)
+        })
     }
 
     /// Room for a block's rows of any tensor, on their way to or from a transpose.

@@ -13,15 +13,23 @@ pub struct Workload {
     pub(crate) value_dim: usize,
     pub(crate) cache: Option<DType>,
     pub(crate) is_latent: bool,
+    pub(crate) is_block_sparse: bool,
 }
 
 impl Workload {
     /// Both passes, with inputs of `dtype` and this head dim. A device that runs them does so with
-    /// every option of [`Attention`](crate::Attention).
+    /// every option of [`Attention`](crate::Attention) but [block lists](Self::block_sparse).
     ///
     /// In fp8 it is the forward pass alone, without softcap, ALiBi, bias, mask or dropout.
     pub fn new(dtype: DType, head_dim: usize) -> Self {
-        Self { dtype, head_dim, value_dim: head_dim, cache: None, is_latent: false }
+        Self {
+            dtype,
+            head_dim,
+            value_dim: head_dim,
+            cache: None,
+            is_latent: false,
+            is_block_sparse: false,
+        }
     }
 
     /// With another head dim for `v`.
@@ -38,6 +46,11 @@ impl Workload {
     /// [lists of slots](crate::CacheLayout::indices).
     pub fn latent(self, dtype: DType) -> Self {
         Self { cache: Some(dtype), is_latent: true, ..self }
+    }
+
+    /// With [block lists](crate::Attention::block_lists).
+    pub fn block_sparse(self) -> Self {
+        Self { is_block_sparse: true, ..self }
     }
 
     /// Whether the GPU kernels of this bucket can run it.
@@ -80,6 +93,10 @@ impl Workload {
             _ if !is_float && !dtype.is_fp8() => {
                 let reason = format!("attention is not defined on {dtype}");
                 Err(Error::invalid("q", reason, "convert q, k and v to fp16, bf16 or fp32"))
+            }
+            Some(_) if self.is_block_sparse => {
+                let fix = "leave it out, or pass the keys and values without a cache";
+                Err(Error::invalid("block_lists", "it does not work with a cache", fix))
             }
             Some(_) if !is_float => {
                 let fix = "convert it to fp16, bf16 or fp32; the cache can stay in fp8";

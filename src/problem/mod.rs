@@ -5,6 +5,7 @@
 //! lifetime is that of the borrow of those tensors.
 
 mod backward;
+mod block_lists;
 mod cache;
 mod latent;
 pub(crate) mod merge;
@@ -14,6 +15,7 @@ mod strided;
 
 pub use backward::BackwardAlgorithm;
 pub(crate) use backward::Outline;
+pub(crate) use block_lists::{BLOCK_SIZES, BlockLists, ListBounds, PartialBlocks};
 pub(crate) use cache::{Append, Cache, GRANULE, Lengths, MAX_SPLITS, Rotary};
 pub(crate) use latent::{Latent, scaled_fp8};
 pub use sequences::MAX_SEQUENCE;
@@ -100,6 +102,7 @@ pub(crate) struct Problem<'a> {
     pub value_dim: usize,
     pub sequences: Sequences<'a>,
     pub band: Band,
+    pub block_lists: Option<BlockLists<'a>>,
     pub scale: Scale,
     pub logits: Logits<'a>,
     /// fp32 logits, `(1, 1, heads, 1)`. -inf is no sink.
@@ -139,8 +142,9 @@ impl Problem<'_> {
     /// only scores with the very bits that it was made from.
     pub fn may_decode(&self) -> bool {
         let saves_nothing = matches!(self.task, Task::Forward { state: None, residual: None, .. });
+        let has_their_options = self.dropout.is_none() && self.block_lists.is_none();
         self.cache.is_some()
-            || (saves_nothing && self.dropout.is_none() && !self.outline.is_batch_invariant)
+            || (saves_nothing && has_their_options && !self.outline.is_batch_invariant)
     }
 
     pub fn without_splits(&self) -> Self {

@@ -26,7 +26,7 @@ pub(crate) struct Side<'a> {
     pub starts: Option<Strided<'a>>,
     /// i32, `(count, 1, 1, 1)`: how many rows each sequence uses, from its start.
     pub used: Option<Strided<'a>>,
-    /// No sequence may use more rows than this, or it would leave the bias or the mask.
+    /// No sequence may use more rows than this, or it would leave the bias, the mask or the lists.
     pub longest: usize,
 }
 

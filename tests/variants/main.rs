@@ -1,5 +1,6 @@
 //! Inputs that broke other implementations of the variants, on every device.
 
+mod block_lists;
 #[path = "../common/mod.rs"]
 mod common;
 mod dropout;

@@ -23,8 +23,8 @@ def exists_for(call: Call) -> bool:
     if not is_on or call.v is None:
         return False
     arrays = call.sinks, call.alibi_slopes, call.cu_seqlens_q, call.seqused_q, call.seqused_k
-    settings = call.softcap, call.window_left, call.window_right
-    return all(x is None for x in arrays) and settings == (0, -1, -1)
+    settings = call.softcap, call.window_left, call.window_right, call.block_size
+    return all(x is None for x in arrays) and settings == (0, -1, -1, 0)
 
 
 class DifferentiableBackward(torch.autograd.Function):

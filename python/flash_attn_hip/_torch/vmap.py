@@ -44,7 +44,8 @@ def _can_fold(given: dict[str, Any], mapped: dict[str, Tensor]) -> bool:
     # The gradients of a bias and of sinks would be summed over the entries, and the mask of dropout
     # depends on a sequence's place in the batch.
     keeps_entries_apart = not given.get("with_dbias") and call.sinks is None and call.seed is None
-    has_only_known_axes = call.cu_seqlens_q is None and call.alibi_slopes is None
+    others = call.cu_seqlens_q, call.alibi_slopes, call.block_offsets
+    has_only_known_axes = all(x is None for x in others)
     has_axes = all(x.ndim > 1 for name, x in mapped.items() if name in _PER_SEQUENCE)
     return keeps_entries_apart and has_only_known_axes and has_axes
 

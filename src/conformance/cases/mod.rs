@@ -8,6 +8,7 @@ mod inference;
 mod latent;
 mod sequences;
 mod shapes;
+mod sparse;
 mod splits;
 mod tails;
 mod variant_causes;
@@ -61,6 +62,7 @@ pub(super) fn all() -> Vec<Case> {
         splits::cases(),
         wide_heads::cases(),
         latent::cases(),
+        sparse::cases(),
     ]
     .concat()
 }

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::job::{Delta, Job};
-use super::key_tile::{KeySums, KeyTile};
+use super::key_tile::{KeySums, Operands};
 use crate::cpu::arena::Arena;
 use crate::cpu::dropout::{self, Kept};
 use crate::cpu::head::{Head, Reach};
@@ -14,6 +14,7 @@ use crate::cpu::lookahead::{Lookahead, Region};
 use crate::cpu::matrix::ViewMut;
 use crate::cpu::rows::{Rows, Selection};
 use crate::cpu::sizes::{BLOCK, PerRow, TILE, relative};
+use crate::cpu::sparse::{Route, Visit};
 use crate::cpu::tiling::{Dim, Tiling};
 use crate::problem::{Strided, logit_scale_log2, row_terms, state};
 
@@ -26,6 +27,8 @@ const DELTA_IN_UNITS: f32 = (1_u64 << 40) as f32;
 
 pub struct Block<'w> {
     reach: Reach,
+    /// Each with its first row in the strips.
+    visits: Vec<(Visit, usize)>,
     logits: RowLogits,
     counters: Option<Counters>,
     /// Times the scale's sign.
@@ -42,7 +45,7 @@ pub struct Block<'w> {
     dots: PerRow,
     /// The correction over the keys and the sink of this call.
     found_correction: [f64; BLOCK],
-    /// P times the slope of the softcap. Strips have a row for each key of the reach.
+    /// P times the slope of the softcap. Strips have a row for each key that is visited.
     probabilities: ViewMut<'w>,
     /// P where dropout keeps it, unless `probabilities` is that too.
     weights: Option<ViewMut<'w>>,
@@ -84,6 +87,8 @@ impl<'w> Scratch<'w> {
 
 /// Where a block meets a tile.
 struct Overlap {
+    visit: Visit,
+    /// The visit's, padded.
     keys: Range<usize>,
     /// The rows of those keys.
     in_strips: Range<usize>,
@@ -115,6 +120,7 @@ impl<'w> Block<'w> {
         };
         Self {
             reach: Reach::default(),
+            visits: arena.each(0..tiling.tiles_per_block(), |_, _| Default::default()),
             logits: RowLogits::NONE,
             counters: None,
             queries: operand(arena, key_dim),
@@ -139,6 +145,7 @@ impl<'w> Block<'w> {
         let Job { tiling: tiling @ Tiling { problem, kernels, .. }, tensors, .. } = job;
         let (selection, columns) = (head.select_rows(&rows), tiling.columns(&rows));
         self.reach = Reach::new(head, rows);
+        self.list_visits(tiling);
         // SAFETY: see the module `cpu`; these are only read.
         let [q, dout, saved] = unsafe {
             self.logits.start(problem, &self.reach);
@@ -170,6 +177,24 @@ impl<'w> Block<'w> {
         for sums in self.dq.iter_mut().chain(&mut self.mean_key) {
             sums.start(*kernels, tiling.key_dim.width, columns);
         }
+    }
+
+    fn list_visits(&mut self, tiling: &Tiling) {
+        let (mut route, mut rows) = (Route::new(tiling, &self.reach), 0);
+        self.visits.clear();
+        while let Some(visit) = route.next(tiling, &self.reach) {
+            let first = rows;
+            rows += visit.padded_keys().len();
+            self.visits.push((visit, first));
+        }
+    }
+
+    pub fn visit_from(&self, key: usize) -> Option<&Visit> {
+        self.visit_and_row_from(key).map(|(visit, _)| visit)
+    }
+
+    pub fn end_of_visits(&self) -> usize {
+        self.visits.last().map_or(0, |(visit, _)| visit.keys.end)
     }
 
     /// Chooses the unit, and brings dO and what is known of delta into it.
@@ -221,7 +246,7 @@ impl<'w> Block<'w> {
     pub fn fill_strips(
         &mut self,
         job: &Job,
-        tile: &KeyTile,
+        tile: &Operands,
         Scratch { bias, kept, .. }: &mut Scratch,
         ahead: &mut Lookahead,
     ) {
@@ -242,7 +267,7 @@ impl<'w> Block<'w> {
         let slopes = weights.as_mut().map(ViewMut::view_mut);
         // SAFETY: see the module `cpu`; the inputs are only read.
         unsafe {
-            self.logits.apply(tiling, &self.reach, &overlap.keys, p.view_mut(), slopes, bias)
+            self.logits.apply(tiling, &self.reach, &overlap.visit, p.view_mut(), slopes, bias)
         };
         let kept = self.counters.as_ref().map(|x| kept.draw(tiling, x, &overlap.keys, p.columns()));
         if let Some(kept) = kept {
@@ -281,7 +306,7 @@ impl<'w> Block<'w> {
     pub fn add_query_gradients(
         &mut self,
         job: &Job,
-        tile: &KeyTile,
+        tile: &Operands,
         Scratch { split, .. }: &mut Scratch,
         ahead: &mut Lookahead,
     ) {
@@ -310,10 +335,9 @@ impl<'w> Block<'w> {
     }
 
     /// Between the halves, writes dS as the gradient of the bias if it is that.
-    pub fn store_bias_gradients(&self, job: &Job, tile: &KeyTile, scratch: &mut Scratch) {
+    pub fn store_bias_gradients(&self, job: &Job, tile: &Range<usize>, scratch: &mut Scratch) {
         let Job { tiling, direct_bias: Some(dbias), .. } = job else { return };
-        let Some(Overlap { keys, in_strips, columns, .. }) = self.overlap(tiling, &tile.range)
-        else {
+        let Some(Overlap { keys, in_strips, columns, .. }) = self.overlap(tiling, tile) else {
             return;
         };
         let rows = in_strips.start..in_strips.start + tiling.columns(&keys);
@@ -328,12 +352,12 @@ impl<'w> Block<'w> {
     pub fn add_key_gradients(
         &mut self,
         job: &Job,
-        tile: &KeyTile,
+        tile: &Range<usize>,
         sums: &mut KeySums,
         ahead: &mut Lookahead,
     ) {
         let tiling @ Tiling { kernels, .. } = &job.tiling;
-        let Some(overlap) = self.overlap(tiling, &tile.range) else { return };
+        let Some(overlap) = self.overlap(tiling, tile) else { return };
         let words = tiling.words(overlap.columns.len());
         for (sums, strip, right) in [
             (&mut sums.dk, &mut self.score_gradients, &self.queries),
@@ -367,7 +391,7 @@ impl<'w> Block<'w> {
 
         if let Some(dbias) = &job.direct_bias {
             // SAFETY: as above.
-            unsafe { dbias.clear_beside(&self.reach) };
+            unsafe { dbias.clear_between(&self.reach, self.visits.iter().map(|(x, _)| &x.keys)) };
         }
         if let Some(shares) = sink_shares {
             for (i, mut share) in rows_of(shares).iter().enumerate() {
@@ -395,23 +419,29 @@ impl<'w> Block<'w> {
         }
     }
 
-    /// The parts of the strips that belong to `tile`.
-    pub fn regions(&self, tile: &KeyTile) -> impl Iterator<Item = Region> {
-        let keys = self.reach.keys_in(&tile.range);
-        let rows = keys.map_or(0..0, |keys| relative(&keys, self.reach.keys.start));
+    /// The parts of the strips that belong to the tile of these keys.
+    pub fn regions(&self, job: &Job, tile: &Range<usize>) -> impl Iterator<Item = Region> {
+        let rows = self.overlap(&job.tiling, tile).map_or(0..0, |overlap| overlap.in_strips);
         let strips = [&self.probabilities, &self.score_gradients].into_iter().chain(&self.weights);
         strips.map(move |strip| strip.block(rows.clone(), 0..BLOCK).region())
     }
 
-    /// `None` if the band hides the tile.
+    /// `tile` has all that the block needs of one tile. `None` if that is nothing.
     fn overlap(&self, tiling: &Tiling, tile: &Range<usize>) -> Option<Overlap> {
-        let keys = self.reach.keys_in(tile)?;
+        let (visit, row) =
+            self.visit_and_row_from(tile.start).filter(|(x, _)| x.keys.start < tile.end)?;
+        let keys = visit.padded_keys();
         Some(Overlap {
-            in_strips: relative(&keys, self.reach.keys.start),
+            visit: visit.clone(),
+            in_strips: *row..row + keys.len(),
             in_tile: relative(&keys, tile.start),
             columns: 0..tiling.columns(&self.reach.rows),
             keys,
         })
+    }
+
+    fn visit_and_row_from(&self, key: usize) -> Option<&(Visit, usize)> {
+        self.visits.get(self.visits.partition_point(|(visit, _)| visit.keys.start < key))
     }
 
     fn sink_probability(&self, Tiling { problem, .. }: &Tiling, row: usize) -> f32 {

@@ -45,13 +45,19 @@ impl<'a> DirectBias<'a> {
         kernels.store(staging.view(), &[unit; BLOCK], &unsafe { Rows::new(&result, &selection) });
     }
 
-    /// Writes the zeros on both sides of a block's keys.
+    /// Writes the zeros around the keys that a block has visited.
     ///
     /// # Safety
     ///
     /// As for [`store`](Self::store).
-    pub unsafe fn clear_beside(&self, Reach { head, rows, keys, .. }: &Reach) {
-        for keys in [0..keys.start, keys.end..self.0.shape[3]] {
+    pub unsafe fn clear_between<'k>(
+        &self,
+        Reach { head, rows, .. }: &Reach,
+        visited: impl Iterator<Item = &'k Range<usize>> + Clone,
+    ) {
+        let starts = [0].into_iter().chain(visited.clone().map(|keys| keys.end));
+        let ends = visited.map(|keys| keys.start).chain([self.0.shape[3]]);
+        for keys in starts.zip(ends).map(|(start, end)| start..end).filter(|x| !x.is_empty()) {
             // SAFETY: the caller's promise is the same.
             unsafe { Rows::new(&narrow(&self.0, &keys), &head.select_scores(rows)).clear() };
         }

@@ -5,13 +5,15 @@
 //!
 //! Each thread is a *team* of its own and takes whole heads. If there are too few, all threads form
 //! one team, which takes a few heads abreast and shares out their spans. Every span adds to dK and
-//! dV, so spans take turns at each tile, and move through the keys one behind the other.
+//! dV, so spans move through the keys one behind the other, in a [`procession`].
 
 mod block;
 mod direct_bias;
 mod job;
 mod key_tile;
+mod procession;
 mod sinks;
+mod span;
 mod summed_bias;
 mod teams;
 
@@ -21,18 +23,19 @@ use smallvec::SmallVec;
 
 use super::arena::Arena;
 use super::head::Head;
-use super::lookahead::Lookahead;
 use super::sharing::{share, share_in_runs};
-use super::sizes::{BLOCK, TILE, cut};
+use super::sizes::cut;
+use super::sparse::Spans;
 use super::tiling::Tiling;
-use crate::problem::{Strided, Workspace};
+use crate::problem::Workspace;
 use crate::{Result, Threads};
-use block::{Block, Scratch};
 use direct_bias::DirectBias;
 use job::Job;
 pub use job::{Delta, QueryResults, Tensors};
 use key_tile::KeyTile;
+use procession::Procession;
 use sinks::SinkGradient;
+use span::{Span, Worker};
 use summed_bias::SummedBias;
 use teams::divide_threads;
 
@@ -53,12 +56,8 @@ pub struct Backward<'a> {
 struct Team<'w> {
     /// For each head in progress.
     tiles: Vec<Vec<KeyTile<'w>>>,
+    processions: Vec<Procession>,
     workers: Vec<Worker<'w>>,
-}
-
-struct Worker<'w> {
-    blocks: Vec<Block<'w>>,
-    scratch: Scratch<'w>,
 }
 
 impl<'a> Backward<'a> {
@@ -66,7 +65,11 @@ impl<'a> Backward<'a> {
         let (heads, per_head) = divide_threads(tiling.whole_heads(), tiling.blocks, threads);
         let (teams, team_size, heads_abreast) =
             if per_head == 1 { (heads, 1, 1) } else { (1, heads * per_head, heads) };
-        let blocks_per_span = tiling.blocks_per_span(MOST_BLOCKS_PER_SPAN, 1, per_head);
+        let blocks_per_span = match tiling.problem.block_lists {
+            // Spans are then sorted, which sets the order of sums. So they cannot follow the threads.
+            Some(_) => tiling.blocks.clamp(1, MOST_BLOCKS_PER_SPAN),
+            None => tiling.blocks_per_span(MOST_BLOCKS_PER_SPAN, 1, per_head),
+        };
         let dbias =
             tensors.key_results.and_then(|keys| keys.dbias).filter(|x| !x.shape.contains(&0));
         let job =
@@ -99,16 +102,14 @@ impl<'a> Backward<'a> {
 
     fn carve<'w>(&self, arena: &mut Arena<'w>) -> (Vec<Team<'w>>, Option<SinkGradient<'a, 'w>>) {
         let job @ Job { tiling, tensors, .. } = &self.job;
-        let worker = |arena: &mut Arena<'w>, _| Worker {
-            blocks: arena.each(0..self.blocks_per_span, |arena, _| Block::new(job, arena)),
-            scratch: Scratch::new(tiling, arena),
-        };
+        let worker = |arena: &mut Arena<'w>, _| Worker::new(job, self.blocks_per_span, arena);
         let tiles = |arena: &mut Arena<'w>, _| {
-            let tiles = cut(0..tiling.extent.keys, TILE);
+            let tiles = cut(0..tiling.extent.keys, tiling.tile);
             arena.each(tiles, |arena, keys| KeyTile::new(job, keys.len(), arena))
         };
         let teams = arena.each(0..self.teams, |arena, _| Team {
             tiles: arena.each(0..self.heads_abreast, tiles),
+            processions: arena.each(0..self.heads_abreast, |_, _| Procession::default()),
             workers: arena.each(0..self.team_size, worker),
         });
         let dsinks = tensors.key_results.and_then(|results| results.dsinks);
@@ -124,94 +125,46 @@ impl<'a> Backward<'a> {
         let job @ Job { tiling, .. } = &self.job;
         // SAFETY: the caller's promise.
         let (mut teams, mut sinks) = unsafe { Arena::carve(workspace, |arena| self.carve(arena))? };
+        let order = Spans::new(tiling, self.blocks_per_span)?;
         let sink_shares = sinks.as_mut().map(|sinks| sinks.start(tiling.problem));
         let (rounds, run) = (cut(0..tiling.heads, self.heads_abreast), tiling.heads_per_run());
-        share_in_runs(threads, &mut teams, rounds, run, |Team { tiles, workers }, round| {
-            let heads: SmallVec<[Head; 1]> = round.map(|index| tiling.head(index)).collect();
-            share(threads, workers, tiles_with_keys(&heads, tiles), |_, (head, tile, keys)| {
-                tile.start(job, head, keys);
-            });
-            let spans = in_rotation(heads.iter().map(|head| head.spans(self.blocks_per_span)));
-            share(threads, workers, spans, |worker, (index, rows)| {
-                let (head, tiles) = (&heads[index], &tiles[index]);
-                self.differentiate_span(worker, head, rows, tiles, sink_shares.as_ref());
-            });
-            share(threads, workers, tiles_with_keys(&heads, tiles), |_, (head, tile, _)| {
-                tile.finish(job, head);
-            });
-            if let Some(dbias) = &job.direct_bias {
-                // SAFETY: the caller's promise, and each head goes to one team only.
-                heads.iter().for_each(|head| unsafe { dbias.clear_after(head) });
-            }
-        });
+        share_in_runs(
+            threads,
+            &mut teams,
+            rounds,
+            run,
+            |Team { tiles, processions, workers }, round| {
+                let heads: SmallVec<[Head; 1]> = round.map(|index| tiling.head(index)).collect();
+                let with_keys = tiles_with_keys(&heads, tiles, tiling.tile);
+                share(threads, workers, with_keys, |_, (head, tile, keys)| {
+                    tile.start(job, head, keys)
+                });
+                // Spans join their procession as they are handed out, and so in order.
+                let spans = in_rotation(heads.iter().map(|head| order.of(head.clone())))
+                    .map(|(index, span)| (&tiles[index], processions[index].join(), span));
+                share(threads, workers, spans, |worker, (tiles, place, (head, rows))| {
+                    let span = Span { job, head: &head, tiles, place };
+                    span.differentiate(worker, rows, sink_shares.as_ref());
+                });
+                share(
+                    threads,
+                    workers,
+                    tiles_with_keys(&heads, tiles, tiling.tile),
+                    |_, (head, tile, _)| {
+                        tile.finish(job, head);
+                    },
+                );
+                if let Some(dbias) = &job.direct_bias {
+                    // SAFETY: the caller's promise, and each head goes to one team only.
+                    heads.iter().for_each(|head| unsafe { dbias.clear_after(head) });
+                }
+            },
+        );
         if let Some(sinks) = sinks {
             // SAFETY: the caller's promise is the same.
             unsafe { sinks.finish() };
         }
         Ok(())
-    }
-
-    fn differentiate_span(
-        &self,
-        Worker { blocks, scratch }: &mut Worker,
-        head: &Head,
-        rows: Range<usize>,
-        tiles: &[KeyTile],
-        sink_shares: Option<&Strided>,
-    ) {
-        let (job, keys) = (&self.job, head.keys_seen(&rows));
-        let tiles = &tiles[keys.start / TILE..keys.end.div_ceil(TILE)];
-        let blocks = &mut blocks[..rows.len().div_ceil(BLOCK)];
-        // Last block first, like the spans, so that their size does not change the order of sums.
-        for (block, rows) in blocks.iter_mut().zip(cut(rows.clone(), BLOCK).rev()) {
-            block.start(job, head, rows, scratch);
-        }
-        self.first_sweep(blocks, tiles, scratch);
-        blocks.iter_mut().for_each(|block| block.settle_delta(job));
-        // A tile's first turn goes to the last span that sees it.
-        let turn = |tile: &KeyTile| {
-            (head.rows_seeing(&tile.range).end - 1 - rows.start) / (self.blocks_per_span * BLOCK)
-        };
-        self.second_sweep(blocks, tiles, scratch, turn);
-        blocks.iter_mut().for_each(|block| block.finish(job, sink_shares, scratch));
-        job.tiling.kernels.release();
-    }
-
-    fn first_sweep(&self, blocks: &mut [Block], tiles: &[KeyTile], scratch: &mut Scratch) {
-        let ahead = &mut Lookahead::default();
-        for (index, tile) in tiles.iter().enumerate() {
-            if let Some(next) = tiles.get(index + 1) {
-                let strips = blocks.iter().flat_map(|block| block.regions(next));
-                ahead.aim_at(next.first_sweep_regions().into_iter().chain(strips));
-            }
-            blocks.iter_mut().for_each(|block| block.fill_strips(&self.job, tile, scratch, ahead));
-        }
-    }
-
-    fn second_sweep(
-        &self,
-        blocks: &mut [Block],
-        tiles: &[KeyTile],
-        scratch: &mut Scratch,
-        turn: impl Fn(&KeyTile) -> usize,
-    ) {
-        let (job, ahead) = (&self.job, &mut Lookahead::default());
-        for (index, tile) in tiles.iter().enumerate() {
-            if let Some(next) = tiles.get(index + 1) {
-                let strips = blocks.iter().flat_map(|block| block.regions(next));
-                ahead.aim_at(strips.chain(next.second_sweep_regions()));
-            }
-            blocks
-                .iter_mut()
-                .for_each(|block| block.add_query_gradients(job, tile, scratch, ahead));
-            blocks.iter().for_each(|block| block.store_bias_gradients(job, tile, scratch));
-            let Some(gradients) = &tile.gradients else { continue };
-            gradients.update(turn(tile), |sums| {
-                for block in &mut *blocks {
-                    block.add_key_gradients(job, tile, sums, ahead);
-                }
-            });
-        }
     }
 }
 
@@ -219,9 +172,10 @@ impl<'a> Backward<'a> {
 fn tiles_with_keys<'t, 'w>(
     heads: &'t [Head],
     tiles: &'t mut [Vec<KeyTile<'w>>],
+    size: usize,
 ) -> impl Iterator<Item = (&'t Head, &'t mut KeyTile<'w>, Range<usize>)> {
-    heads.iter().zip(tiles).flat_map(|(head, tiles)| {
-        tiles.iter_mut().zip(cut(0..head.keys(), TILE)).map(move |(tile, keys)| (head, tile, keys))
+    heads.iter().zip(tiles).flat_map(move |(head, tiles)| {
+        tiles.iter_mut().zip(cut(0..head.keys(), size)).map(move |(tile, keys)| (head, tile, keys))
     })
 }
 

@@ -9,17 +9,17 @@ use std::ops::Range;
 
 use super::block::{Block, Scratch};
 use super::job::{Job, Tensors};
-use super::key_tile::KeyTile;
+use super::key_tile::{Operands, Sweeps};
 use super::teams::divide_threads;
 use crate::cpu::arena::Arena;
 use crate::cpu::head::Head;
-use crate::cpu::long_sum::LongSum;
+use crate::cpu::long_sum::{ADDITIONS_PER_CARRY, LongSum};
 use crate::cpu::lookahead::Lookahead;
 use crate::cpu::matrix::ViewMut;
 use crate::cpu::rows::{Rows, Selection, narrow};
 use crate::cpu::sequences::Sequence;
 use crate::cpu::sharing::{InTurns, share};
-use crate::cpu::sizes::{BLOCK, TILE, cut, relative, tiles_of};
+use crate::cpu::sizes::{BLOCK, TILE, cut, relative};
 use crate::cpu::tiling::Tiling;
 use crate::device::host_memory;
 use crate::problem::{Strided, Workspace};
@@ -41,7 +41,7 @@ pub struct Team<'w> {
 
 struct Worker<'w> {
     block: Block<'w>,
-    tile: KeyTile<'w>,
+    tile: Operands<'w>,
     scratch: Scratch<'w>,
 }
 
@@ -65,17 +65,17 @@ impl<'a> SummedBias<'a> {
         let keys = 0..self.dbias.shape[3].min(tiling.extent.keys);
         let worker = |arena: &mut Arena<'w>, _| Worker {
             block: Block::new(job, arena),
-            tile: KeyTile::new(job, tiling.extent.keys.min(TILE), arena),
+            tile: Operands::new(job, tiling.extent.keys.min(TILE), arena),
             scratch: Scratch::new(tiling, arena),
         };
         let sums = |arena: &mut Arena<'w>, keys| {
             // Any number of sequences may add to a patch.
-            LongSum::carve(arena, usize::MAX, |arena| {
+            LongSum::carve(arena, usize::MAX, ADDITIONS_PER_CARRY, |arena| {
                 tiling.block_wide(arena, tiling.columns(&keys))
             })
         };
         arena.each(0..self.teams, |arena, _| Team {
-            sums: InTurns::new(arena.each(cut(keys.clone(), TILE), sums)),
+            sums: InTurns::new(arena.each(cut(keys.clone(), tiling.tile), sums)),
             staging: arena.spread(BLOCK, TILE),
             workers: arena.each(0..self.team_size, worker),
         })
@@ -98,8 +98,8 @@ impl<'a> SummedBias<'a> {
             let tiles = self.start(sums.restart(), &patch);
             let blocks = self.blocks_of(&patch, &listed).enumerate();
             share(threads, workers, blocks, |worker, (turn, (head, rows))| {
-                let keys = self.first_sweep(worker, &head, rows);
-                sums.update(turn, |sums| self.add(&mut worker.block, keys, sums));
+                self.first_sweep(worker, &head, rows);
+                sums.update(turn, |sums| self.add(&mut worker.block, sums));
             });
             self.store(&mut sums.restart()[..tiles], staging, &patch);
         });
@@ -129,7 +129,7 @@ impl<'a> SummedBias<'a> {
         } else {
             Sequence::new(problem, patch.batch).keys.len()
         };
-        let tiles = cut(0..keys.min(longest), TILE);
+        let tiles = cut(0..keys.min(longest), tiling.tile);
         for (sums, keys) in sums.iter_mut().zip(tiles.clone()) {
             sums.start(kernels, tiling.columns(&keys), BLOCK);
         }
@@ -158,35 +158,35 @@ impl<'a> SummedBias<'a> {
         })
     }
 
-    /// Returns the keys that were swept.
-    fn first_sweep(&self, worker: &mut Worker, head: &Head, rows: Range<usize>) -> Range<usize> {
+    fn first_sweep(&self, worker: &mut Worker, head: &Head, rows: Range<usize>) {
         let (job, Worker { block, tile, scratch }) = (&self.job, worker);
-        let (keys_seen, ahead) = (head.keys_seen(&rows), &mut Lookahead::default());
         block.start(job, head, rows, scratch);
-        for keys in tiles_of(keys_seen.clone()) {
-            ahead.aim_at(head.regions(job.tiling.problem, keys.end, &keys_seen));
-            tile.start(job, head, keys);
+        let (mut next, ahead) = (keys_from(block, 0), &mut Lookahead::default());
+        while let Some(keys) = next {
+            next = keys_from(block, keys.end);
+            ahead.aim_at(next.iter().flat_map(|next| head.regions(job.tiling.problem, next)));
+            tile.load(job, head, keys, Sweeps::First);
             block.fill_strips(job, tile, scratch, ahead);
         }
         block.settle_delta(job);
         job.tiling.kernels.release();
-        keys_seen
     }
 
-    fn add(&self, block: &mut Block, keys: Range<usize>, sums: &mut [LongSum]) {
-        for keys in tiles_of(keys) {
+    fn add(&self, block: &mut Block, sums: &mut [LongSum]) {
+        let (tiling, mut from) = (&self.job.tiling, 0);
+        while let Some(keys) = keys_from(block, from) {
             let own = if self.dbias.shape[3] == 1 { 0..1 } else { keys.clone() };
-            let tile = own.start / TILE;
-            let mut sums = sums[tile].for_addition(self.job.tiling.kernels);
-            let sums = sums.block_mut(relative(&own, tile * TILE), 0..BLOCK);
+            let mut sums = sums[own.start / tiling.tile].for_addition(tiling.kernels);
+            let sums = sums.block_mut(relative(&own, tiling.tile_of(own.start).start), 0..BLOCK);
             block.add_bias_gradients(&self.job, &keys, sums);
+            from = keys.end;
         }
     }
 
     fn store(&self, sums: &mut [LongSum], staging: &mut ViewMut, patch: &Selection) {
         let tiling @ &Tiling { kernels, .. } = &self.job.tiling;
         let mut staging = staging.top_mut(tiling.columns(&patch.rows));
-        for (tile, keys) in cut(0..self.dbias.shape[3], TILE).enumerate() {
+        for (tile, keys) in cut(0..self.dbias.shape[3], tiling.tile).enumerate() {
             // A bias may have more keys than its sequences use.
             staging.block_mut(0..patch.rows.len(), 0..tiling.columns(&keys)).clear();
             match sums.get_mut(tile).map(|sums| sums.finish(kernels)) {
@@ -206,4 +206,8 @@ impl<'a> SummedBias<'a> {
             kernels.store(staging.view(), &[1.0; BLOCK], &unsafe { Rows::new(&result, patch) });
         }
     }
+}
+
+fn keys_from(block: &Block, key: usize) -> Option<Range<usize>> {
+    block.visit_from(key).map(|visit| visit.keys.clone())
 }

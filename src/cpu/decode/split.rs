@@ -14,8 +14,10 @@ use crate::cpu::kernels::{
     DECODE_TILE, Groups, Kernels, Rescale, RowSoftmax, carry_one, rescale_between,
 };
 use crate::cpu::matrix::ViewMut;
-use crate::cpu::rows::Rows;
+use crate::cpu::rows::{Rows, Selection};
+use crate::cpu::sequences::Sequence;
 use crate::cpu::sizes::KEYS_ABREAST;
+use crate::cpu::sparse::Survey;
 use crate::problem::{Problem, logit_scale_log2};
 
 /// A tile makes eight additions to each output. These are [long sums](crate::cpu::long_sum), whose
@@ -112,9 +114,14 @@ impl<'w> Worker<'w> {
             self.carried_out.top_mut(rows).clear();
             softmaxes(&mut self.carried_softmax).fill(RowSoftmax::EMPTY);
         }
+        let (mut survey, mut attended) = (Survey::default(), 0);
         for index in 1..=tiles {
             mem::swap(&mut tile, &mut next);
             next.locate(problem, sequence, start_of(index)..start_of(index + 1));
+            // SAFETY: the caller's promise.
+            if unsafe { is_hidden(problem, sequence, &mut survey, &tile.keys, keys.end) } {
+                continue;
+            }
             // SAFETY: the caller's promise.
             unsafe {
                 let copy;
@@ -139,11 +146,15 @@ impl<'w> Worker<'w> {
                 let v = tile.rows(next, tensors, Side::Values, &key_heads, value_width, spare);
                 kernels.add_cached(self.out.view_mut(), self.scores.view(), groups, &v);
             }
-            if is_long && (index % TILES_PER_CARRY == 0 || index == tiles) {
+            attended += 1;
+            if is_long && attended % TILES_PER_CARRY == 0 {
                 self.carry(job, factor, rows);
             }
         }
         if is_long {
+            if attended % TILES_PER_CARRY != 0 {
+                self.carry(job, factor, rows);
+            }
             kernels.add_rows(self.out.top_mut(rows), self.carried_out.top(rows), 1.0);
             mem::swap(&mut self.softmax, &mut self.carried_softmax);
         }
@@ -172,6 +183,32 @@ impl<'w> Worker<'w> {
             );
         }
     }
+}
+
+/// Whether the mask or the bias hides a tile from all rows. `survey` looks ahead, up to the key `end`.
+///
+/// # Safety
+///
+/// The problem's tensors must be valid host memory.
+unsafe fn is_hidden(
+    problem: &Problem,
+    sequence: &Sequence,
+    survey: &mut Survey,
+    tile: &Range<usize>,
+    end: usize,
+) -> bool {
+    if !Survey::is_needed(problem) {
+        return false;
+    }
+    if !survey.covers(tile) {
+        // Over every head, since which ones a thread takes together follows the number of threads.
+        let rows = 0..sequence.queries.len() * problem.heads;
+        let rows = Selection { batch: sequence.index, heads: 0..problem.heads, rows };
+        let keys = tile.start..end.min(tile.start + Survey::KEYS);
+        // SAFETY: the caller's promise is the same.
+        *survey = unsafe { Survey::new(problem, &rows, keys, false) };
+    }
+    survey.trim(tile).is_none()
 }
 
 fn softmaxes<'m>(matrix: &'m mut ViewMut) -> &'m mut [RowSoftmax] {

@@ -175,6 +175,10 @@ impl<S: Simd, F: Format<S>> Kernels for Compiled<S, F> {
         compiled!(self, logits::add_bias, scores, bias);
     }
 
+    fn hide_by_bits(&self, scores: ViewMut, bits: &[u64; BLOCK], first_bit: usize) {
+        compiled!(self, logits::hide_by_bits, scores, bits, first_bit);
+    }
+
     fn draw(&self, counters: &Counters, first_key: usize, kept: ViewMut) {
         compiled!(self, dropout::draw, counters, first_key, kept);
     }

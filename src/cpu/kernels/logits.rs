@@ -100,6 +100,18 @@ pub fn add_bias<S: Simd>(simd: S, mut scores: ViewMut, bias: View) {
     }
 }
 
+/// In words as wide as a lane, which the compiler vectorises.
+#[inline(always)]
+pub fn hide_by_bits<S: Simd>(_: S, mut scores: ViewMut, bits: &[u64; BLOCK], first_bit: usize) {
+    let halves = [0, u32::BITS].map(|shift| bits.map(|bits| (bits >> shift) as u32));
+    for (row, bit) in (0..scores.rows()).zip(first_bit as u32..) {
+        let (words, bit) = (&halves[(bit / u32::BITS) as usize], 1 << (bit % u32::BITS));
+        for (score, word) in scores.row_mut(row).iter_mut().zip(words) {
+            *score = if word & bit == 0 { f32::NEG_INFINITY } else { *score };
+        }
+    }
+}
+
 /// A bias of -inf hides any score, even inf or NaN.
 #[inline(always)]
 fn add_or_hide<S: Simd>(simd: S, scores: &mut ViewMut, key: usize, column: usize, bias: S::Vector) {

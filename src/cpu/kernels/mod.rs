@@ -134,6 +134,8 @@ pub trait Kernels: Sync {
     fn add_alibi(&self, scores: ViewMut, alibi: &Alibi, first_key: isize);
     /// `bias` has a row for each column of `scores`, or one for them all, of whole vectors.
     fn add_bias(&self, scores: ViewMut, bias: View);
+    /// Sets to -inf the scores whose bits are 0. The first row has bit number `first_bit`.
+    fn hide_by_bits(&self, scores: ViewMut, bits: &[u64; BLOCK], first_bit: usize);
 
     /// Fills `kept` with a word for each two keys from `first_key` on, whose halves are all ones
     /// where dropout keeps the weight. The keys are whole groups of the generator's.

@@ -6,7 +6,8 @@ use ndarray::{Array4, Axis};
 use super::{placed, run, sets_for};
 use crate::Alignment;
 use crate::conformance::{
-    Call, FLOAT_DTYPES, Inputs, Kind, Limits, Options, Placement, Random, Results, Shape, seeds,
+    Call, FLOAT_DTYPES, Inputs, Kind, Limits, Options, Pattern, Placement, Random, Results, Shape,
+    seeds,
 };
 use crate::cpu::sizes::{BLOCK, TILE};
 
@@ -16,8 +17,11 @@ const LENGTHS: [usize; 9] = [0, 1, 7, 16, BLOCK - 1, BLOCK + 1, TILE, TILE + 9, 
 const FEW_QUERIES: [usize; 9] = [0, 1, 1, 2, 3, 5, 9, 16, 33];
 const KEYS_FOR_FEW: [usize; 9] = [0, 1, 7, 9, 64, 65, 255, 300, 777];
 
+/// Around the edges of listed blocks.
+const FOR_BLOCKS: [usize; 9] = [0, 1, 63, 64, 65, 128, 130, 200, 300];
+
 /// `lengths` has those to draw from, for the queries and for the keys.
-fn mixture(seed: u64, lengths: [[usize; 9]; 2]) -> Call {
+fn mixture(seed: u64, lengths: [[usize; 9]; 2], is_sparse: bool) -> Call {
     let (rng, mut random) = (&mut Rng::with_seed(seed), Random::new(seed));
     let (count, is_packed) = (rng.usize(0..4), rng.bool());
     let (kv_heads, group) = (rng.usize(1..3), rng.usize(1..4));
@@ -48,7 +52,7 @@ fn mixture(seed: u64, lengths: [[usize; 9]; 2]) -> Call {
             rng.bool().then(|| random.normals(shape))
         };
     let per_score = [count, heads, queries.1, keys.1];
-    let options = Options {
+    let mut options = Options {
         window: [(); 2].map(|()| rng.bool().then(|| rng.choice(LENGTHS).unwrap())),
         alignment: if rng.bool() { Alignment::TopLeft } else { Alignment::BottomRight },
         packed: is_packed.then_some([queries.2, keys.2]),
@@ -64,6 +68,24 @@ fn mixture(seed: u64, lengths: [[usize; 9]; 2]) -> Call {
         dlse: maybe(rng, [1, batch, heads, queries.0], [false; 4]).map(|x| x.remove_axis(Axis(0))),
         ..Options::default()
     };
+    if is_sparse {
+        let blocks = |rng: &mut Rng, shape| {
+            Random::new(rng.u64(..)).blocks(shape, rng.choice([20, 64, 128]).unwrap())
+        };
+        if let Some(mask) = &mut options.mask {
+            *mask = blocks(rng, mask.dim().into()).mapv(u8::from);
+        }
+        if let Some(bias) = options.bias.as_mut().filter(|_| rng.bool()) {
+            *bias +=
+                &blocks(rng, bias.dim().into()).mapv(|x| if x { 0.0 } else { f64::NEG_INFINITY });
+        }
+        let own = [rng.choice([1, count]), rng.choice([1, kv_heads, heads])].map(Option::unwrap);
+        let visible = blocks(rng, [own[0], own[1], queries.1, keys.1]);
+        options.block_lists = rng
+            .choice([None, Some(64), Some(128)])
+            .unwrap()
+            .map(|block_size| Pattern { block_size, visible });
+    }
     let shape = Shape::new(queries.0, keys.0, rng.usize(1..20)).batch(batch).heads(heads, kv_heads);
     let dtype = rng.choice(FLOAT_DTYPES).unwrap();
     let inputs = Inputs::with_value_dim(dtype, shape, rng.usize(1..20), &mut random);
@@ -82,17 +104,24 @@ fn tensors(x: &Results) -> impl Iterator<Item = Vec<f64>> {
 
 #[test]
 fn mixtures_are_right_in_every_element_at_any_thread_count() {
-    assert_right(seeds(50).map(|seed| (seed, mixture(seed, [LENGTHS; 2]))));
+    assert_right(seeds(50).map(|seed| (seed, mixture(seed, [LENGTHS; 2], false))));
 }
 
 #[test]
 fn so_are_mixtures_of_few_queries_that_save_no_state() {
     let few = |seed| {
-        let call = mixture(seed, [FEW_QUERIES, KEYS_FOR_FEW]);
+        let call = mixture(seed, [FEW_QUERIES, KEYS_FOR_FEW], false);
         let options = Options { dropout: None, ..call.options().clone() };
         (seed, call.with(options).unwrap().forward_only())
     };
     assert_right(seeds(200).map(few));
+}
+
+#[test]
+fn so_are_mixtures_that_hide_whole_tiles() {
+    assert_right(seeds(100).map(|seed| (seed, mixture(seed, [FOR_BLOCKS; 2], true))));
+    let few = |seed| mixture(seed, [FEW_QUERIES, KEYS_FOR_FEW], true).forward_only();
+    assert_right(seeds(100).map(|seed| (seed, few(seed))));
 }
 
 fn assert_right(calls: impl Iterator<Item = (u64, Call)>) {

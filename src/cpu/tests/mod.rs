@@ -9,6 +9,7 @@ mod long_sums;
 mod mixtures;
 mod phases;
 mod plain;
+mod sparse;
 mod variants;
 mod workspace;
 

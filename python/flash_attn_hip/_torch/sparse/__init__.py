@@ -1,0 +1,1 @@
+"""Block lists from PyTorch's tensors and from its `BlockMask`."""
