@@ -21,6 +21,7 @@ Examples:
   flash-attn-hip bench
   flash-attn-hip bench --seq 1024,4096 --head-dim 128 --dtype bf16 --causal
   flash-attn-hip bench --seq 4096 --packed 8 --window 256,0 --softcap 30
+  flash-attn-hip bench --device cpu --seq 8192 --head-dim 128 --sparse 0.1
   flash-attn-hip bench --pass decode --kv-seq 8192 --page-size 16 --cache-dtype fp8_e4m3
   flash-attn-hip bench --device cpu --latent --kv-seq 131072 --top-k 2048 --dtype bf16
   flash-attn-hip bench --device cpu --threads 4 --pass forward --no-baseline --no-error --json";
@@ -142,7 +143,8 @@ impl Args {
             return Err(Failure::Input(message.into()));
         }
         if self.has(PassFlag::Decode) && !self.variant.can_decode() {
-            let message = "decoding has no --packed, --bias, --mask or --dropout; drop them";
+            let message =
+                "decoding has no --packed, --bias, --mask, --sparse or --dropout; drop them";
             return Err(Failure::Input(message.into()));
         }
         if let Some(size) = page_size.filter(|size| !size.get().is_multiple_of(GRANULE)) {
@@ -196,6 +198,8 @@ impl Args {
         let supports = |&dtype: &DType| {
             let workload = |dim| {
                 let workload = Workload::new(dtype, dim).value_dim(self.value_dim(dim));
+                let workload =
+                    if self.variant.has_lists() { workload.block_sparse() } else { workload };
                 let cache = self.cache.cache_dtype.unwrap_or(dtype);
                 if self.cache.latent { workload.latent(cache) } else { workload }
             };

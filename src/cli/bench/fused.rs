@@ -132,7 +132,11 @@ impl<'a> Fused<'a> {
         let queries = first..first + count;
         let (rows, keys) = (s![.., queries.clone(), .., ..], s![.., keys, .., ..]);
         let reference = Reference::new(q.slice(rows), k.slice(keys), v.slice(keys))?;
-        let reference = self.options.apply_to_reference(reference)?;
+        let mask = variant.blocks.pattern(self.shape).map(|x| x.mask(&queries)).transpose()?;
+        let mut reference = self.options.apply_to_reference(reference)?;
+        if let Some(mask) = &mask {
+            reference = reference.mask(mask.view())?;
+        }
         let (result, exact) = match pass {
             Pass::Forward => (&self.out, reference.forward().out),
             Pass::Backward => (&self.gradients[0], reference.backward(dout.slice(rows))?.dq),

@@ -7,6 +7,7 @@ mod fused;
 mod latent;
 mod report;
 mod shapes;
+mod sparse;
 mod timing;
 mod unfused;
 mod variant;

@@ -6,10 +6,11 @@ use std::ops::Range;
 use ndarray::{Array1, Array4, arr0};
 use serde_json::{Value, json};
 
+use super::sparse::SparseFlags;
 use crate::cli::options::OptionFlags;
 use crate::conformance::{Random, Shape, round, upload_broadcast};
 use crate::reference::Reference;
-use crate::{Attention, DType, Result, Stream, Tensor};
+use crate::{Attention, BlockLists, DType, Result, Stream, Tensor};
 
 const SLOPE: f64 = 1.0 / 256.0;
 const SINK: f64 = 1.0;
@@ -40,13 +41,16 @@ pub struct Variant {
     #[arg(long, requires = "bias")]
     pub bias_gradient: bool,
 
-    /// Read a mask of (queries, keys), which hides nothing
+    /// Read a mask of (queries, keys), which hides nothing unless --sparse does
     #[arg(long)]
     mask: bool,
 
     /// Give each head a sink
     #[arg(long)]
     sinks: bool,
+
+    #[command(flatten)]
+    pub blocks: SparseFlags,
 }
 
 impl Variant {
@@ -57,7 +61,12 @@ impl Variant {
     }
 
     pub fn can_decode(&self) -> bool {
-        self.packed.is_none() && !self.bias && !self.mask && self.flags.dropout.is_none()
+        let is_dense = !self.bias && !self.mask && self.blocks.sparse.is_none();
+        is_dense && self.packed.is_none() && self.flags.dropout.is_none()
+    }
+
+    pub fn has_lists(&self) -> bool {
+        self.blocks.sparse.is_some() && !self.mask
     }
 
     pub fn value_dim(&self, head_dim: usize) -> usize {
@@ -90,11 +99,19 @@ impl Variant {
             false => right,
         };
         let of_sequence = |[queries, keys]: [Range<usize>; 2]| -> f64 {
-            let (queries, keys) = (queries.len(), keys.len() as f64);
-            let diagonal = if top_left { 0.0 } else { keys - queries as f64 };
-            let seen =
-                |place: f64| ((place + 1.0 + right).min(keys) - (place - left).max(0.0)).max(0.0);
-            (0..queries).map(|query| seen(query as f64 + diagonal)).sum()
+            let diagonal = if top_left { 0.0 } else { keys.len() as f64 - queries.len() as f64 };
+            let in_block = |queries: Range<usize>, keys: Range<usize>| -> f64 {
+                let [first, end] = [keys.start, keys.end].map(|key| key as f64);
+                let seen = |place: f64| (place + 1.0 + right).min(end) - (place - left).max(first);
+                queries.map(|query| seen(query as f64 + diagonal).max(0.0)).sum()
+            };
+            let Some(pattern) = self.blocks.pattern(shape) else {
+                return in_block(0..queries.len(), 0..keys.len());
+            };
+            let of_row = |(queries, blocks): (Range<usize>, Vec<_>)| -> f64 {
+                blocks.into_iter().map(|keys| in_block(queries.clone(), keys)).sum()
+            };
+            pattern.rows().map(of_row).sum()
         };
         self.sequences(shape).map(of_sequence).sum::<f64>()
             * shape.batch as f64
@@ -102,7 +119,7 @@ impl Variant {
     }
 
     /// Each option by its key in the JSON report. One that is not set is `null` or `false`.
-    pub fn to_json(&self) -> [(&'static str, Value); 11] {
+    pub fn to_json(&self) -> [(&'static str, Value); 13] {
         let window =
             self.flags.window.map(|sides| sides.map(|keys| keys.map_or(json!(-1), Value::from)));
         // Through its digits, so that 0.1 does not show the error of fp32.
@@ -119,6 +136,8 @@ impl Variant {
             ("bias_gradient", json!(self.bias_gradient)),
             ("mask", json!(self.mask)),
             ("sinks", json!(self.sinks)),
+            ("sparse", json!(self.blocks.sparse)),
+            ("block_size", json!(self.blocks.block_size())),
         ]
     }
 
@@ -127,7 +146,7 @@ impl Variant {
         let set = self.to_json().into_iter().filter_map(|(name, value)| match value {
             Value::Null | Value::Bool(false) => None,
             Value::Bool(true) => Some(name.replace('_', " ")),
-            value => Some(format!("{name} {value}")),
+            value => Some(format!("{} {value}", name.replace('_', " "))),
         });
         let value_dim = self.value_dim.map(|dim| format!("value dim {dim}"));
         let words: Vec<_> = set.chain(value_dim).collect();
@@ -142,6 +161,8 @@ pub struct Staged<'a> {
     slopes: Option<Tensor>,
     pub bias: Option<Tensor>,
     mask: Option<Tensor>,
+    /// The side of the blocks, the offsets and the indices.
+    lists: Option<(usize, [Tensor; 2])>,
     pub sinks: Option<Tensor>,
     /// On the host: one row of the bias, which all repeat, and one head's slope and sink.
     bias_row: Array4<f64>,
@@ -159,7 +180,14 @@ impl<'a> Staged<'a> {
         let per_score = [1, 1, longest(0).unwrap_or(0), longest(1).unwrap_or(0)];
         let bias_row = Random::new(1).normals([1, 1, 1, per_score[3]]).mapv(|x| round(dtype, x));
         let bias = || upload_broadcast(stream, dtype, &bias_row, &per_score);
-        let mask = || upload_broadcast(stream, DType::U8, &arr0(1.0), &per_score);
+        let pattern = variant.blocks.pattern(shape);
+        let mask = || match pattern {
+            Some(pattern) => Tensor::from_array(stream, &pattern.mask(&(0..shape.queries))?),
+            None => upload_broadcast(stream, DType::U8, &arr0(1.0), &per_score),
+        };
+        let lists = pattern
+            .filter(|_| variant.has_lists())
+            .map(|x| x.lists(stream).map(|lists| (x.block_size, lists)));
         let per_head = |x| upload_broadcast(stream, DType::F32, &arr0(x), &[shape.heads]);
         Ok(Self {
             variant,
@@ -171,6 +199,7 @@ impl<'a> Staged<'a> {
             slopes: variant.alibi.then(|| per_head(SLOPE)).transpose()?,
             bias: variant.bias.then(bias).transpose()?,
             mask: variant.mask.then(mask).transpose()?,
+            lists: lists.transpose()?,
             sinks: variant.sinks.then(|| per_head(SINK)).transpose()?,
             bias_row,
             slope: Array1::from_elem(1, SLOPE),
@@ -180,7 +209,8 @@ impl<'a> Staged<'a> {
 
     pub fn tensors(&self) -> impl Iterator<Item = &Tensor> {
         let optional = [&self.slopes, &self.bias, &self.mask, &self.sinks];
-        optional.into_iter().flatten().chain(self.cu_seqlens.iter().flatten())
+        let pairs = self.cu_seqlens.iter().chain(self.lists.iter().map(|(_, lists)| lists));
+        optional.into_iter().flatten().chain(pairs.flatten())
     }
 
     pub fn apply<'s>(&'s self, attention: Attention<'s>) -> Attention<'s> {
@@ -188,13 +218,16 @@ impl<'a> Staged<'a> {
         if let Some([queries, keys]) = &self.cu_seqlens {
             attention = attention.packed(queries, keys);
         }
+        if let Some((block_size, [offsets, indices])) = &self.lists {
+            attention = attention.block_lists(BlockLists::new(*block_size, offsets, indices));
+        }
         let attention = self.slopes.iter().fold(attention, Attention::alibi);
         let attention = self.bias.iter().fold(attention, Attention::bias);
         let attention = self.mask.iter().fold(attention, Attention::mask);
         self.sinks.iter().fold(attention, Attention::sinks)
     }
 
-    /// The same options, but for dropout, on one head of one sequence.
+    /// The same options, but for dropout and a sparse pattern, on one head of one sequence.
     pub fn apply_to_reference<'s>(&'s self, reference: Reference<'s>) -> Result<Reference<'s>> {
         let flags = &self.variant.flags;
         let [left, right] = flags.window.unwrap_or_default();
