@@ -88,6 +88,9 @@ struct Inference;
 #[cfg(doctest)]
 #[doc = include_str!("../docs/latent.md")]
 struct Latent;
+#[cfg(doctest)]
+#[doc = include_str!("../docs/sparse.md")]
+struct Sparse;
 
 mod attention;
 #[cfg(feature = "cli")]

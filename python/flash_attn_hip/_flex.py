@@ -85,7 +85,9 @@ def flex_attention(
     return out, AuxOutput(lse=lse if return_aux.lse else None, max_scores=largest)
 
 
-def _check_arguments(score_mod: Any, kernel_options: Any, return_lse: bool, return_aux: Any) -> None:
+def _check_arguments(
+    score_mod: Any, kernel_options: Any, return_lse: bool, return_aux: Any
+) -> None:
     if score_mod is not None:
         fix = "use `bias`, `softcap` or `alibi_slopes`, and hide keys with `block_mask`"
         raise ValueError(invalid("score_mod", "our kernels cannot run a Python function", fix))
@@ -101,7 +103,9 @@ def _check_tensors(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) 
     torch: Any = sys.modules.get("torch")
     for name, tensor in (("query", query), ("key", key), ("value", value)):
         if torch is None or not isinstance(tensor, torch.Tensor) or tensor.is_nested:
-            fix = "pass a dense PyTorch tensor; `flash_attn_func` takes `block_lists` with any array"
+            fix = (
+                "pass a dense PyTorch tensor; `flash_attn_func` takes `block_lists` with any array"
+            )
             raise TypeError(invalid(name, f"it is a {type(tensor).__name__}", fix))
         if tensor.ndim != 4:
             fix = "give it the axes (batch, heads, seq, dim)"
@@ -111,7 +115,9 @@ def _check_tensors(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) 
         raise ValueError(invalid("key", reason, "pass `enable_gqa=True` for grouped heads"))
 
 
-def _lists_of(block_mask: Any, batch: int, heads: int, queries: int, keys: int) -> BlockLists | None:
+def _lists_of(
+    block_mask: Any, batch: int, heads: int, queries: int, keys: int
+) -> BlockLists | None:
     import flash_attn_hip._torch.sparse.block_mask as block_masks
     import flash_attn_hip._torch.sparse.cache as cache
 

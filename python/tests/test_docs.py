@@ -36,6 +36,7 @@ IS_SLOW = re.compile(r"cargo |python (-m )?benches|tar |flash-attn-hip bench|fla
 SHORTENINGS = {
     r"(benches/distributed.py)": r"\1 --tokens 256",
     r"--suite --scaling --plot \S+": "--dtype bf16 --rounds 1",
+    r"(benches/compare_sparse.py)": r"\1 --tokens 512 --rounds 1",
     r"--wide": "--wide --dtype bf16 --rounds 1",
     r"(compare_accuracy.py cpu) hip:0": r"\1",
     # The Rust tests run all of it.

@@ -64,6 +64,23 @@ fn variants_are_timed_and_checked() {
 }
 
 #[test]
+fn a_sparse_pattern_counts_only_its_blocks_and_is_checked() {
+    let shape = "--seq 256 --heads 2 --head-dim 8 --dtype fp32 --sparse 0.5 --block-size 64";
+    for way in ["", "--mask"] {
+        let report = Shell::new().json(&format!("bench --device cpu {shape} {way}"));
+        let [forward, backward] = &report["results"].as_array().unwrap()[..] else { panic!("{report}") };
+        for (result, products) in [(forward, 2), (backward, 5)] {
+            assert_eq!((&result["sparse"], &result["block_size"]), (&json!(0.5), &json!(64)));
+            assert!(number(&result["error"]) < 1e-5, "{result}");
+            let operations = number(&result["tflops"]) * 1e12 * number(&result["seconds"]);
+            assert_eq!(operations.round(), f64::from(2 * products * 8 * 2 * 256 * 128));
+        }
+    }
+    Shell::new().refuses("bench --sparse 0", 2, &["--sparse", "above 0"]);
+    Shell::new().refuses("bench --block-size 64", 2, &["--sparse"]);
+}
+
+#[test]
 fn decoding_is_measured_in_bytes_of_the_cache() {
     let shape = "--batch 2 --kv-seq 70 --heads 4 --kv-heads 2 --head-dim 128 --dtype bf16";
     let cache = "--pass decode --page-size 16 --cache-dtype fp8_e4m3 --window 49,0 --sinks";

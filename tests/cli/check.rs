@@ -13,7 +13,7 @@ use crate::shell::Shell;
 #[test]
 fn it_runs_every_case_by_default() {
     let (text, mut cases) = (Shell::new().text("check --device cpu"), Case::all());
-    for name in ["fp8-forward", "fp8-tail"] {
+    for name in ["fp8-forward", "fp8-tail", "wide-fp8-forward"] {
         cases.retain(|case| case.name != name);
         assert!(text.contains(&format!("no kernels for {name}")), "{text}");
     }

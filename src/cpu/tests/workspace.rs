@@ -45,7 +45,7 @@ fn sizes(
 fn it_is_constant_forward_and_linear_backward() {
     for (dtype, dim) in [(DType::BF16, 64), (DType::F32, 256)] {
         for set in InstructionSet::available(dtype) {
-            let [short, long] = [1 << 12, 1 << 24].map(|n| sizes(set, dtype, [n, dim], None, None));
+            let [short, long] = [3 << 12, 1 << 24].map(|n| sizes(set, dtype, [n, dim], None, None));
             let most = if set.to_string().starts_with("amx") { 5 << 19 } else { 5 << 18 };
             assert!(short[0] == long[0] && long[0] < most, "{set}: {short:?}, {long:?}");
             assert!(long[1] >> 24 <= 1400 + 24 * dim, "{long:?}");

@@ -135,7 +135,9 @@ def _subdivided(entries: _Entries, block_mask: BlockMask, size: int) -> _Entries
     # The first piece of a block that is itself past the keys stays, to be refused.
     is_inside = (row < counts[0]) & ((column < counts[1]) | (across == 0))
     places = is_inside.nonzero().unbind(1)
-    return _Entries(*(x.expand_as(is_inside)[places] for x in (batch, head, row, column, is_partial)))
+    return _Entries(
+        *(x.expand_as(is_inside)[places] for x in (batch, head, row, column, is_partial))
+    )
 
 
 def _bit_masks(block_mask: BlockMask, entries: _Entries, size: int) -> Tensor:
