@@ -98,8 +98,9 @@ def test_shared_tables_still_give_mask_mod_each_sequence_and_head():
         return (q + kv + b + 2 * h) % 5 > 1
 
     exact.assert_both_passes(ours(block_mask(mask_mod, 1, 1)), written_out(mask_mod), *inputs())
-    shared = BlockLists.from_block_mask(block_mask(causal, None, None), 2, 4)
-    assert shared.offsets.shape[:2] == (1, 1) and len(shared.bit_masks) == 3
+    mask = block_mask(causal, None, None)
+    shared = BlockLists.from_block_mask(mask, 2, 4)
+    assert shared.offsets.shape[:2] == (1, 1) and len(shared.bit_masks) == mask.kv_num_blocks.sum()
 
 
 def test_the_tables_decide_outside_partial_blocks_and_may_be_in_any_order():

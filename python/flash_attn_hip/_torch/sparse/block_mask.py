@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, create_mask, noop_mask
+from torch.nn.functional import pad
 
 from ..._arguments import invalid
 
@@ -48,14 +49,18 @@ def convert(block_mask: Any, batch: int, heads: int) -> tuple[int, Tensor, Tenso
         return size, offsets.int(), entries.column.int(), None, None
 
     mask_indices = torch.where(entries.is_partial, entries.is_partial.cumsum(0) - 1, -1)
-    partial = entries.is_partial.nonzero().flatten()
+    places = entries.is_partial.nonzero().flatten()
+    partial = [x[places] for x in entries]
     if torch.compiler.is_compiling():
-        # A compiler fuses `mask_mod`, and cannot loop over a size that depends on values.
-        chunks = [partial]
+        # A compiler fuses `mask_mod`, and cannot loop over a size that depends on values. It must
+        # also know that this size is not 0 or 1, so there are two masks that no entry names.
+        chunks = [[pad(x, (0, 2)) for x in partial]]
     else:
-        chunks = list(partial.split(_ELEMENTS_AT_A_TIME // size**2))
-    masks = [_bit_masks(block_mask, _Entries(*(x[n] for x in entries)), size) for n in chunks]
-    return size, offsets.int(), entries.column.int(), mask_indices.int(), torch.cat(masks)
+        step = _ELEMENTS_AT_A_TIME // size**2
+        chunks = [[x[n : n + step] for x in partial] for n in range(0, len(places), step)]
+    masks = [_bit_masks(block_mask, _Entries(*chunk), size) for chunk in chunks]
+    partial_fields = (mask_indices.int(), torch.cat(masks)) if masks else (None, None)
+    return size, offsets.int(), entries.column.int(), *partial_fields
 
 
 def check_type(block_mask: Any) -> None:
@@ -151,8 +156,6 @@ def _bit_masks(block_mask: BlockMask, entries: _Entries, size: int) -> Tensor:
         return block_mask.mask_mod(entries.batch[entry], entries.head[entry], query, key)
 
     count, device = entries.row.shape[0], entries.row.device
-    if not torch.compiler.is_compiling() and count == 0:
-        return torch.empty(0, size, size // 8, dtype=torch.uint8, device=device)
     visible = create_mask(in_block, count, 1, size, size, device)
     if visible.dtype != torch.bool:
         reason = f"its mask_mod returns {visible.dtype}"

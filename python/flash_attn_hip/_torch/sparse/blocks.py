@@ -16,7 +16,7 @@ def list_blocks(blocks: Tensor) -> tuple[Tensor, Tensor]:
         kind = blocks.dtype if isinstance(blocks, Tensor) else f"a {type(blocks).__name__}"
         raise TypeError(invalid("blocks", f"it is {kind}", "pass a boolean PyTorch tensor"))
     if not 2 <= blocks.ndim <= 4 or blocks.numel() >= MAX_AXIS:
-        fix = f"give it the axes (batch, heads, query blocks, key blocks), and under {MAX_AXIS} in all"
+        fix = f"make it (batch, heads, query blocks, key blocks), with under {MAX_AXIS} in all"
         raise ValueError(invalid("blocks", f"its shape is {list(blocks.shape)}", fix))
     blocks = blocks[(None,) * (4 - blocks.ndim)]
 

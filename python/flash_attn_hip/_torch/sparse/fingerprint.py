@@ -55,11 +55,13 @@ def _leaves(value: Any, names: tuple[str, ...] = (), path: tuple[Any, ...] = ())
     """`names` are those that the nearest function uses. `path` has what led to `value`."""
     if value is None or isinstance(value, (Tensor, Number, str, CodeType)):
         yield value
-    elif len(path) < _DEEPEST and not any(value is earlier for earlier in path):
-        code = getattr(value.func if isinstance(value, partial) else value, "__code__", None)
-        names = tuple(_names_in(code)) if isinstance(code, CodeType) else names
+        return
+    code = getattr(value.func if isinstance(value, partial) else value, "__code__", None)
+    names = tuple(_names_in(code)) if isinstance(code, CodeType) else names
+    # Each method of an object may name other attributes of it.
+    if len(path) < _DEEPEST and (id(value), names) not in path:
         for part in _parts(value, names):
-            yield from _leaves(part, names, (*path, value))
+            yield from _leaves(part, names, (*path, (id(value), names)))
 
 
 def _parts(value: Any, names: tuple[str, ...]) -> Iterable[Any]:
