@@ -81,6 +81,7 @@ def make_call(
 ) -> Call:
     """Check and convert the settings as the public functions take them. Arrays pass through."""
     window_left, window_right = window_sides(window_size)
+    lists = _NO_LISTS if block_lists is None else _fields_of(block_lists)
     # By position: with keywords, this would be the slowest step of a small call.
     return Call(
         q,
@@ -95,7 +96,7 @@ def make_call(
         seqused_q,
         seqused_k,
         seed,
-        *(_NO_LISTS if block_lists is None else _fields_of(block_lists)),
+        *lists,
         number("dropout_p", dropout_p),
         None if softmax_scale is None else number("softmax_scale", softmax_scale),
         number("softcap", softcap),
@@ -107,10 +108,11 @@ def make_call(
     )
 
 
-_NO_LISTS = None, None, None, None, 0
+_ListFields = tuple[Any, Any, Any, Any, int]
+_NO_LISTS: _ListFields = None, None, None, None, 0
 
 
-def _fields_of(lists: BlockLists) -> tuple[Any, Any, Any, Any, int]:
+def _fields_of(lists: BlockLists) -> _ListFields:
     if not isinstance(lists, BlockLists):
         fix = "pass `BlockLists`, such as from `BlockLists.from_blocks`"
         raise TypeError(invalid("block_lists", f"it is a {type(lists).__name__}", fix))

@@ -45,13 +45,14 @@ def convert(block_mask: Any, batch: int, heads: int) -> tuple[int, Tensor, Tenso
     entries, device = _Entries(*(x[order] for x in entries)), order.device
     firsts = torch.arange(shape[0] * shape[1], device=device).view(*shape, 1) * rows
     offsets = torch.searchsorted(lists[order], firsts + torch.arange(rows + 1, device=device))
-    if block_mask.mask_mod is noop_mask:
+    is_traced = torch.compiler.is_compiling()
+    if block_mask.mask_mod is noop_mask or not (is_traced or entries.is_partial.any()):
         return size, offsets.int(), entries.column.int(), None, None
 
     mask_indices = torch.where(entries.is_partial, entries.is_partial.cumsum(0) - 1, -1)
     places = entries.is_partial.nonzero().flatten()
     partial = [x[places] for x in entries]
-    if torch.compiler.is_compiling():
+    if is_traced:
         # A compiler fuses `mask_mod`, and cannot loop over a size that depends on values. It must
         # also know that this size is not 0 or 1, so there are two masks that no entry names.
         chunks = [[pad(x, (0, 2)) for x in partial]]
@@ -59,8 +60,7 @@ def convert(block_mask: Any, batch: int, heads: int) -> tuple[int, Tensor, Tenso
         step = _ELEMENTS_AT_A_TIME // size**2
         chunks = [[x[n : n + step] for x in partial] for n in range(0, len(places), step)]
     masks = [_bit_masks(block_mask, _Entries(*chunk), size) for chunk in chunks]
-    partial_fields = (mask_indices.int(), torch.cat(masks)) if masks else (None, None)
-    return size, offsets.int(), entries.column.int(), *partial_fields
+    return size, offsets.int(), entries.column.int(), mask_indices.int(), torch.cat(masks)
 
 
 def check_type(block_mask: Any) -> None:
@@ -113,7 +113,7 @@ def _shape_of_lists(block_mask: BlockMask, batch: int, heads: int) -> tuple[int,
 
 
 def _entries(block_mask: BlockMask, shape: tuple[int, int]) -> _Entries:
-    tables = [(block_mask.kv_num_blocks, block_mask.kv_indices, True)]
+    tables: list[Any] = [(block_mask.kv_num_blocks, block_mask.kv_indices, True)]
     if block_mask.full_kv_num_blocks is not None:
         tables.append((block_mask.full_kv_num_blocks, block_mask.full_kv_indices, False))
     parts = []
