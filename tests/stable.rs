@@ -12,8 +12,8 @@ use std::time::Duration;
 use flash_attn_hip::ndarray::{Array1, Array3, Array4, ArrayD, ArrayView4, s};
 use flash_attn_hip::reference::{self, Reference};
 use flash_attn_hip::{
-    Alignment, Append, Attention, Backward, BackwardAlgorithm, CacheLayout, DType, Device,
-    DeviceId, DeviceInfo, Dropout, Element, Error, F8E4M3, F8E4M3Fnuz, Forward, Gradients,
+    Alignment, Append, Attention, Backward, BackwardAlgorithm, BlockLists, CacheLayout, DType,
+    Device, DeviceId, DeviceInfo, Dropout, Element, Error, F8E4M3, F8E4M3Fnuz, Forward, Gradients,
     KeyValuePhase, Output, Partial, Pass, QueryPhase, Result, Rotary, Saved, Stream, Tensor,
     TensorView, TensorViewMut, Threads, Workload, bf16, f16, merge,
 };
@@ -65,6 +65,7 @@ fn devices(name: &str) -> Result<()> {
     let DeviceInfo { id, name, arch, processors, .. } = device.info();
     let _: (DeviceId, String, String, usize) = (id, name, arch, processors);
     device.supports(Workload::new(DType::BF16, 1usize).latent(DType::BF16))?;
+    device.supports(Workload::new(DType::BF16, 1usize).block_sparse())?;
     device.supports(Workload::new(DType::F16, 1usize).value_dim(1usize).cached(DType::F8E4M3))
 }
 
@@ -137,6 +138,8 @@ fn views(view: TensorView, mut result: TensorViewMut, array: &mut Array4<f32>) -
 }
 
 fn options(x: &Tensor) -> Attention<'_> {
+    let _: Attention =
+        Attention::new(x, x, x).block_lists(BlockLists::new(1usize, x, x).partial(x, x));
     let _: Attention = Attention::latent(x, x, 1usize).cached(CacheLayout::new().indices(x));
     let layout = CacheLayout::new().lengths(x).common_length(0usize).left_padding(x);
     let layout = layout.batch_indices(x).block_table(x).max_splits(1usize);

@@ -68,7 +68,9 @@ fn a_sparse_pattern_counts_only_its_blocks_and_is_checked() {
     let shape = "--seq 256 --heads 2 --head-dim 8 --dtype fp32 --sparse 0.5 --block-size 64";
     for way in ["", "--mask"] {
         let report = Shell::new().json(&format!("bench --device cpu {shape} {way}"));
-        let [forward, backward] = &report["results"].as_array().unwrap()[..] else { panic!("{report}") };
+        let [forward, backward] = &report["results"].as_array().unwrap()[..] else {
+            panic!("{report}")
+        };
         for (result, products) in [(forward, 2), (backward, 5)] {
             assert_eq!((&result["sparse"], &result["block_size"]), (&json!(0.5), &json!(64)));
             assert!(number(&result["error"]) < 1e-5, "{result}");

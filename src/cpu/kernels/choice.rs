@@ -29,9 +29,9 @@ static WITH_VECTORS: Detected = LazyLock::new(|| {
         #[cfg(target_arch = "aarch64")]
         detect::<simd::neon::Neon, Floats>(),
         detect::<simd::portable::Portable, Floats>(),
-        #[cfg(test)]
+        #[cfg(all(test, target_arch = "x86_64"))]
         detect::<simd::model::Avx512Model, super::format::Pairs>(),
-        #[cfg(test)]
+        #[cfg(all(test, target_arch = "x86_64"))]
         detect_unit::<simd::model::AmxModel>(),
     ]
 });
@@ -67,7 +67,7 @@ fn detect<S: Simd, F: Format<S>>() -> Option<&'static dyn Kernels> {
     Some(Box::leak(Box::new(Compiled::<S, F>::new(S::detect()?, None))))
 }
 
-#[cfg(any(test, all(target_arch = "x86_64", target_os = "linux")))]
+#[cfg(all(target_arch = "x86_64", any(test, target_os = "linux")))]
 fn detect_unit<U: simd::MatrixUnit>() -> Option<&'static dyn Kernels> {
     let unit = Box::leak(Box::new(U::detect()?));
     Some(Box::leak(Box::new(Compiled::<_, super::format::Pairs>::new(unit.simd(), Some(unit)))))

@@ -58,7 +58,7 @@ impl<S: Simd> Format<S> for Floats {
     }
 }
 
-#[cfg_attr(not(any(test, target_arch = "x86_64")), expect(dead_code))]
+#[cfg_attr(not(target_arch = "x86_64"), expect(dead_code))]
 pub enum Pairs {}
 
 impl<S: PairSimd> Format<S> for Pairs {

@@ -6,7 +6,7 @@ pub mod amx;
 pub mod avx2;
 #[cfg(target_arch = "x86_64")]
 pub mod avx512;
-#[cfg(test)]
+#[cfg(all(test, target_arch = "x86_64"))]
 pub mod model;
 #[cfg(target_arch = "aarch64")]
 pub mod neon;
@@ -91,7 +91,7 @@ pub unsafe trait Simd: Copy + Send + Sync + 'static {
 }
 
 /// An instruction set that multiplies *pairs*: two bf16 values in the 32 bits of one lane.
-#[cfg_attr(not(any(test, target_arch = "x86_64")), expect(dead_code))]
+#[cfg_attr(not(target_arch = "x86_64"), expect(dead_code))]
 pub trait PairSimd: Simd {
     /// `c` plus the dot product of the pairs in `a` and `b`, lane by lane.
     fn dot_add(self, a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector;
@@ -117,7 +117,7 @@ pub trait PairSimd: Simd {
 pub const SQUARE: usize = 16;
 
 /// A unit that multiplies squares of pairs. Holding a value proves that this process may use it.
-#[cfg_attr(not(any(test, all(target_arch = "x86_64", target_os = "linux"))), expect(dead_code))]
+#[cfg_attr(not(all(target_arch = "x86_64", any(test, target_os = "linux"))), expect(dead_code))]
 pub trait MatrixUnit: Copy + Send + Sync + 'static {
     /// Its vectors are the rows of squares.
     type Simd: PairSimd;

@@ -43,7 +43,7 @@ def _remembered(block_mask: Any, batch: int, heads: int) -> BlockLists:
 # The compiler runs this while it traces.
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _must_be_one_graph() -> bool:
-    if not torch.compiler.is_dynamo_compiling() and torch.compiler.is_exporting():
+    if torch.compiler.is_exporting():
         return True
     from torch._dynamo.symbolic_convert import InstructionTranslator
 
