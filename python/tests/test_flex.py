@@ -209,7 +209,7 @@ def test_compiled_code_follows_each_new_mask(fullgraph):
         return flex_attention(q * 2, k, v, block_mask=mask, enable_gqa=True) / 2
 
     torch.compiler.reset()
-    compiled = torch.compile(model, backend="aot_eager", fullgraph=fullgraph)
+    compiled = torch.compile(model, fullgraph=fullgraph)
     for cut in (100, 256):
         document = (torch.arange(KEYS) >= cut).int()
 

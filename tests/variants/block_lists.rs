@@ -42,7 +42,8 @@ fn refusal(change: impl FnOnce(&mut Lists)) -> Option<String> {
 #[test]
 fn wrong_lists_are_refused_with_the_entry_and_its_range() {
     assert_eq!(refusal(|_| {}), None);
-    let faults: [(fn(&mut Lists), &[&str]); 14] = [
+    type Change = fn(&mut Lists);
+    let faults: [(Change, &[&str]); 14] = [
         (|x| x.block_size = 32, &["`block_size`", "it is 32", "64 or 128"]),
         (|x| x.block_size = 128, &["`block_offsets`", "[1, 1, 4]", "[1, 4, 3]"]),
         (|x| x.offsets = Array3::ones((1, 3, 4)), &["`block_offsets`", "[1, 3, 4]", "2 key heads"]),

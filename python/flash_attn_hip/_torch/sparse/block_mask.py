@@ -113,16 +113,15 @@ def _shape_of_lists(block_mask: BlockMask, batch: int, heads: int) -> tuple[int,
 
 
 def _entries(block_mask: BlockMask, shape: tuple[int, int]) -> _Entries:
-    tables: list[Any] = [(block_mask.kv_num_blocks, block_mask.kv_indices, True)]
+    tables: list[Any] = [(block_mask.kv_num_blocks, block_mask.kv_indices)]
     if block_mask.full_kv_num_blocks is not None:
-        tables.append((block_mask.full_kv_num_blocks, block_mask.full_kv_indices, False))
-    parts = []
-    for counts, indices, is_partial in tables:
-        is_listed = torch.arange(indices.shape[-1], device=counts.device) < counts[..., None]
-        places = is_listed.expand(*shape, *is_listed.shape[-2:]).nonzero().unbind(1)
-        columns = indices.expand(*shape, *indices.shape[-2:])[places].long()
-        parts.append((*places[:3], columns, torch.full_like(columns, is_partial, dtype=torch.bool)))
-    return _Entries(*(torch.cat(x) for x in zip(*parts, strict=True)))
+        tables.append((block_mask.full_kv_num_blocks, block_mask.full_kv_indices))
+    # Side by side, so that a compiler has to follow only one size that depends on values.
+    listed = [torch.arange(x.shape[-1], device=x.device) < n[..., None] for n, x in tables]
+    is_listed, indices = (torch.cat(parts, -1) for parts in (listed, [x for _, x in tables]))
+    batch, head, row, place = is_listed.expand(*shape, *indices.shape[-2:]).nonzero().unbind(1)
+    column = indices.expand(*shape, *indices.shape[-2:])[batch, head, row, place]
+    return _Entries(batch, head, row, column.long(), place < block_mask.kv_indices.shape[-1])
 
 
 def _subdivided(entries: _Entries, block_mask: BlockMask, size: int) -> _Entries:
