@@ -160,7 +160,7 @@ cases![
     top_k_fp8,
     block_lists,
     partial_blocks,
-    sparse_key_offset,
     everything_sparse,
     hidden_tiles,
+    sparse_key_offset,
 ];

@@ -22,13 +22,6 @@ pub(super) fn cases() -> Vec<Case> {
         )
         .block_lists(|| listed(128, Random::new(5).blocks([1, 1, 200, 330], 24))),
         Case::new(
-            "sparse-key-offset",
-            "a correction of dq that counts keys which no list names",
-            Shape::new(130, 330, 64),
-        )
-        .inputs(Kind::Realistic, |x| x.k += 64.0)
-        .block_lists(|| listed(64, Random::new(6).blocks([1, 1, 130, 330], 32))),
-        Case::new(
             "everything-sparse",
             "options that work only without block lists",
             Shape::new(240, 260, 64).heads(2, 2),
@@ -49,7 +42,15 @@ pub(super) fn cases() -> Vec<Case> {
                 o.bias = Some(bias + hides.mapv(|x| if x { 0.0 } else { f64::NEG_INFINITY }));
             }),
     ];
-    cases.map(|case| case.dtypes(&FLOAT_DTYPES)).into()
+    // As `key-offset`, in 16 bits: fp32 has a limit only for random inputs.
+    let offset = Case::new(
+        "sparse-key-offset",
+        "a correction of dq that counts keys which no list names",
+        Shape::new(130, 330, 64),
+    )
+    .inputs(Kind::Realistic, |x| x.k += 64.0)
+    .block_lists(|| listed(64, Random::new(6).blocks([1, 1, 130, 330], 32)));
+    cases.map(|case| case.dtypes(&FLOAT_DTYPES)).into_iter().chain([offset]).collect()
 }
 
 fn listed(block_size: usize, visible: Array4<bool>) -> Pattern {
