@@ -3,9 +3,6 @@
 use super::{assert_holds, assert_same_bits, call, calls, placed, run_each};
 use crate::DType;
 use crate::conformance::{Cache, FLOAT_DTYPES, Kind, Placement, Shape};
-use crate::cpu::simd::PairSimd;
-use crate::tensor::fp8::Fp8;
-use crate::{F8E4M3, F8E4M3Fnuz, bf16};
 
 #[test]
 fn every_count_of_rows_around_the_edges_of_vectors() {
@@ -60,7 +57,12 @@ fn only_few_queries_that_save_no_state_are_decoded() {
 }
 
 #[test]
+#[cfg(target_arch = "x86_64")]
 fn every_fp8_code_widens_to_its_value_in_pairs() {
+    use crate::cpu::simd::{PairSimd, avx512::Avx512, model::Avx512Model};
+    use crate::tensor::fp8::Fp8;
+    use crate::{F8E4M3, F8E4M3Fnuz, bf16};
+
     fn check<S: PairSimd, T: Fp8 + bytemuck::Pod + Into<f32>>(simd: S) {
         for codes in Vec::from_iter(0..=u8::MAX).chunks(2 * S::LANES) {
             let pairs = [simd.load_fp8_pairs::<T>(codes)];
@@ -74,7 +76,6 @@ fn every_fp8_code_widens_to_its_value_in_pairs() {
         S::detect().into_iter().for_each(check::<S, F8E4M3>);
         S::detect().into_iter().for_each(check::<S, F8E4M3Fnuz>);
     }
-    check_both::<crate::cpu::simd::model::Avx512Model>();
-    #[cfg(target_arch = "x86_64")]
-    check_both::<crate::cpu::simd::avx512::Avx512<true>>();
+    check_both::<Avx512Model>();
+    check_both::<Avx512<true>>();
 }
