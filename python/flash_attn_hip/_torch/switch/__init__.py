@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from ..._call import Call, schema
+from ..._native import __version__
 from .. import changed_output, registry, second_derivative
 from . import multihead, sdpa, varlen
 from .overriding import replace
@@ -73,11 +75,12 @@ def _tag_compiled_code(undo: ExitStack) -> None:
     """Keep code with our kernels apart in the compiler's cache on disk.
 
     Its key is a graph that names only PyTorch's attention. So a later run would get this run's
-    choice, and fail if it has not imported us.
+    choice, and fail if it has not imported us, or has another release of our operators.
     """
     config: Any = getattr(torch.compiler, "config", None)
     if hasattr(config, "cache_key_tag"):
-        replace(undo, config, "cache_key_tag", f"{config.cache_key_tag}+{registry.NAME}")
+        tag = f"{config.cache_key_tag}+{registry.NAME} {__version__} ({schema(Call)})"
+        replace(undo, config, "cache_key_tag", tag)
 
 
 def _forget_compiled_code() -> None:
