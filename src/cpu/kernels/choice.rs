@@ -68,7 +68,7 @@ fn detect<S: Simd, F: Format<S>>() -> Option<&'static dyn Kernels> {
 }
 
 #[cfg(all(target_arch = "x86_64", any(test, target_os = "linux")))]
-fn detect_unit<U: simd::MatrixUnit>() -> Option<&'static dyn Kernels> {
+fn detect_unit<U: simd::squares::MatrixUnit>() -> Option<&'static dyn Kernels> {
     let unit = Box::leak(Box::new(U::detect()?));
     Some(Box::leak(Box::new(Compiled::<_, super::format::Pairs>::new(unit.simd(), Some(unit)))))
 }

@@ -7,7 +7,8 @@ use super::arrange::transposed;
 use super::product::Update;
 use crate::cpu::lookahead::Lookahead;
 use crate::cpu::matrix::{View, ViewMut};
-use crate::cpu::simd::{MatrixUnit, PairSimd, SQUARE, Simd, Squares};
+use crate::cpu::simd::squares::{MatrixUnit, SQUARE, Squares};
+use crate::cpu::simd::{PairSimd, Simd};
 
 /// The rows and the columns of a register tile, and the values along the sum in one step.
 pub const SIDE: usize = 2 * SQUARE;

@@ -7,8 +7,9 @@ use std::arch::asm;
 use std::arch::x86_64::__cpuid_count;
 use std::marker::PhantomData;
 
+use super::Simd;
 use super::avx512::Avx512;
-use super::{MatrixUnit, SQUARE, Simd, Squares};
+use super::squares::{MatrixUnit, SQUARE, Squares};
 use crate::cpu::matrix::{View, ViewMut};
 
 #[derive(Clone, Copy)]

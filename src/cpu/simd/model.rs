@@ -5,7 +5,8 @@ use std::array::from_fn;
 
 use half::{bf16, f16};
 
-use super::{MatrixUnit, PairSimd, SQUARE, Simd, Squares};
+use super::squares::{MatrixUnit, SQUARE, Squares};
+use super::{PairSimd, Simd};
 use crate::cpu::matrix::{View, ViewMut};
 use crate::tensor::fp8::Fp8;
 

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ..._arguments import invalid
-from ..._shapes import MAX_AXIS
+from ..._native import MAX_AXIS
 
 
 def list_blocks(blocks: Tensor) -> tuple[Tensor, Tensor]:
