@@ -12,13 +12,7 @@ from ._call import make_call
 if TYPE_CHECKING:
     from torch import Tensor
 
-_NAMES = {
-    "q": "query",
-    "k": "key",
-    "v": "value",
-    "softmax_scale": "scale",
-    "block_lists": "block_mask",
-}
+_NAMES = {"q": "query", "k": "key", "v": "value", "softmax_scale": "scale"}
 
 
 def flex_attention(

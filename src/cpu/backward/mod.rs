@@ -128,38 +128,25 @@ impl<'a> Backward<'a> {
         let order = Spans::new(tiling, self.blocks_per_span)?;
         let sink_shares = sinks.as_mut().map(|sinks| sinks.start(tiling.problem));
         let (rounds, run) = (cut(0..tiling.heads, self.heads_abreast), tiling.heads_per_run());
-        share_in_runs(
-            threads,
-            &mut teams,
-            rounds,
-            run,
-            |Team { tiles, processions, workers }, round| {
-                let heads: SmallVec<[Head; 1]> = round.map(|index| tiling.head(index)).collect();
-                let with_keys = tiles_with_keys(&heads, tiles, tiling.tile);
-                share(threads, workers, with_keys, |_, (head, tile, keys)| {
-                    tile.start(job, head, keys)
-                });
-                // Spans join their procession as they are handed out, and so in order.
-                let spans = in_rotation(heads.iter().map(|head| order.of(head.clone())))
-                    .map(|(index, span)| (&tiles[index], processions[index].join(), span));
-                share(threads, workers, spans, |worker, (tiles, place, (head, rows))| {
-                    let span = Span { job, head: &head, tiles, place };
-                    span.differentiate(worker, rows, sink_shares.as_ref());
-                });
-                share(
-                    threads,
-                    workers,
-                    tiles_with_keys(&heads, tiles, tiling.tile),
-                    |_, (head, tile, _)| {
-                        tile.finish(job, head);
-                    },
-                );
-                if let Some(dbias) = &job.direct_bias {
-                    // SAFETY: the caller's promise, and each head goes to one team only.
-                    heads.iter().for_each(|head| unsafe { dbias.clear_after(head) });
-                }
-            },
-        );
+        share_in_runs(threads, &mut teams, rounds, run, |team, round| {
+            let Team { tiles, processions, workers } = team;
+            let heads: SmallVec<[Head; 1]> = round.map(|index| tiling.head(index)).collect();
+            let with_keys = tiles_with_keys(&heads, tiles, tiling.tile);
+            share(threads, workers, with_keys, |_, (head, tile, keys)| tile.start(job, head, keys));
+            // Spans join their procession as they are handed out, and so in order.
+            let spans = in_rotation(heads.iter().map(|head| order.of(head.clone())))
+                .map(|(index, span)| (&tiles[index], processions[index].join(), span));
+            share(threads, workers, spans, |worker, (tiles, place, (head, rows))| {
+                let span = Span { job, head: &head, tiles, place };
+                span.differentiate(worker, rows, sink_shares.as_ref());
+            });
+            let with_keys = tiles_with_keys(&heads, tiles, tiling.tile);
+            share(threads, workers, with_keys, |_, (head, tile, _)| tile.finish(job, head));
+            if let Some(dbias) = &job.direct_bias {
+                // SAFETY: the caller's promise, and each head goes to one team only.
+                heads.iter().for_each(|head| unsafe { dbias.clear_after(head) });
+            }
+        });
         if let Some(sinks) = sinks {
             // SAFETY: the caller's promise is the same.
             unsafe { sinks.finish() };

@@ -13,11 +13,13 @@ mod sparse;
 mod variants;
 mod workspace;
 
+use std::ptr::without_provenance_mut;
+
 use crate::conformance::{
     Call, FLOAT_DTYPES, Inputs, InstructionSet, Kind, Limits, Options, Placement, Random, Results,
     Shape,
 };
-use crate::{DType, Stream};
+use crate::{DType, DeviceId, Stream, TensorViewMut};
 pub use growth::count_lookup;
 
 const HALVES: [DType; 2] = [DType::F16, DType::BF16];
@@ -39,6 +41,16 @@ fn calls(shape: Shape) -> [Call; 3] {
 fn placed(call: &Call, placement: Placement) -> Call {
     let options = Options { placement, ..call.options().clone() };
     call.clone().placed([placement; 4]).with(options).unwrap()
+}
+
+/// A tensor that is only addresses, other ones for each `index`, for sizes that would not fit in
+/// memory. It may go only to `workspace_size`.
+fn addresses(index: usize, dtype: DType, shape: [usize; 4]) -> TensorViewMut<'static> {
+    let [_, _, rows, dim] = shape;
+    let (data, strides) = ((index + 1) << 40, [0, (rows * dim) as isize, dim as isize, 1]);
+    let data = without_provenance_mut(data);
+    // SAFETY: `workspace_size` touches no element.
+    unsafe { TensorViewMut::from_raw(DeviceId::Cpu, data, dtype, &shape, &strides) }.unwrap()
 }
 
 fn sets_for(call: &Call) -> impl Iterator<Item = InstructionSet> + use<> {

@@ -1,12 +1,10 @@
 //! Hidden tiles cost no products, and block lists no more memory than their tensors.
 
-use std::ptr::without_provenance_mut;
-
 use ndarray::{Array1, Array3, Array4, s};
 
-use super::{assert_holds, assert_same_bits, call, run_each};
+use super::{addresses, assert_holds, assert_same_bits, call, run_each};
 use crate::conformance::{Call, InstructionSet, Kind, Options, Pattern, Random, Shape};
-use crate::{Attention, Backward, BlockLists, DType, DeviceId, Saved, Stream, TensorViewMut};
+use crate::{Attention, Backward, BlockLists, DType, Saved, Stream};
 
 /// The three ways to say which keys are visible.
 const WAYS: [fn(&mut Options, Array4<bool>); 3] = [
@@ -83,15 +81,8 @@ fn with_a_hundredth_visible_the_workspace_is_smaller_than_the_tensors() {
     };
     let indices: Array1<i32> = (0..blocks).flat_map(list).collect();
     for dtype in [DType::BF16, DType::F32] {
-        let tensor = |index: usize, dtype, shape @ [_, _, rows, dim]: [usize; 4]| {
-            let (data, strides) = ((index + 1) << 40, [0, (rows * dim) as isize, dim as isize, 1]);
-            let data = without_provenance_mut(data);
-            // SAFETY: the views only go to `workspace_size`, which touches no element of them.
-            unsafe { TensorViewMut::from_raw(DeviceId::Cpu, data, dtype, &shape, &strides) }
-                .unwrap()
-        };
-        let like_q = |index| tensor(index, dtype, [1, TOKENS, 1, 128]);
-        let (x, state) = (like_q(0).0, tensor(1, DType::F32, [1, 1, TOKENS, 2]).0);
+        let like_q = |index| addresses(index, dtype, [1, TOKENS, 1, 128]);
+        let (x, state) = (like_q(0).0, addresses(1, DType::F32, [1, 1, TOKENS, 2]).0);
         let pass = Backward::new(Saved::new(&x, state, &x), like_q(2), like_q(3), like_q(4));
         let attention =
             Attention::new(&x, &x, &x).block_lists(BlockLists::new(128, &offsets, &indices));

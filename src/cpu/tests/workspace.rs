@@ -1,12 +1,10 @@
 //! How the workspace grows.
 
-use std::ptr::without_provenance_mut;
-
 use ndarray::{Array1, Array4};
 
+use super::addresses;
 use crate::conformance::InstructionSet;
-use crate::{Attention, Backward, DType, DeviceId, Forward, Saved, Stream};
-use crate::{TensorView, TensorViewMut};
+use crate::{Attention, Backward, DType, Forward, Saved, Stream, TensorView};
 
 /// The bytes that one thread needs for one head, forward and backward.
 fn sizes(
@@ -16,16 +14,9 @@ fn sizes(
     starts: Option<&Array1<i32>>,
     bias: Option<&Array4<f32>>,
 ) -> [usize; 2] {
-    // Tensors of these sizes would not fit in memory, so each gets only addresses of its own.
-    let result = |index: usize, dtype, shape @ [_, _, rows, dim]: [usize; 4]| {
-        let (data, strides) = ((index + 1) << 40, [0, (rows * dim) as isize, dim as isize, 1]);
-        let data = without_provenance_mut(data);
-        // SAFETY: the views only go to `workspace_size`, which touches no element of them.
-        unsafe { TensorViewMut::from_raw(DeviceId::Cpu, data, dtype, &shape, &strides) }.unwrap()
-    };
-    let like_q = |index| result(index, dtype, [1, tokens, 1, dim]);
+    let like_q = |index| addresses(index, dtype, [1, tokens, 1, dim]);
     let [x, state]: [TensorView; 2] =
-        [like_q(0), result(1, DType::F32, [1, 1, tokens, 2])].map(|view| view.0);
+        [like_q(0), addresses(1, DType::F32, [1, 1, tokens, 2])].map(|view| view.0);
 
     let mut attention = Attention::new(&x, &x, &x);
     let mut backward = Backward::new(Saved::new(&x, state, &x), like_q(2), like_q(3), like_q(4));
@@ -34,7 +25,7 @@ fn sizes(
     }
     if let Some(bias) = bias {
         attention = attention.bias(bias);
-        backward = backward.dbias(result(5, DType::F32, bias.dim().into()));
+        backward = backward.dbias(addresses(5, DType::F32, bias.dim().into()));
     }
     let stream = Stream::new(&set.device(1)).unwrap();
     let forward = attention.workspace_size(&stream, &Forward::new(like_q(2)));
