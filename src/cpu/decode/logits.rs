@@ -53,7 +53,10 @@ pub unsafe fn apply(
                 // SAFETY: the caller's promise, and the bias is only read.
                 kernels.load(&unsafe { Rows::new(&bias, &selection) }, addends.view_mut());
             }
-            kernels.add_rows(scores.block_mut(row..row + 1, 0..DECODE_TILE), addends.view(), 1.0);
+            for (score, &addend) in scores.row_mut(row).iter_mut().zip(addends.view().row(0)) {
+                // It hides any score, even inf or NaN.
+                *score = if addend == f32::NEG_INFINITY { addend } else { *score + addend };
+            }
         }
     }
     if keys.len() < DECODE_TILE || !heads[0].all_see(keys) {

@@ -104,9 +104,12 @@ impl<'w> Worker<'w> {
         softmaxes(&mut self.softmax).fill(RowSoftmax::EMPTY);
 
         let factor = logit_scale_log2(problem.logit_scale());
-        let (tiles, sequence) = (keys.len().div_ceil(DECODE_TILE), &heads[0].sequence);
+        // A mask hides whole tiles only if they start where those of every other backend do.
+        let origin =
+            keys.start - if Survey::is_needed(problem) { keys.start % DECODE_TILE } else { 0 };
+        let (tiles, sequence) = ((keys.end - origin).div_ceil(DECODE_TILE), &heads[0].sequence);
         let [mut tile, mut next] = [&mut Tile::empty(), &mut Tile::empty()];
-        let start_of = |index: usize| keys.end.min(keys.start + index * DECODE_TILE);
+        let start_of = |index: usize| (origin + index * DECODE_TILE).clamp(keys.start, keys.end);
         next.locate(problem, sequence, start_of(0)..start_of(1));
         let mut copies = [std::ptr::null(); DECODE_TILE];
         let is_long = tiles > TILES_PER_CARRY;
@@ -204,7 +207,8 @@ unsafe fn is_hidden(
         // Over every head, since which ones a thread takes together follows the number of threads.
         let rows = 0..sequence.queries.len() * problem.heads;
         let rows = Selection { batch: sequence.index, heads: 0..problem.heads, rows };
-        let keys = tile.start..end.min(tile.start + Survey::KEYS);
+        let origin = tile.start - tile.start % DECODE_TILE;
+        let keys = origin..end.min(origin + Survey::KEYS);
         // SAFETY: the caller's promise is the same.
         *survey = unsafe { Survey::new(problem, &rows, keys, false) };
     }
