@@ -15,6 +15,7 @@ from . import _batching
 from ._layers import extends_transformers, only_passes_through
 from ._masks import LazyMask
 from ._models import NAME
+from ._sparse import Selection
 from ._visibility import Visibility, visibility
 
 _UNDERSTOOD = frozenset(
@@ -91,7 +92,7 @@ def _check_arguments(layer: torch.nn.Module, mask: Tensor | None, others: dict[s
         message = f'{NAME} never forms the weights; use attn_implementation="eager" for them'
         warnings.warn(message, stacklevel=3)
     for name, value in others.items():
-        if value is None or name in _UNDERSTOOD:
+        if value is None or name in _UNDERSTOOD or isinstance(value, Selection):
             continue
         if name in _batching.ARGUMENTS and _batching.is_step(others):
             continue
@@ -117,7 +118,8 @@ def _attend(
         "alignment": "top_left" if pattern.top_left else "bottom_right",
     }
     if seen.packing is None:
-        result = flash_attn_func(q, k, v, mask=seen.allowed, seqused_k=pattern.used_keys, **options)
+        options |= {"mask": seen.allowed, "block_lists": seen.lists}
+        result = flash_attn_func(q, k, v, seqused_k=pattern.used_keys, **options)
         return result if has_lse else (result, None)  # type: ignore[return-value]
     rows = q.shape[:2]
     q, k, v = q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)

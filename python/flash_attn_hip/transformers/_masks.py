@@ -60,7 +60,7 @@ def make_mask(**arguments: Any) -> Tensor | None:
             _note_skipped(config)
             return None
     pattern = describe(request)
-    if model_type in _READ_THEIR_PADDING and pattern is not None and pattern.real_keys is not None:
+    if needs_finite_values(request) and pattern is not None and pattern.real_keys is not None:
         pattern = None
     return LazyMask.of(request, pattern)
 
@@ -94,6 +94,18 @@ def write_out(request: dict[str, Any]) -> Tensor:
     return mask
 
 
+def rows_of(request: dict[str, Any], rows: slice) -> Tensor:
+    """Give the same for some of the queries, as booleans."""
+    part = {"q_offset": request["q_offset"] + rows.start, "q_length": rows.stop - rows.start}
+    visible: Tensor = masking_utils.sdpa_mask(**(request | _NO_SKIPS | part))
+    return visible
+
+
+def needs_finite_values(request: dict[str, Any]) -> bool:
+    """Whether the model depends on what eager's mask gives padding that sees no key."""
+    return getattr(request.get("config"), "model_type", None) in _READ_THEIR_PADDING
+
+
 class LazyMask(Tensor):
     """A mask that takes no memory until something other than our attention uses its values.
 
@@ -105,15 +117,19 @@ class LazyMask(Tensor):
     request: dict[str, Any]
     pattern: Pattern | None
     written: Tensor | None
+    # Its block lists for each packing so far. Copies on other devices share them.
+    listed: list[tuple[Any, Any]]
 
     @staticmethod
-    def of(request: dict[str, Any], pattern: Pattern | None, like: Tensor | None = None) -> Tensor:
+    def of(
+        request: dict[str, Any], pattern: Pattern | None, like: Tensor | None = None
+    ) -> LazyMask:
         """Make the mask of `request`, with the dtype and device of `like` if that is given."""
         if like is None:
             like = torch.empty(0, dtype=request["dtype"], device=request["device"])
         shape = request["batch_size"], 1, request["q_length"], request["kv_length"]
         mask = like.new_full((), math.nan).expand(shape).as_subclass(LazyMask)
-        mask.request, mask.pattern, mask.written = request, pattern, None
+        mask.request, mask.pattern, mask.written, mask.listed = request, pattern, None, []
         return mask
 
     def dense(self) -> Tensor:
@@ -153,6 +169,8 @@ class LazyMask(Tensor):
                 if (like.dtype, like.device) == (mask.dtype, mask.device):
                     return mask
                 if like.dtype == mask.dtype:
-                    return LazyMask.of(mask.request, mask.pattern, like)
+                    moved = LazyMask.of(mask.request, mask.pattern, like)
+                    moved.listed = mask.listed
+                    return moved
         args, kwargs = tree_map_only(LazyMask, LazyMask.dense, (args, kwargs))
         return func(*args, **kwargs)

@@ -15,6 +15,7 @@ from torch.nn import Module
 from transformers import PreTrainedModel
 
 from .._arguments import invalid
+from . import _sparse
 from ._layers import calls_the_interface, class_tables, is_attention
 
 # It must not contain "flash", or `transformers` looks for its own kernels.
@@ -140,13 +141,22 @@ class _EagerInOurPlace:
 
 
 def _keep_sparse_masks(model: Any) -> None:
-    """Have MiniMax-M3 make eager's mask of the blocks that it selects.
+    """Have MiniMax-M3 name the keys of the blocks that it selects, as it does for eager attention.
 
-    It takes any name but "eager" and "sdpa" for its own kernel, which gets `block_indices` and no
-    mask, and so never learns of the padding.
+    It takes any name but "eager" and "sdpa" for its own kernel, which gets only the blocks, and so
+    never learns of the padding.
     """
     if model.config.model_type.startswith("minimax_m3"):
         for layer in model.modules():
             is_indexer = type(layer).__name__.endswith("Indexer")
             if is_indexer and not isinstance(layer.config, _EagerInOurPlace):
                 layer.config = _EagerInOurPlace(layer.config)
+                layer.register_forward_hook(_pass_selection_on)
+
+
+def _pass_selection_on(indexer: Any, arguments: tuple[Any, ...], results: tuple[Any, Any]) -> Any:
+    """Send those keys to our attention, before the layer makes a square mask of them."""
+    is_ours = indexer.config.config._attn_implementation == NAME
+    if is_ours and results[1] is not None and _sparse.suit(arguments[0]):
+        return _sparse.Selection(results[1]), None
+    return None

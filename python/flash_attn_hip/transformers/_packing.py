@@ -11,7 +11,6 @@ from torch.utils.weak import WeakIdKeyDictionary
 from transformers import masking_utils
 
 from .._arguments import invalid
-from . import _masks
 from ._patterns import Pattern, is_chunked, real_keys_of, starts_of
 
 _ENDS = WeakIdKeyDictionary()
@@ -133,21 +132,21 @@ def check_apart(arguments: dict[str, Any], q: Tensor, visible: Tensor) -> None:
         refuse("cu_seq_lens_q", "mask")
 
 
-def same_sequence(packing: Packing, q: Tensor, k: Tensor) -> Tensor:
-    """Write the packing out as a boolean `(batch, 1, queries, keys)`."""
+def same_sequence(packing: Packing, q: Tensor, k: Tensor, rows: slice = slice(None)) -> Tensor:
+    """Write the packing of some queries out as a boolean `(batch, 1, queries, keys)`."""
     of_queries, of_keys = _sequences(packing.queries, q), _sequences(packing.keys, k)
-    return of_queries[:, None, :, None] == of_keys[:, None, None]
+    return of_queries[:, None, rows, None] == of_keys[:, None, None]
 
 
-def chunks_within(packing: Packing, request: dict[str, Any], q: Tensor) -> Tensor | None:
-    """Write a chunked mask anew, with the chunks counted from the start of each sequence."""
+def with_own_chunks(packing: Packing, request: dict[str, Any], q: Tensor) -> dict[str, Any]:
+    """Count the chunks of a chunked mask from the start of each sequence. Leave any other."""
     if not is_chunked(request["mask_function"]) or request["q_length"] != request["kv_length"]:
-        return None
+        return request
     positions = _tokens(q) - packing.queries[_sequences(packing.queries, q)]
     function = masking_utils.remap_positions_for_packed_sequence(
         request["mask_function"], positions.to(request["device"])
     )
-    return _masks.write_out(request | {"mask_function": function}).to(q.device)
+    return request | {"mask_function": function}
 
 
 def _by_positions(arguments: dict[str, Any], q: Tensor, k: Tensor) -> Packing | None:

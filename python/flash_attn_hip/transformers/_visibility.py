@@ -7,21 +7,23 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from . import _packing
+from .._block_lists import BlockLists
+from . import _packing, _sparse
 from ._layers import extends_transformers
-from ._masks import LazyMask, was_skipped
+from ._masks import LazyMask, needs_finite_values, was_skipped, write_out
 from ._packing import Packing
 from ._patterns import Pattern, real_keys_of
 
 
 class Visibility(NamedTuple):
-    """All of these apply at once. A packing never comes with `allowed` or `added`."""
+    """All of these apply at once. A packing never comes with any of the last three."""
 
     pattern: Pattern
     packing: Packing | None = None
     # Both broadcast to `(batch, heads, queries, keys)`. One is boolean, the other joins the scores.
     allowed: Tensor | None = None
     added: Tensor | None = None
+    lists: BlockLists | None = None
 
 
 def visibility(
@@ -30,6 +32,8 @@ def visibility(
     """Read a call, whose `q` and `k` are `(batch, seq, heads, dim)`."""
     if _packing.is_in_a_graph(q) and not (_reads_text(layer) or getattr(layer, "is_causal", False)):
         arguments = _packing.void_unless_they_fit(arguments, q)
+    if isinstance(selection := arguments.get("block_indices"), _sparse.Selection):
+        return _selected(selection, q, k, arguments)
     if mask is None:
         return _unpadded(layer, _without_a_mask(layer, arguments), q, k, arguments)
     if not isinstance(mask, LazyMask):
@@ -100,14 +104,27 @@ def _written(
 
 
 def _undescribed(mask: LazyMask, q: Tensor, k: Tensor, arguments: dict[str, Any]) -> Visibility:
-    """Write out a mask for which the kernels have no options, and add the packing."""
+    """List or write out a mask for which the kernels have no options, and add the packing."""
     is_padded = real_keys_of(mask.request) is not None
     packing = None if is_padded else _packing.find(arguments, q, k, Pattern())
+    may_list = _sparse.suit(q) and not needs_finite_values(mask.request)
+    if may_list and (lists := _sparse.of_mask(mask, packing, q, k)) is not None:
+        return Visibility(Pattern(), lists=lists)
     if packing is None:
         return Visibility(Pattern(), added=mask.dense())
-    chunks = _packing.chunks_within(packing, mask.request, q)
-    together = _packing.same_sequence(packing, q, k)
-    return Visibility(Pattern(), allowed=together, added=mask.dense() if chunks is None else chunks)
+    request = _packing.with_own_chunks(packing, mask.request, q)
+    added = mask.dense() if request is mask.request else write_out(request).to(q.device)
+    return Visibility(Pattern(), allowed=_packing.same_sequence(packing, q, k), added=added)
+
+
+def _selected(
+    selection: _sparse.Selection, q: Tensor, k: Tensor, arguments: dict[str, Any]
+) -> Visibility:
+    """List a layer's own choice of keys, which has the causal mask and the padding in it."""
+    packing = _packing.by_lengths(arguments, q, k)
+    if packing is None and _packing.has_several_lengths(arguments):
+        _packing.refuse("cu_seq_lens_q", "mask")
+    return Visibility(Pattern(), lists=_sparse.of_selection(selection, packing, q, k))
 
 
 def _padded(

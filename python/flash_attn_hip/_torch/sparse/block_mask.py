@@ -14,6 +14,7 @@ from torch.nn.attention.flex_attention import BlockMask, create_mask, noop_mask
 from torch.nn.functional import pad
 
 from ..._arguments import invalid
+from .bits import packed
 
 # `mask_mod` gets so many elements at a time, since its intermediate results may take 8 bytes each.
 _ELEMENTS_AT_A_TIME = 1 << 21
@@ -159,5 +160,4 @@ def _bit_masks(block_mask: BlockMask, entries: _Entries, size: int) -> Tensor:
     if visible.dtype != torch.bool:
         reason = f"its mask_mod returns {visible.dtype}"
         raise TypeError(invalid("block_mask", reason, "return a boolean"))
-    shifts = torch.arange(8, dtype=torch.uint8, device=device)
-    return (visible.reshape(count, size, size // 8, 8).byte() << shifts).sum(-1, dtype=torch.uint8)
+    return packed(visible.reshape(count, size, size))
