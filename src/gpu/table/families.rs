@@ -197,7 +197,7 @@ pub const FAMILIES: &[Family] = &[
         oldest_clang: 16,
         is_default: true,
         test_chip: "sm_80",
-        is_sampled: false,
+        is_sampled: true,
     },
 ];
 
