@@ -90,7 +90,9 @@ FLASH_INLINE void forward(const Params& p) {
 
   auto out = softmax.total(weighted_values, out_rows);
   const Work done = in_results(p, work_after_loop<C>(p, work));
-  const float sink = done.split == 0 ? sink_score(p, done.head, product_scale) : -kInfinity;
+  float sink = done.split == 0 ? sink_score(p, done.head, product_scale) : -kInfinity;
+  // A sink of NaN makes the whole row NaN, and by way of its state its gradients too.
+  if (has_broken_lists<C>(p, work_after_loop<C>(p, work))) sink = __builtin_nanf("");
   const float out_scale =
       C::kIsFp8 ? fp8_descale(p.v_descale, done.sequence.index, done.kv_head) : dropout_scale<C>(p);
   FLASH_FOR(row, C::kLaneRows) {

@@ -144,7 +144,7 @@ mutations! {
         [("backward/dq.h", "capped_weight_scale.fit(", "if (false) capped_weight_scale.fit("),
          ("backward/dq.h", "capped_weight_scale.inverse(row)", "1")];
     dropout_bits_not_transposed fails "dropout":
-        [("scores/dropout.h", "transposed(bits, owned) : bits", "bits : bits")];
+        [("scores/keep_mask.h", "transposed(own, owned) : own", "own : own")];
     unused_slots_read fails "decode": [("decode/cache_stream.h", "max(wanted_.end, first) -", "max(wanted_.end + 1 & ~1, first) -")];
     left_padding_read fails "decode": [("decode/cache_stream.h", "n == 0 ? max(wanted_.begin", "false ? max(wanted_.begin")];
     unused_slots_read_by_four_waves fails "decode": [("decode/cache_stream.h", "wanted_.end - 1)", "(wanted_.end - 1) | 1)")];
@@ -174,6 +174,13 @@ mutations! {
     delta_of_one_member fails "wide-offsets": [("backward/prepare.h", "lds.team.sum(", "(")];
     gaps_in_a_list_left_visible fails "top-k": [("decode/latent_stream.h", "exists ? 0.0f : missing", "0 * (missing < 0)")];
     one_scale_for_a_whole_token fails "latent-fp8": [("decode/latent_stream.h", " + column / kScaleGroup * 4", "")];
+    values_of_the_tile_before_a_jump fails "scattered-blocks":
+        [("block/stream.h", "C::kIsPipelined && C::kFollowsRoute ?", "C::kIsPipelined && C::kFollowsRoute && remaining.is_empty() ?")];
+    one_route_for_a_whole_group fails "scattered-blocks": [("block/route.h", "routes.index(0, head, 0)", "routes.index(0, 0 * head, 0)")];
+    a_square_surveyed_by_its_first_row fails "hidden-tiles": [("block/survey.h", "query <= last_query", "query <= rows.queries.begin")];
+    ds_scale_that_grows_by_position fails "sparse-gradient-tail": [("block/pipeline.h", "= stream.route.rows_seen();", "= step.first;")];
+    carries_by_position fails "sparse-fp32-tail":
+        [("block/carry_schedule.h", "&& stream.route.rows_seen() % kTerms == 0", "&& is_due")];
     unused_rows_left_unwritten fails "used-lengths": [("forward.h", "unused.clear(p.out);", "")];
 }
 

@@ -54,6 +54,15 @@ def time_prefetching(folder: Path, unit: Unit) -> list[list[Timing]]:
     return [[time_loop(notes, x, [trip], chip) for trip in x.inner_loops()] for notes, x in flows]
 
 
+def time_sparse(folder: Path, unit: Unit) -> list[tuple[Timing, Timing]]:
+    """Model the forward, dQ and dK/dV kernels for block lists, each after the dense one."""
+    family, dtype, dim = unit
+    paths = (min(folder.glob(f"{family}*-{dtype}_d{dim}{end}.co")) for end in ("", "_sparse"))
+    dense, sparse = (time_kernels(path, family, "fwd|dq|dkv", {}) for path in paths)
+    names = (f"flash_{start}_{dtype}_d{dim}" for start in ("fwd", "bwd_dq", "bwd_dkv"))
+    return [(dense[name], sparse[f"{name}_sparse"]) for name in names]
+
+
 def recorded() -> dict[Unit, list[int]]:
     """Read how busy the kernel table says that each kernel is."""
     return {

@@ -89,6 +89,13 @@ struct Arch : Wmma {
     return policy;
   }
 
+  static constexpr void adjust(Policy& policy, Pass pass, int head_dim, bool is_fp16) {
+    if (pass != Pass::kSparseDq || head_dim != 128) return;
+    // That keeps the search of the lists out of the main loop.
+    policy.has_whole_tile_loop = true;
+    if (is_fp16) policy.tile_rows = 16;
+  }
+
   static constexpr Policy sizes(Pass pass, int head_dim, bool general) {
     if (pass == Pass::kOneWaveDecode) {
       return {.waves = 1,
@@ -108,7 +115,11 @@ struct Arch : Wmma {
     }
     if (pass == Pass::kForward) {
       if (head_dim <= 64) {
-        return {.waves = 4, .stacked = 2, .tile_rows = 32, .buffers = 2, .waves_per_simd = 4};
+        return {.waves = 4,
+                .stacked = general && head_dim == 64 ? 1 : 2,
+                .tile_rows = 32,
+                .buffers = 2,
+                .waves_per_simd = 4};
       }
       if (head_dim == 128) return {.waves = 8, .tile_rows = 32, .buffers = 2, .waves_per_simd = 4};
       if (general) {

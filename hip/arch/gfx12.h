@@ -37,6 +37,11 @@ struct Arch : WmmaRdna4 {
     return policy;
   }
 
+  static constexpr void adjust(Policy& policy, Pass pass, int, bool) {
+    // That keeps the search of the lists out of the main loop.
+    if (pass == Pass::kSparseDq) policy.has_whole_tile_loop = true;
+  }
+
   static constexpr Policy sizes(Pass pass, int head_dim, bool general) {
     if (pass == Pass::kOneWaveDecode) {
       return {.waves = 1,

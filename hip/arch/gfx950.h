@@ -80,8 +80,9 @@ struct Arch : Mfma {
               .interleaves = interleaves,
               .waves_per_simd = head_dim <= 192 ? 2 : 1};
     }
-    return {.waves = 4,
-            .tile_rows = head_dim <= 128 ? 64 : 32,
+    // The dbias kernel's smallest tile is only enough for two waves to load.
+    return {.waves = pass == Pass::kDbias && head_dim == 32 ? 2 : 4,
+            .tile_rows = head_dim <= 128 && pass != Pass::kDbias ? 64 : 32,
             .step_rows = 32,
             .buffers = 2,
             .slices = head_dim == 256 ? 2 : 1,

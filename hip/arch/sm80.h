@@ -67,7 +67,11 @@ struct Arch : Layout16x8 {
     }
     if (pass == Pass::kForward) {
       if (head_dim >= 128) policy.score_input = Placement::kLds;
-      if (head_dim <= 128) policy.stacked = 2;
+      // At 128, a general kernel has no registers for a second matrix of rows beside its route.
+      if (head_dim == 128 && general)
+        policy.waves = 8;
+      else if (head_dim <= 128)
+        policy.stacked = 2;
       if (head_dim <= 64) policy.tile_rows = 64;
       if (head_dim == 32) policy.step_rows = 64;
       return policy;
@@ -84,6 +88,13 @@ struct Arch : Layout16x8 {
     if (head_dim == 128 && general && pass == Pass::kDq) policy.read_ahead = 0;
     if (head_dim > 128) policy.slices = head_dim == 192 ? 2 : 4;
     return policy;
+  }
+
+  static constexpr void adjust(Policy& policy, Pass pass, int head_dim, bool is_fp16) {
+    // Otherwise ptxas spills a few registers of these for sm_90.
+    if (!is_fp16 || head_dim != 128) return;
+    if (pass == Pass::kSparseDq) policy.read_ahead = 0;
+    if (pass == Pass::kSparseDkv) policy.read_ahead = 2;
   }
 
  private:

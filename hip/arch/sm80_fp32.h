@@ -11,7 +11,9 @@ namespace flash {
 struct Arch : VectorProducts<Singles> {
   static constexpr Policy policy(Pass pass, int head_dim, bool general) {
     Policy policy = VectorProducts::policy(pass, head_dim, general);
-    policy.recomputes_work = head_dim >= 128;
+    // The widest dK/dV kernel would spill if it did.
+    policy.recomputes_work =
+        head_dim >= 128 && (pass != Pass::kDkv || head_dim <= kWidestOrdinaryHead);
     // Otherwise its two rows a lane would spill.
     if (pass == Pass::kForward && head_dim == 128) {
       policy.carry_loads = 1;

@@ -53,7 +53,7 @@ class SequenceInBand {
         first_seen_(sequence.diagonal(p) - p.left) {
     const Extent extent = sequence.queries;
     const u32 own_first_tile =
-        is_packed(p) ? VarlenTiles<kBandTileRows>::first_tile(extent.first, sequence.index) : 0;
+        is_packed(p) ? VarlenTiles::first_tile(extent.first, sequence.index, kBandTileRows) : 0;
     const int tiles_before = p.band.first_tile - own_first_tile;
     const auto row_of = [&](int tile) {
       return clamp(tile, 0, ceil_div(extent.length, kBandTileRows)) * kBandTileRows;

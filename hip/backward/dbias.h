@@ -39,7 +39,7 @@ FLASH_INLINE u32 skip_short(const Params& p, const Side& side, u32 index, int ro
 template <class C>
 class BiasPatch {
   static constexpr int kSteps = kMaxPatchKeys / C::kStepRows;
-  static_assert(kMinPatchKeys % C::kStepRows == 0);
+  static_assert(kMinPatchKeys % C::kTileRows == 0);
   static constexpr int kPitch = (C::kStepRows + 1) * sizeof(float);
 
  public:
@@ -164,6 +164,8 @@ FLASH_INLINE void add_to_patch(const Params& p, const DbiasMemory<C>& lds, const
   Mask<C> mask(p, work, C::kStepRows);
   mask.narrow_to(patch.keys());
   if (work.block_rows.is_empty() || mask.streamed.is_empty()) return;
+  typename DbiasMemory<C>::Stream stream(p, work, mask.streamed);
+  if (stream.remaining.is_empty()) return;
   // Other waves may still be reading the tiles of the last call.
   barrier();
 
@@ -179,7 +181,6 @@ FLASH_INLINE void add_to_patch(const Params& p, const DbiasMemory<C>& lds, const
   const auto dout = lds.place_dp_input(scaled_dout);
   const auto q = lds.place_score_input(times_sign<C>(OwnedRows<C>(p.q, work).load(), p.scale_sign));
 
-  typename DbiasMemory<C>::Stream stream(p, work, mask.streamed);
   Logits<C> logits(p, work);
   const Dropout<C> dropout(p, work);
 

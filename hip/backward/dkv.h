@@ -125,7 +125,7 @@ FLASH_INLINE void backward_dkv(const Params& p) {
     multiply_add(dv_sum, rounded_p, dout_by_columns, [&](auto part) {
       ds.assign(part,
                 [&](int row, int i) { return weights(row, i) * (ds(row, i) - correction[i]); });
-      ds_scale.round(rounded_ds, ds, step.first, part,
+      ds_scale.round(rounded_ds, ds, step.rows_before, part,
                      [&](int row, float factor) { dk_sum.scale_row(row, factor); });
       q_by_columns.read_ahead(part);
     });

@@ -122,7 +122,7 @@ FLASH_INLINE void backward_dq(const Params& p) {
       cap.multiply(weights);
       FLASH_FOR(row, C::kLaneRows) sums[row].capped_weights += weights.lane_sum(row);
       Scores<C> capped_weights = weights;
-      capped_weight_scale.fit(capped_weights, step.first,
+      capped_weight_scale.fit(capped_weights, step.rows_before,
                               [&](int row, float factor) { mean_key.scale_row(row, factor); });
       rounded_p = rounded_weights(capped_weights);
     } else if constexpr (!C::kPolicy.interleaves) {
@@ -133,7 +133,7 @@ FLASH_INLINE void backward_dq(const Params& p) {
     const auto find_ds = [&](auto part) {
       ds.assign(part, [&](int row, int i) { return weights(row, i) * ds(row, i); });
       ds_sums.add(ds, part);
-      ds_scale.round(rounded_ds, ds, step.first, part, rescale);
+      ds_scale.round(rounded_ds, ds, step.rows_before, part, rescale);
     };
     if constexpr (C::kPolicy.interleaves) {
       multiply_add(mean_key, rounded_p, k_by_columns, find_ds);

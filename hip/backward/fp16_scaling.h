@@ -39,7 +39,7 @@ class GradientScale {
     FLASH_FOR(row, C::kLaneRows) scales_[row] = C::kIsFp16 ? power_of_two(kFirstExponent) : 1;
   }
 
-  // Scales the `ds` of the step that starts at row `first`. When a row's scale changes,
+  // Scales the `ds` of the step that follows `first` streamed rows. When a row's scale changes,
   // rescale(row, factor) updates the sums so far.
   FLASH_INLINE void fit(Scores<C>& ds, int first, auto rescale) {
     if constexpr (C::kIsFp16) {

@@ -19,17 +19,22 @@ class QueryStream {
   typename Tensors::First q;
   typename Tensors::Second dout;
   Span remaining;
+  RouteOf<C> route;
 
   FLASH_INLINE QueryStream(const Params& p, const Work& work, Span queries)
       : head(first_head(p, work)),
         q(p.q, work, head),
         dout(p.dout, work, head),
         remaining(queries),
+        route(p, work),
         p_(p),
         extent_(work.streamed),
         first_query_(held_alone<C>(queries.begin)),
         last_head_(head + heads_per_split(p) - 1),
-        numbers_(p, work.streamed, head) {}
+        numbers_(p, work.streamed, head) {
+    route.start(head, remaining.begin);
+    if constexpr (C::kFollowsRoute) leave_finished_heads();
+  }
 
   // Chooses the power of two that dO is scaled by. dV sums over the whole stream, so there is one
   // for all of it. Call this before the first fetch. It overwrites the start of `scratch`.
@@ -52,14 +57,8 @@ class QueryStream {
 
   // A head's last tile never counts as whole.
   FLASH_INLINE void advance(bool is_whole) {
-    remaining.begin += C::kTileRows;
-    if (!is_whole && FLASH_RARELY(remaining.is_empty() && head < last_head_)) {
-      remaining.begin = first_query_;
-      ++head;
-      q.next_head();
-      dout.next_head();
-      numbers_.next_head(p_);
-    }
+    route.advance(remaining.begin, is_whole);
+    if (!is_whole) leave_finished_heads();
   }
 
   FLASH_INLINE void fetch(Lds stage, auto part) {
@@ -86,6 +85,19 @@ class QueryStream {
   }
 
  private:
+  // On a route, a head may have no queries at all for these keys.
+  FLASH_INLINE void leave_finished_heads() {
+    while (FLASH_RARELY(remaining.is_empty() && head < last_head_)) {
+      remaining.begin = first_query_;
+      ++head;
+      q.next_head();
+      dout.next_head();
+      numbers_.next_head(p_);
+      route.start(head, remaining.begin);
+      if constexpr (!C::kFollowsRoute) break;
+    }
+  }
+
   static FLASH_INLINE u32 heads_per_split(const Params& p) {
     return uniform(p.heads / (p.kv_heads * p.splits.of_heads));
   }
@@ -99,11 +111,14 @@ class QueryStream {
   FLASH_INLINE float thread_dout_bound() const {
     float bound = 0;
     for (u32 member = head; member <= last_head_; ++member) {
+      route.for_each_run(member, {first_query_, remaining.end}, [&](Span rows) {
 #pragma unroll 4
-      for (int row = remaining.begin + thread_index(); row < remaining.end; row += C::kThreads) {
-        bound = fmax(
-            bound, global_load<float>(address_in(p_.row_terms, extent_, member, row, kDoutBound)));
-      }
+        for (int row = rows.begin + thread_index(); row < rows.end; row += C::kThreads) {
+          bound =
+              fmax(bound,
+                   global_load<float>(address_in(p_.row_terms, extent_, member, row, kDoutBound)));
+        }
+      });
     }
     return bound;
   }

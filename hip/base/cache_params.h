@@ -73,8 +73,8 @@ struct CombineParams {
   u32 padding;
 };
 
-static_assert(sizeof(CacheLayout) == 112 && sizeof(DecodeParams) == 1368);
+static_assert(sizeof(CacheLayout) == 112 && sizeof(DecodeParams) == 1528);
 static_assert(__builtin_offsetof(AppendParams, k) == 208 && sizeof(AppendParams) == 584);
-static_assert(sizeof(LatentParams) == 1416 && sizeof(CombineParams) == 1344);
+static_assert(sizeof(LatentParams) == 1576 && sizeof(CombineParams) == 1504);
 
 }  // namespace flash

@@ -129,6 +129,48 @@ struct Splits {
 // splits.
 constexpr int kSplitGranule = 64;
 
+// Scores are skipped in squares of so many queries by as many keys. A listed block is one, or four.
+constexpr int kSquare = 64;
+
+// The caller's lists. src/problem/block_lists.rs has their shapes, and block/lists.h reads them.
+struct BlockLists {
+  Elements offsets, bit_masks;
+  Indices indices, mask_indices;
+  u32 log2_size;
+  u32 heads_per_list;
+  int entries, masks;
+
+  FLASH_INLINE bool exist() const { return log2_size != 0; }
+};
+
+// The words of a route's header. Only routes from block lists have the last two.
+enum RouteHeader {
+  kFirstRun,
+  kRuns,
+  kRouteRows,   // The rows of all its runs, or kBrokenRoute.
+  kTileOfRank,  // In the nth header of a head, the tile that is nth to start.
+  kRouteHeaderWords
+};
+constexpr u32 kBrokenRoute = ~0u;
+
+// A route for each tile of owned rows: see block/route.h. Batches and heads that hide the same
+// scores share theirs.
+struct Routes {
+  u64 headers, runs;
+  u32 batch_stride;  // In routes.
+  u32 heads_per_route;
+  u32 tiles;
+  u32 padding;
+
+  FLASH_INLINE u32 index(u32 batch, u32 head, u32 tile) const {
+    return batch * batch_stride + head / heads_per_route * tiles + tile;
+  }
+
+  FLASH_INLINE u64 address(u32 route, RouteHeader word) const {
+    return headers + (u64(route) * kRouteHeaderWords + word) * sizeof(u32);
+  }
+};
+
 // The range of Params::patch_keys, which is a power of two.
 constexpr int kMinPatchKeys = 32, kMaxPatchKeys = 128;
 
@@ -180,6 +222,9 @@ struct Params {
   // clears all other rows.
   int few_queries;
   u32 takes_few;  // Whether this launch is the former.
+
+  BlockLists lists;
+  Routes routes;
 };
 
 struct CopyParams {
@@ -216,7 +261,7 @@ struct Geometry {
 
 static_assert(sizeof(Rows) == 40 && sizeof(Elements) == 40 && sizeof(Side) == 40);
 static_assert(__builtin_offsetof(Params, q) == 136 && __builtin_offsetof(Params, lse) == 496);
-static_assert(__builtin_offsetof(Params, dropout) == 752 && sizeof(Params) == 1256);
+static_assert(__builtin_offsetof(Params, dropout) == 752 && sizeof(Params) == 1416);
 static_assert(__builtin_offsetof(CopyParams, sequence) == 96 && sizeof(CopyParams) == 120);
 static_assert(__builtin_offsetof(DropoutMaskParams, grid) == 64);
 static_assert(sizeof(DropoutMaskParams) == 104);

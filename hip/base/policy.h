@@ -18,13 +18,20 @@ enum class Pass {
   kPrepare,
   kBandDkv,
   kBandDq,
+  // The plain kernels for calls with block lists.
+  kSparseForward,
+  kSparseDq,
+  kSparseDkv,
 };
+
+constexpr bool is_sparse(Pass pass) { return pass >= Pass::kSparseForward; }
 
 // The pass that has the same main loop, and so takes the same policy.
 constexpr Pass loop_of(Pass pass) {
-  if (pass == Pass::kForwardWithResidual) return Pass::kForward;
+  if (pass == Pass::kForwardWithResidual || pass == Pass::kSparseForward) return Pass::kForward;
   if (pass == Pass::kLatent) return Pass::kDecode;
-  return pass == Pass::kBandDkv ? Pass::kDkv : pass;
+  if (pass == Pass::kSparseDq) return Pass::kDq;
+  return pass == Pass::kBandDkv || pass == Pass::kSparseDkv ? Pass::kDkv : pass;
 }
 
 // Where a wave keeps an owned input, such as Q, during the main loop. The order is from the fastest
@@ -43,7 +50,7 @@ enum class Placement {
 //
 // `step_rows` must be a multiple of Arch::kMatrixColumns, and `tile_rows` of `step_rows`. A tile
 // that loads straight into LDS needs two buffers. The dK/dV kernel needs two threads for each of a
-// tile's rows, in whole waves. The dbias kernel needs a `step_rows` that divides 32.
+// tile's rows, in whole waves. The dbias kernel needs a `tile_rows` that divides 32.
 // Decoding needs one slice, and tiles of whole granules. With one wave, a tile must be one step.
 struct Policy {
   int waves;
@@ -125,6 +132,9 @@ constexpr Policy in_turns(int waves, int team, int tile_rows, int waves_per_simd
 template <class Family>
 constexpr Policy policy_of(Pass pass, int head_dim, bool general, bool is_fp16) {
   Policy policy = Family::policy(loop_of(pass), head_dim, general);
+  // A block streams all that any of its rows see, so it should not own more than a listed block.
+  if (is_sparse(pass))
+    policy.waves = min(policy.waves, 128 / (policy.stacked * Family::kMatrixRows));
   if constexpr (requires { &Family::adjust; }) Family::adjust(policy, pass, head_dim, is_fp16);
   return policy;
 }

@@ -1,5 +1,6 @@
 // When a kernel's LongSums carry: between two tiles, and never in a loop of whole tiles, which thus
-// pays nothing for it. It follows from the stream's position, so no register counts the terms.
+// pays nothing for it. It follows from the stream's position, so no register counts the terms,
+// except on a route.
 #pragma once
 
 #include "block/work.h"
@@ -7,11 +8,18 @@
 
 namespace flash {
 
-// From the tile at `first` on, the tiles that start before this row are followed by no carry.
+// From the stream's next tile on, the tiles that start before this row are followed by no carry.
 template <class C>
-FLASH_INLINE int next_carry_limit(int first) {
-  if constexpr (kTermsPerCarry<C> == 0) return __INT_MAX__;
-  return (first | (kTermsPerCarry<C> - 1)) + 1 - C::kTileRows;
+FLASH_INLINE int next_carry_limit(const auto& stream) {
+  constexpr int kTerms = kTermsPerCarry<C>;
+  const int first = stream.remaining.begin;
+  if constexpr (kTerms == 0) {
+    return __INT_MAX__;
+  } else if constexpr (C::kFollowsRoute) {
+    return first + kTerms - stream.route.rows_seen() % kTerms - C::kTileRows;
+  } else {
+    return (first | (kTerms - 1)) + 1 - C::kTileRows;
+  }
 }
 
 // Call this between two tiles. It carries whenever the stream has passed a multiple of
@@ -21,7 +29,12 @@ FLASH_INLINE void carry_if_due(const auto& stream, auto carry) {
   if constexpr (constexpr u32 kTerms = kTermsPerCarry<C>; kTerms > 0) {
     const Span rows = stream.remaining;
     bool is_due = rows.begin % kTerms < C::kTileRows;
-    if constexpr (C::kOwnsKeys) {
+    if constexpr (C::kFollowsRoute) {
+      is_due = stream.route.saw_last_tile() && stream.route.rows_seen() % kTerms == 0;
+    } else if constexpr (requires { stream.last_tile; }) {
+      // This stream may have passed over the multiple.
+      is_due = u32(stream.last_tile) / kTerms != u32(rows.begin) / kTerms;
+    } else if constexpr (C::kOwnsKeys) {
       const u32 head_rows = rows.end - rows.begin;
       if (stream.is_at_start_of_head()) is_due = stream.head * head_rows % kTerms < head_rows;
     }

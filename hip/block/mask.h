@@ -28,21 +28,19 @@ class Mask {
  public:
   // Steps start at multiples of `alignment`, since dropout and the bias work on whole chunks.
   FLASH_INLINE Mask(const Params& p, const Work& work, int alignment = kChunk) {
-    // Owned row r sees the rows from r + low to r + high.
-    const int diagonal = work.sequence.diagonal(p);
-    const int low = C::kOwnsKeys ? -diagonal - p.right : diagonal - p.left;
-    const int high = C::kOwnsKeys ? -diagonal + p.left : diagonal + p.right;
-    const Span seen = Span{work.block_rows.begin + low, work.block_rows.end + high}.within(
-        {0, work.streamed.length});
+    // On a route, each tile must lie within one square.
+    if (C::kFollowsRoute && p.routes.headers) alignment = C::kTileRows;
+    const Reach reach(p, work.sequence, C::kOwnsKeys);
+    const Span seen = reach.from(work.block_rows, work.streamed.length);
     streamed = {seen.is_empty() ? seen.begin : seen.begin & -alignment, seen.end};
     if (C::kMaySplit && FLASH_RARELY(p.splits.of_rows > 1)) {
       const u32 share = uniform(work.split % p.splits.of_rows);
       streamed = streamed.share(share, p.splits.of_rows, kSplitGranule);
     }
     const Span rows = {work.wave_rows.begin - rows_of_earlier_waves(), work.wave_rows.end};
-    low_ = rows.begin + low;
+    low_ = rows.begin + reach.low;
     // A wave without rows gets a bound that no step reaches, so that it skips them all.
-    high_ = rows.meets(work.block_rows) ? rows.begin + high : -kRows;
+    high_ = rows.meets(work.block_rows) ? rows.begin + reach.high : -kRows;
     unmasked_starts_ = {low_ + kRows - 1, min(high_ + 1, streamed.end) - C::kStepRows + 1};
     unmasked_starts_.end = max(unmasked_starts_.end, unmasked_starts_.begin);
   }

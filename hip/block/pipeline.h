@@ -101,6 +101,28 @@ class NextTile {
 enum GeneralLoop { kBiasLoop, kMaskLoop, kGeneralLoops };
 struct NoPrefetcher {};
 
+// Whether a sparse kernel's loop of whole tiles may take the next one. It leaves a tile that a
+// carry follows to the other loop, and the last of a head too.
+template <class C>
+FLASH_INLINE bool is_whole_on_route(const auto& stream, const Mask<C>& mask) {
+  const auto [row, end] = stream.remaining;
+  bool is_whole = mask.sees_whole_tile(row, __INT_MAX__) & (stream.route.sight() == kWhole);
+  if constexpr (kTermsPerCarry<C> > 0)
+    is_whole &= (stream.route.rows_seen() + C::kTileRows) % kTermsPerCarry<C> != 0;
+  if constexpr (C::kOwnsKeys) is_whole &= !stream.route.ends_after(row, end);
+  return is_whole;
+}
+
+// Between two trips of a pipelined loop on a route: whether the wave has found the scores of the
+// last tile, so that their weights wait for its values.
+template <template <class> class Masks, class C>
+FLASH_INLINE bool has_weights(const auto& stream, const Masks<C>& mask) {
+  if constexpr (C::kIsPipelined && C::kFollowsRoute) {
+    return stream.route.saw_last_tile() && mask.sees_any(stream.values_begin());
+  }
+  return false;
+}
+
 // Calls compute(step, next_tile) with the first step of each tile of the stream, and carry()
 // between two tiles when that is due.
 //
@@ -115,7 +137,12 @@ FLASH_INLINE void for_each_tile(Lds stages, Stream& stream, const Masks<C>& mask
   int offset = 0;
   const auto trip = [&](bool is_whole, int loop = 0) FLASH_FLATTEN {
     barrier();
-    const Step step = {stages + offset, 0, stream.remaining.begin, stream.head, is_whole, loop};
+    Step step = {stages + offset, 0, stream.remaining.begin, stream.head, is_whole, loop};
+    if constexpr (C::kFollowsRoute) {
+      if (!is_whole) step.sight = stream.route.sight();
+      step.rows_before = stream.route.rows_seen();
+      step.follows_weights = has_weights(stream, mask);
+    }
     if constexpr (C::kBuffers == 2) offset = stage_pitch<C, Stream>() - offset;
     stream.advance(is_whole);
     NextTile<C, Stream> next_tile(stream, stages + offset, is_whole);
@@ -123,12 +150,22 @@ FLASH_INLINE void for_each_tile(Lds stages, Stream& stream, const Masks<C>& mask
     next_tile.finish();
   };
   const auto is_done = [&] {
-    return stream.remaining.begin - kValueLag<C> >= stream.remaining.end;
+    if constexpr (C::kIsPipelined) return stream.values_begin() >= stream.remaining.end;
+    return stream.remaining.is_empty();
   };
   do {
-    if constexpr (C::kPolicy.has_whole_tile_loop) {
-      // The waves of a block may be in different loops. A trip has the same barriers in both.
-      const int limit = next_carry_limit<C>(stream.remaining.begin);
+    // The waves of a block may be in different loops. A trip has the same barriers in all.
+    if constexpr (C::kPolicy.has_whole_tile_loop && C::kIsSparse) {
+      if (is_whole_on_route(stream, mask) && (!C::kIsPipelined || has_weights(stream, mask))) {
+        // With the test in front, clang would merge this loop with the outer one.
+        do {
+          trip(true);
+        } while (is_whole_on_route(stream, mask));
+      }
+      if (is_done()) break;
+    } else if constexpr (C::kPolicy.has_whole_tile_loop) {
+      int limit = next_carry_limit<C>(stream);
+      if constexpr (C::kFollowsRoute) limit = min(limit, stream.route.whole_tile_limit());
       const auto is_whole = [&] { return mask.sees_whole_tile(stream.remaining.begin, limit); };
       if constexpr (C::kIsGeneral) {
         for_each_constant<kGeneralLoops>([&](auto loop) FLASH_FLATTEN {
@@ -154,7 +191,9 @@ FLASH_INLINE void for_each_step(Lds stages, Stream& stream, const Masks<C>& mask
       Step step = tile;
       step.row_in_tile = n * C::kStepRows;
       step.first += step.row_in_tile;
-      if (C::kIsInLockstep || step.is_whole || mask.sees_any(step.first)) compute(step, next_tile);
+      step.rows_before += step.row_in_tile;
+      if (C::kIsInLockstep || step.is_whole || (step.sight != kHidden && mask.sees_any(step.first)))
+        compute(step, next_tile);
     }
   };
   for_each_tile(stages, stream, mask, prefetcher, carry, each_step);
@@ -211,8 +250,10 @@ FLASH_INLINE void for_each_step(Lds stages, Stream& stream, const Mask<C>& mask,
         });
         rescale();
       } else {
-        if (last.first >= mask.streamed.begin && mask.sees_any(last.first)) second_half(last);
-        if (mask.sees_any(step.first)) first_half(step, NoWork{});
+        if (C::kFollowsRoute ? step.follows_weights
+                             : last.first >= mask.streamed.begin && mask.sees_any(last.first))
+          second_half(last);
+        if (step.sight != kHidden && mask.sees_any(step.first)) first_half(step, NoWork{});
       }
     };
     for_each_tile(stages, stream, mask, prefetcher, carry, overlap);

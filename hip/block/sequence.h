@@ -72,29 +72,29 @@ FLASH_INLINE Sequence sequence_at(const Params& p, u32 index) {
   return {index, extent_of(p, p.queries, index), extent_of(p, p.keys, index)};
 }
 
-// Finds the packed sequence that a block's tile belongs to. Each sequence starts a new tile.
+// Finds the packed sequence that a block's tile of `rows` belongs to. Each sequence starts a new
+// tile.
 //
-// The tiles of sequence s are numbered from start(s) / kRows + s + 1 on. That wastes at most one
+// The tiles of sequence s are numbered from start(s) / rows + s + 1 on. That wastes at most one
 // block on each sequence, and in return needs neither a prefix sum nor the longest length. Where a
 // tile holds several heads, each row of the tensor counts `heads` times.
-template <int kRows>
 struct VarlenTiles {
-  static FLASH_INLINE u32 count(const Params& p, const Side& side, int heads = 1) {
-    return side.rows * heads / kRows + p.sequences + 2;
+  static FLASH_INLINE u32 count(const Params& p, const Side& side, int rows, int heads = 1) {
+    return side.rows * heads / rows + p.sequences + 2;
   }
 
-  static FLASH_INLINE u32 first_tile(int first_row, int sequence, int heads = 1) {
-    return first_row * heads / kRows + sequence + 1;
+  static FLASH_INLINE u32 first_tile(int first_row, int sequence, int rows, int heads = 1) {
+    return first_row * heads / rows + sequence + 1;
   }
 
   // The sequence that a tile belongs to, and the number of its first tile.
   int sequence = -1;
   u32 first = 0;
 
-  FLASH_INLINE VarlenTiles(const Params& p, const Side& side, u32 tile, int heads = 1) {
+  FLASH_INLINE VarlenTiles(const Params& p, const Side& side, u32 tile, int rows, int heads = 1) {
     for (int beyond = p.sequences + 1; beyond - sequence > 1;) {
       const int middle = (sequence + beyond) / 2;
-      const u32 its_first = first_tile(detail::start_of(p, side, middle), middle, heads);
+      const u32 its_first = first_tile(detail::start_of(p, side, middle), middle, rows, heads);
       if (its_first <= tile) {
         sequence = middle;
         first = its_first;

@@ -27,6 +27,22 @@ struct Span {
   }
 };
 
+// The band of a causal mask or a window: owned row r sees the rows from r + low to r + high.
+struct Reach {
+  int low, high;
+
+  FLASH_INLINE Reach(const Params& p, const Sequence& sequence, bool owns_keys) {
+    const int diagonal = sequence.diagonal(p);
+    low = owns_keys ? -diagonal - p.right : diagonal - p.left;
+    high = owns_keys ? -diagonal + p.left : diagonal + p.right;
+  }
+
+  // What any of the `owned` rows sees of so many streamed rows.
+  FLASH_INLINE Span from(Span owned, int length) const {
+    return Span{owned.begin + low, owned.end + high}.within({0, length});
+  }
+};
+
 struct Work {
   Sequence sequence;
   Extent owned, streamed;
@@ -78,17 +94,17 @@ FLASH_INLINE Work work_on(const Params& p, Sequence sequence, u32 head, u32 tile
 
 // Orders the blocks for the L2 cache and for load balance. Those of one key head run together and
 // on one XCD (a chiplet with its own L2), since they read the same K and V. Among them, the tiles
-// with the most work under a causal mask start first.
+// with the most work start first: by their routes if there are block lists, and otherwise as under
+// a causal mask.
 template <class C>
 FLASH_INLINE Work find_work(const Params& p, u32 index) {
-  using Packed = VarlenTiles<C::kBlockRows>;
   const Side& side = C::kOwnsKeys ? p.keys : p.queries;
   // A band has some of the key heads, and of those some of the queries and all of the keys.
   constexpr bool kOwnsBandRows = C::kWorksOnBand && !C::kOwnsKeys;
   const u32 first_kv_head = C::kWorksOnBand ? p.band.first_kv_head : 0;
   const u32 first_tile = kOwnsBandRows ? p.band.first_tile : 0;
   const u32 tiles = kOwnsBandRows  ? p.band.tiles
-                    : is_packed(p) ? Packed::count(p, side)
+                    : is_packed(p) ? VarlenTiles::count(p, side, C::kBlockRows)
                                    : ceil_div(side.rows, C::kBlockRows);
   const u32 group = owned_heads_per_kv_head<C>(p);
   const u32 splits = C::kMaySplit ? p.splits.count() : 1;
@@ -108,13 +124,18 @@ FLASH_INLINE Work find_work(const Params& p, u32 index) {
   const u32 order = order_and_split / splits;
   u32 tile = uniform(C::kOwnsKeys ? order : first_tile + tiles - 1 - order);
   u32 sequence = uniform(batch_and_kv_head / p.kv_heads);
+  const u32 head =
+      uniform(batch_and_kv_head % p.kv_heads * group + in_kv_head / C::kSlices % group);
+  if (C::kFollowsRoute && p.lists.exist()) {
+    const u32 query_head = C::kOwnsKeys ? head * (p.heads / p.kv_heads) : head;
+    const u32 ranked = uniform(p.routes.index(sequence, query_head, order));
+    tile = uniform_load<u32>(p.routes.address(ranked, kTileOfRank));
+  }
   if (is_packed(p)) {
-    const Packed packed(p, side, tile);
+    const VarlenTiles packed(p, side, tile, C::kBlockRows);
     sequence = packed.sequence;
     tile -= packed.first;
   }
-  const u32 head =
-      uniform(batch_and_kv_head % p.kv_heads * group + in_kv_head / C::kSlices % group);
   return work_on<C>(p, sequence_at(p, sequence), head, tile, in_kv_head % C::kSlices,
                     C::kMaySplit ? uniform(order_and_split % splits) : 0);
 }

@@ -11,6 +11,7 @@
 #include "block/pipeline.h"
 #include "decode/fp8_widener.h"
 #include "decode/paging.h"
+#include "decode/shown_keys.h"
 
 namespace flash {
 
@@ -137,17 +138,25 @@ class CacheStream {
   Values v;
   u32 head;
   Span remaining;
+  int last_tile = 0;  // The first row of the tile before those.
 
-  FLASH_INLINE CacheStream(const DecodeParams& p, Slots& slots, u32 kv_head, Span wanted)
+  FLASH_INLINE CacheStream(const DecodeParams& p, Slots& slots, const GroupWork& work, Span wanted)
       : k(p.k, C::member() * C::kSliceDim),
         v(p.v, C::member() * C::kSliceDim),
-        head(kv_head),
+        head(work.kv_head),
         remaining{wanted.is_empty() ? wanted.begin : wanted.begin & -kGranule, wanted.end},
         slots_(slots),
         wanted_(wanted),
-        format_(p.cache.format) {}
+        format_(p.cache.format),
+        shown_(p, work, wanted) {
+    shown_.skip_hidden(remaining);
+  }
 
-  FLASH_INLINE void advance(bool) { remaining.begin += C::kTileRows; }
+  FLASH_INLINE void advance(bool) {
+    last_tile = remaining.begin;
+    remaining.begin += C::kTileRows;
+    shown_.skip_hidden(remaining);
+  }
 
   FLASH_INLINE void fetch(Lds, AllValues<C>) {
     const TilePages<C> pages = next_pages();
@@ -173,6 +182,7 @@ class CacheStream {
   Slots& slots_;
   Span wanted_;
   Format format_;
+  Either<kIsNarrow, AllKeysShown, ShownKeys<C>> shown_;
 };
 
 }  // namespace flash

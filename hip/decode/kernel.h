@@ -146,9 +146,9 @@ FLASH_INLINE void decode(const Either<C::kIsLatent, LatentParams, DecodeParams>&
       for_each_cached_step(lds.stages, stream, mask, carry, find_scores, find_weights, add_values);
     };
     if (is_fp8(format)) {
-      attend(CacheStream<C, true>(p, slots, work.kv_head, mask.streamed));
+      attend(CacheStream<C, true>(p, slots, work, mask.streamed));
     } else {
-      attend(CacheStream<C, false>(p, slots, work.kv_head, mask.streamed));
+      attend(CacheStream<C, false>(p, slots, work, mask.streamed));
     }
   }
 

@@ -24,12 +24,11 @@ struct GroupWork {
 // side.
 template <class C>
 FLASH_INLINE GroupWork find_group_work(const DecodeParams& p) {
-  using Packed = VarlenTiles<C::kBlockRows>;
   const int group = uniform(p.heads / p.kv_heads);
   // A launch that takes only the sequences with few queries has the same tiles for every sequence.
   const bool has_packed_tiles = is_packed(p) && !p.takes_few;
   const int rows_each = p.takes_few ? p.few_queries : p.queries.rows;
-  const u32 tiles = has_packed_tiles ? Packed::count(p, p.queries, group)
+  const u32 tiles = has_packed_tiles ? VarlenTiles::count(p, p.queries, C::kBlockRows, group)
                                      : ceil_div(rows_each * group, C::kBlockRows);
   const u32 splits = p.splits.of_rows;
   const u32 index = block_index(p.grid), batch_and_tile = index / p.kv_heads / splits;
@@ -38,7 +37,7 @@ FLASH_INLINE GroupWork find_group_work(const DecodeParams& p) {
   u32 tile = uniform(tiles - 1 - batch_and_tile % tiles);
   u32 sequence = uniform(batch_and_tile / tiles);
   if (has_packed_tiles) {
-    const Packed packed(p, p.queries, tile, group);
+    const VarlenTiles packed(p, p.queries, tile, C::kBlockRows, group);
     sequence = packed.sequence;
     tile -= packed.first;
   }

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "block/mask.h"
-#include "decode/packed_heads.h"
+#include "decode/shown_keys.h"
 
 namespace flash {
 
@@ -18,7 +18,10 @@ class SlotMask {
       return Span{slot_under(group_rows.begin) - left_,
                   slot_under(group_rows.end - 1) + right_ + 1};
     };
-    streamed = split_of(seen_by_any(work.block_rows).within(used), work.split, p.splits.of_rows);
+    Span seen = seen_by_any(work.block_rows).within(used);
+    // Then each tile lies within one square.
+    if (!C::kIsLatent && may_hide_keys(p) && !seen.is_empty()) seen.begin &= -C::kTileRows;
+    streamed = split_of(seen, work.split, p.splits.of_rows);
 
     const Span wave_rows =
         Span{work.wave_first, work.wave_first + C::kWaveRows}.within(work.block_rows);

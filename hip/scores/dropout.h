@@ -3,7 +3,7 @@
 // Kept weights are not divided by 1 - p here. Each result is instead, once, after the main loop.
 #pragma once
 
-#include "block/pipeline.h"
+#include "scores/keep_mask.h"
 #include "scores/philox.h"
 
 namespace flash {
@@ -17,25 +17,6 @@ template <class C>
 FLASH_INLINE float dropout_scale(const Params& p) {
   return C::kIsGeneral ? p.dropout_scale : 1;
 }
-
-// Which weights of a step are kept: one bit for each of the lane's values.
-template <class C>
-struct KeepMask {
-  bool drops_any = false;
-  u32 bits[C::kLaneRows] = {};
-
-  // Sets each dropped value to replacement(row, i).
-  template <class Replacement>
-  FLASH_INLINE void replace_dropped(Scores<C>& values, Replacement replacement) const {
-    if (!drops_any) return;
-    values.assign(
-        [&](int row, int i) { return bits[row] >> i & 1 ? values(row, i) : replacement(row, i); });
-  }
-
-  FLASH_INLINE void clear_dropped(Scores<C>& values) const {
-    replace_dropped(values, [](int, int) { return 0.0f; });
-  }
-};
 
 template <class C>
 class Dropout {
@@ -52,43 +33,18 @@ class Dropout {
   FLASH_INLINE KeepMask<C> draw(Step step) const {
     KeepMask<C> kept;
     if constexpr (C::kIsGeneral) {
-      static_assert(Scores<C>::kValues <= 32);
       kept.drops_any = is_on(step);
-      if (kept.drops_any) FLASH_FOR(row, C::kLaneRows) kept.bits[row] = draw_row(step, row);
+      if (kept.drops_any) {
+        const Philox philox(p_.dropout);
+        kept.gather(work_, step, [&](u32 query, u32 key_chunk) {
+          return philox.kept(work_.sequence.index, step.head, query, key_chunk);
+        });
+      }
     }
     return kept;
   }
 
  private:
-  // One call of Philox gives the bits for one query and a chunk of keys. In the dK/dV kernel a lane
-  // needs the opposite, one key and a chunk of queries. So kChunk neighbouring rows each draw for
-  // one of the queries, and then transpose the bits among themselves.
-  FLASH_INLINE u32 draw_row(Step step, int row) const {
-    const u32 owned = opaque(work_.wave_rows.begin + C::row_in_wave(row));
-    const Philox philox(p_.dropout);
-    u32 bits = 0;
-    FLASH_FOR(chunk, Scores<C>::kValues / kChunk) {
-      const u32 streamed = step.first + column_of(chunk * kChunk);
-      const u32 query = C::kOwnsKeys ? streamed + owned % kChunk : owned;
-      const u32 key = C::kOwnsKeys ? owned : streamed;
-      bits |= philox.kept(work_.sequence.index, step.head, query, key / kChunk) << chunk * kChunk;
-    }
-    return C::kOwnsKeys ? transposed(bits, owned) : bits;
-  }
-
-  // Transposes each square of kChunk bits by kChunk neighbouring rows.
-  static FLASH_INLINE u32 transposed(u32 bits, u32 owned) {
-    FLASH_FOR(round, __builtin_ctz(kChunk)) {
-      const int span = 1 << round;
-      const u32 low = round == 0 ? 0x55555555 : round == 1 ? 0x33333333 : 0x0f0f0f0f;
-      const u32 other =
-          bit_cast<u32>(shuffle_xor(bit_cast<float>(bits), span * Arch::kLanesBetweenRows));
-      bits = owned & span ? (bits & ~low) | (other >> span & low)
-                          : (bits & low) | (other & low) << span;
-    }
-    return bits;
-  }
-
   const Params& p_;
   const Work& work_;
 };

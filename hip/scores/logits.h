@@ -1,7 +1,8 @@
-// From products of q and k to logits: the softcap, ALiBi, a bias and a mask, in that order. Each
-// costs one scalar branch when it is absent, and the plain kernels have none of it.
+// From products of q and k to logits: the softcap, ALiBi, a bias, a mask and block lists, in that
+// order. Each costs one scalar branch when it is absent, and the plain kernels have none of it.
 #pragma once
 
+#include "scores/bit_masks.h"
 #include "scores/prefetch.h"
 
 namespace flash {
@@ -87,17 +88,18 @@ FLASH_INLINE bool is_capped(const Params& p, Step step) {
   return !step.is_whole && is_capped<C>(p);
 }
 
-// Adds the bias and applies the mask, if the call has them.
+// Adds the bias and applies the mask, if the call has them. Adding the bias multiplies by `factor`.
 template <class C>
 FLASH_INLINE void apply_bias_and_mask(const Params& p, Scores<C>& scores, const auto& lines,
-                                      int first) {
+                                      int first, float factor = 1) {
   if (p.bias.elements.data) {
     if (C::kIsFp32 || p.bias.is_f32) {
-      apply_per_score<u32>(scores, p.bias, lines, first,
-                           [](float score, u32 bias) { return score + bit_cast<float>(bias); });
+      apply_per_score<u32>(scores, p.bias, lines, first, [&](float score, u32 bias) {
+        return add_bias(score, factor, bit_cast<float>(bias));
+      });
     } else if constexpr (!C::kIsFp32) {
-      apply_per_score<u16>(scores, p.bias, lines, first, [](float score, u16 bias) {
-        return score + Arch::widen(typename C::Element{}, bias, 0);
+      apply_per_score<u16>(scores, p.bias, lines, first, [&](float score, u16 bias) {
+        return add_bias(score, factor, Arch::widen(typename C::Element{}, bias, 0));
       });
     }
   }
@@ -124,10 +126,19 @@ class Logits {
       }
     }
     if constexpr (C::kIsGeneral) {
-      FLASH_FOR(row, C::kLaneRows) scores.scale_row(row, p_.product_factor);
+      // The product must not move past the branches that follow.
+      scores.compute_here();
+      // If nothing comes between them, the factor and the bias take one multiply-add.
+      const bool is_fused = p_.bias.elements.data && !is_capped<C>(p_) && !p_.alibi_slopes.data;
+      FLASH_FOR(row, C::kLaneRows) scores.scale_row(row, is_fused ? 1 : p_.product_factor);
       if (is_capped<C>(p_)) cap = apply_cap<C>(scores, p_.softcap);
       if (p_.alibi_slopes.data) add_alibi(scores, step);
-      apply_bias_and_mask<C>(p_, scores, score_lines<C>(work_, step.head), step.first);
+      apply_bias_and_mask<C>(p_, scores, score_lines<C>(work_, step.head), step.first,
+                             is_fused ? p_.product_factor : 1);
+    }
+    if constexpr (C::kFollowsRoute) {
+      if (FLASH_RARELY(step.sight == kPart))
+        apply_block_lists<C>(read_here(p_.lists), work_, step, scores);
     }
     return cap;
   }

@@ -5,6 +5,11 @@
 
 namespace flash {
 
+// A bias of -inf hides any score, even inf or NaN, as a mask does.
+FLASH_INLINE float add_bias(float product, float factor, float bias) {
+  return bias == -kInfinity ? bias : fma(product, factor, bias);
+}
+
 // A lane's elements of one chunk of scores, as they were loaded.
 template <class Element>
 struct ElementChunk {

@@ -39,7 +39,8 @@ class PerScorePrefetcher {
   FLASH_INLINE void apply(Scores<C>& scores, Step step) {
     if (step.loop == kBiasLoop) {
       scores.assign([&](int row, int i) {
-        return scores(row, i) * factor_ + Arch::widen(typename C::Element{}, at<u16>(row, i), 0);
+        return add_bias(scores(row, i), factor_,
+                        Arch::widen(typename C::Element{}, at<u16>(row, i), 0));
       });
     } else {
       // Without a bias or a softcap, the factor is 1.

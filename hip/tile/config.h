@@ -59,8 +59,11 @@ struct Config {
   static constexpr bool kSavesResidual = kPass == Pass::kForwardWithResidual;
   static constexpr bool kWorksOnBand = kPass == Pass::kBandDkv || kPass == Pass::kBandDq;
   static constexpr bool kIsGeneral = kGeneral;
+  static constexpr bool kIsSparse = is_sparse(kPass);
+  // Whether its stream can pass over hidden rows. See block/route.h.
+  static constexpr bool kFollowsRoute = kIsSparse || (kGeneral && !kDecodes);
   // Whether several blocks may share the streamed rows of one tile of owned rows. See work.h.
-  static constexpr bool kMaySplit = kIsForward || kOwnsKeys || kPass == Pass::kDq;
+  static constexpr bool kMaySplit = kIsForward || kOwnsKeys || loop_of(kPass) == Pass::kDq;
 
   static constexpr Policy kPolicy = [] {
     if constexpr (kPass == Pass::kPrepare || kPass == Pass::kBandDq) {

@@ -35,6 +35,16 @@ def test_both_passes(gpu):
         assert_close(peek(got), wanted)
 
 
+def test_block_lists(gpu):
+    inputs = leaves(*[(1, 130, 2, 64)] * 3, dtype=torch.bfloat16)
+    blocks = torch.tensor([[1, 0, 1], [0, 1, 0], [1, 1, 0]]).bool()
+    lists = ours.BlockLists.from_blocks(blocks, 64)
+    on_gpu = ours.BlockLists(64, Array(gpu, lists.offsets), Array(gpu, lists.indices))
+    out = ours.flash_attn_func(*(Array(gpu, x) for x in inputs), block_lists=on_gpu)
+    mask = blocks.repeat_interleave(64, 0).repeat_interleave(64, 1)[:130, :130]
+    assert_close(peek(out), exact.attention(*map(widened, inputs), mask=mask)[0])
+
+
 def test_packed_stacks(gpu):
     (stack,), starts = leaves((80, 3, 2, 64), dtype=torch.bfloat16), indices(0, 80)
     out = ours.flash_attn_varlen_qkvpacked_func(Array(gpu, stack), Array(gpu, starts), 80)

@@ -1,4 +1,4 @@
-"""Block lists, and FlexAttention's `BlockMask`. Only the CPU has kernels for them."""
+"""Block lists, and FlexAttention's `BlockMask`."""
 
 import functools
 import inspect
@@ -225,12 +225,19 @@ def test_compiled_code_follows_each_new_mask(fullgraph):
 
 
 @pytest.mark.parametrize("shape", [(5, 7), (4, 5, 7), (2, 1, 5, 7), (2, 2, 5, 7), (2, 4, 5, 7)])
-def test_lists_from_a_tensor_of_blocks_are_exact(shape):
+def test_lists_from_a_tensor_of_blocks_are_exact(device, shape):
     blocks = torch.rand(shape) < 0.4
     dense = spread(blocks.repeat_interleave(2, 1) if shape[1] == 2 else blocks, 64)
     exact.assert_both_passes(
         ours(BlockLists.from_blocks(blocks, 64)), written_out(dense), *inputs()
     )
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_a_block_mask_on_the_device(device, dtype):
+    mask = create_block_mask(MASK_MODS["windows"], 2, 4, QUERIES, KEYS, device)
+    dense = create_mask(mask.mask_mod, 2, 4, QUERIES, KEYS, device)
+    exact.assert_both_passes(ours(mask), written_out(dense), *inputs(dtype))
 
 
 def test_making_them_never_waits_for_a_value():
@@ -247,7 +254,7 @@ def test_making_them_never_waits_for_a_value():
     assert torch.equal(compiled(*qkv, scores), step(*qkv, scores))
 
 
-def test_flash_attns_functions_take_lists_beside_their_other_options():
+def test_flash_attns_functions_take_lists_beside_their_other_options(device):
     blocks, options = torch.rand(5, 7) < 0.6, {"causal": True, "window_size": (200, -1)}
     lists, qkv = BlockLists.from_blocks(blocks, 64), exact.qkv(queries=QUERIES, keys=KEYS)
 

@@ -70,6 +70,14 @@ def test_a_prefetched_bias_or_mask_keeps_the_matrix_unit_busy(folder, family, le
         assert len(loops) == 2 and min(x.busy for x in loops) >= own_least, found
 
 
+@pytest.mark.parametrize(
+    "unit", [x for x in UNITS if x[2] in (64, 128)], ids=lambda unit: "-".join(map(str, unit))
+)
+def test_the_loop_over_whole_listed_blocks_is_within_5_points_of_the_dense_one(folder, unit):
+    pairs = ours.time_sparse(folder, unit)
+    assert all(sparse.busy >= dense.busy - 5 for dense, sparse in pairs), pairs
+
+
 # Triton takes half a minute to compile for each family.
 @pytest.mark.parametrize("family", CHIPS if IS_FULL else ["gfx942"])
 def test_the_forward_pass_is_busier_than_tritons(folder, family):

@@ -63,6 +63,7 @@ impl Attention<'_> {
             workspace_limit: options.workspace_limit.unwrap_or(usize::MAX),
             // Splits follow the size of the whole batch.
             splits: if options.is_batch_invariant { Some(1) } else { options.splits },
+            surveys_masks: true,
         }
     }
 }
@@ -118,8 +119,8 @@ fn why_no_five_products(device: &Device, outline: &Outline) -> Option<String> {
         _ if outline.has_groups_in_fp16() => {
             Some("the heads are grouped, which it takes in bf16 and not in fp16".into())
         }
-        _ => outline
-            .is_general
-            .then(|| "the call has a softcap, ALiBi, a bias, a mask or dropout".into()),
+        _ => outline.is_general.then(|| {
+            "the call has a softcap, ALiBi, a bias, a mask, dropout or block lists".into()
+        }),
     }
 }

@@ -92,11 +92,9 @@ impl<'a> BlockLists<'a> {
         };
         let bounds = ListBounds::default();
         let lists = problem::BlockLists { block_size, offsets, indices, partial, bounds };
-        assert_eq!(
-            checker.operands.stream.device().id(),
-            DeviceId::Cpu,
-            "`supports` refuses others"
-        );
+        if checker.operands.stream.device().id() != DeviceId::Cpu {
+            return Ok(lists);
+        }
         // SAFETY: the checker has just found the tensors on the CPU, with these shapes.
         let bounds = unsafe { check_entries(&lists, checker.key_shape[1].div_ceil(block_size))? };
         Ok(problem::BlockLists { bounds, ..lists })
@@ -107,8 +105,8 @@ impl<'a> Attention<'a> {
     /// Hides every block of keys that `lists` does not name, at no cost in time. All other options
     /// apply as well. Give both passes the same lists.
     ///
-    /// Only the CPU has kernels for this; [`Workload::block_sparse`](crate::Workload::block_sparse)
-    /// asks a device. It is an error if an index leaves its tensor or the keys, or is out of order.
+    /// On the CPU it is an error if an index leaves its tensor or the keys, or is out of order. A GPU
+    /// touches no foreign memory then, and the output of that list's queries is NaN.
     pub fn block_lists(mut self, lists: BlockLists<'a>) -> Self {
         self.options.block_lists = Some(Box::new(lists));
         self

@@ -50,8 +50,8 @@ impl<'p, 'a> Plan<'p, 'a> {
     pub fn run(self) -> Result<()> {
         let bytes = self.workspace_size();
         if bytes > 0 && self.operands.stream.gpu().is_some_and(gpu::Stream::is_borrowed) {
-            let unsplit = self.problem.without_splits();
-            if let Some(plan) = self.replan_within(0, &unsplit) {
+            let frugal = self.problem.with_least_workspace();
+            if let Some(plan) = self.replan_within(0, &frugal) {
                 return plan.run();
             }
             let reason = format!("the call needs {bytes} bytes, and a raw stream never allocates");
@@ -65,8 +65,8 @@ impl<'p, 'a> Plan<'p, 'a> {
         let bytes = self.workspace_size();
         let given = workspace.0.layout.len() * workspace.0.dtype.size();
         if given < bytes {
-            let unsplit = self.problem.without_splits();
-            if let Some(plan) = self.replan_within(given, &unsplit) {
+            let frugal = self.problem.with_least_workspace();
+            if let Some(plan) = self.replan_within(given, &frugal) {
                 return plan.run_with_workspace(workspace);
             }
         }
@@ -77,10 +77,10 @@ impl<'p, 'a> Plan<'p, 'a> {
         unsafe { self.launch(Workspace::new(view.data, bytes), view.owner) }
     }
 
-    /// Splits only make a GPU faster. So a caller who has no room for them, such as one who sized a
-    /// workspace for a larger call that needed none, gets a plan without.
-    fn replan_within<'q>(&'q self, bytes: usize, unsplit: &'q Problem<'a>) -> Option<Plan<'q, 'a>> {
-        Plan::of(self.operands, unsplit).ok().filter(|plan| plan.workspace_size() <= bytes)
+    /// Splits, and the survey of a mask, only make a GPU faster. So a caller who has no room for
+    /// them, such as one who sized a workspace for a larger call that needed none, gets a plan without.
+    fn replan_within<'q>(&'q self, bytes: usize, frugal: &'q Problem<'a>) -> Option<Plan<'q, 'a>> {
+        Plan::of(self.operands, frugal).ok().filter(|plan| plan.workspace_size() <= bytes)
     }
 
     pub(super) fn run_in_streams_workspace(self) -> Result<()> {

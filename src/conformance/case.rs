@@ -60,12 +60,8 @@ impl Case {
         })
     }
 
-    /// The dtypes that it runs in on a device, or why there are none. Only fp8 and block lists
-    /// may be left out.
+    /// The dtypes that it runs in on a device, or why there are none. Only fp8 may be left out.
     pub fn dtypes_on(&self, device: &Device) -> Result<Vec<DType>> {
-        if self.block_lists.is_some() {
-            device.supports(Workload::new(self.dtypes[0], self.shape.head_dim).block_sparse())?;
-        }
         let supports = |&dtype: &DType| device.supports(Workload::new(dtype, self.shape.head_dim));
         let mut dtypes = self.dtypes.to_vec();
         dtypes.retain(|dtype| !dtype.is_fp8() || supports(dtype).is_ok());

@@ -89,10 +89,6 @@ impl Device {
         workload.check_dtypes()?;
         workload.check_dims(self.id())?;
         match &self.gpu {
-            Some(_) if workload.is_block_sparse => {
-                let fix = "pass the pattern as a boolean mask, or run the call on the CPU";
-                Err(Error::unsupported(self.id(), "GPUs have no kernels for block lists", fix))
-            }
             Some(gpu) => gpu.supports(workload),
             None if workload.dtype.is_fp8() => Err(Error::no_fp8_forward(self.id(), "the CPU")),
             None => Ok(()),

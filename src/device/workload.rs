@@ -18,9 +18,10 @@ pub struct Workload {
 
 impl Workload {
     /// Both passes, with inputs of `dtype` and this head dim. A device that runs them does so with
-    /// every option of [`Attention`](crate::Attention) but [block lists](Self::block_sparse).
+    /// every option of [`Attention`](crate::Attention).
     ///
-    /// In fp8 it is the forward pass alone, without softcap, ALiBi, bias, mask or dropout.
+    /// In fp8 it is the forward pass alone, without softcap, ALiBi, bias, mask, dropout or
+    /// block lists.
     pub fn new(dtype: DType, head_dim: usize) -> Self {
         Self {
             dtype,
@@ -97,6 +98,10 @@ impl Workload {
             Some(_) if self.is_block_sparse => {
                 let fix = "leave it out, or pass the keys and values without a cache";
                 Err(Error::invalid("block_lists", "it does not work with a cache", fix))
+            }
+            None if self.is_block_sparse && !is_float => {
+                let fix = "leave it out, or use fp16, bf16 or fp32";
+                Err(Error::invalid("block_lists", "it does not work with fp8 inputs", fix))
             }
             Some(_) if !is_float => {
                 let fix = "convert it to fp16, bf16 or fp32; the cache can stay in fp8";

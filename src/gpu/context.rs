@@ -81,9 +81,29 @@ impl Context {
         self.find(fits)?.map(|built| self.load(built)).transpose()
     }
 
+    /// By [`Role`](super::table::Role). `None` if block lists take the general kernels.
+    pub(super) fn sparse_kernels(&self, workload: Workload) -> Result<Option<&[Kernel]>> {
+        let fits = |unit| match unit {
+            Unit::Sparse { dtype, head_dim } => {
+                dtype == workload.dtype.name() && workload.fits(head_dim)
+            }
+            _ => false,
+        };
+        self.find(fits)?.map(|built| self.load(built)).transpose()
+    }
+
+    /// By [`RouteRole`](super::table::RouteRole).
+    pub(super) fn route_kernels(&self) -> Result<&[Kernel]> {
+        self.utility_kernels(Utility::Routes)
+    }
+
     pub(super) fn utility(&self, utility: Utility) -> Result<Kernel> {
+        Ok(self.utility_kernels(utility)?[0])
+    }
+
+    fn utility_kernels(&self, utility: Utility) -> Result<&[Kernel]> {
         let built = self.find(|unit| unit == Unit::Utility(utility))?;
-        Ok(self.load(built.expect("the table lists every utility"))?[0])
+        self.load(built.expect("the table lists every utility"))
     }
 
     /// Runs `work` with this GPU as the thread's current device.
@@ -118,7 +138,7 @@ impl Context {
             }
             Unit::Latent { dtype } => workload.is_latent && dtype == wanted,
             Unit::Fp8 { head_dim } => workload.fits(head_dim) && own_fp8() == Some(wanted),
-            Unit::FiveProducts { .. } | Unit::Utility(_) => false,
+            Unit::FiveProducts { .. } | Unit::Sparse { .. } | Unit::Utility(_) => false,
         })?;
         // Every family has the other dtypes.
         let DeviceInfo { id, arch, .. } = &self.info;

@@ -12,7 +12,7 @@ pub enum BackwardAlgorithm {
     #[default]
     Fastest,
     /// Computes the scores once, and passes their gradients through the workspace. It needs matrix
-    /// instructions, bf16 or ungrouped heads in fp16, no softcap, ALiBi, bias, mask or dropout, no
+    /// instructions, bf16 or ungrouped heads in fp16, no softcap, ALiBi, bias, mask, dropout or block lists, no
     /// [batch invariance](crate::Attention::batch_invariant), and the forward pass's
     /// [residual](crate::Forward::residual). On NVIDIA and RDNA it keeps the contract only
     /// for sequences up to a length, past which `Fastest` does not take it; see `docs/numerics.md`.
@@ -36,7 +36,7 @@ pub(crate) struct Outline {
     /// Whether the device may hold a count of used queries, which can move the diagonal up.
     pub has_used_queries: bool,
     pub band: Band,
-    /// Whether it has an option that touches every score.
+    /// Whether it has block lists, or an option that touches every score.
     pub is_general: bool,
     pub algorithm: BackwardAlgorithm,
     /// Whether a sequence must get the same bits in any batch.
@@ -45,6 +45,8 @@ pub(crate) struct Outline {
     pub workspace_limit: usize,
     /// How many splits each kernel has, unless the plan is to choose. A cache may have its own say.
     pub splits: Option<usize>,
+    /// Whether a GPU looks for the tiles that a mask or a bias hides, which takes workspace.
+    pub surveys_masks: bool,
 }
 
 impl Outline {

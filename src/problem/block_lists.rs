@@ -8,7 +8,7 @@ use super::Strided;
 pub(crate) const BLOCK_SIZES: [usize; 2] = [64, 128];
 
 /// A *list* belongs to one block of queries of a sequence and head. Its *entries* name blocks of keys,
-/// in rising order. Lists on the CPU have been checked.
+/// in rising order. Lists on the CPU have been checked; those on a GPU may hold anything.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct BlockLists<'a> {
     /// One of [`BLOCK_SIZES`].
@@ -29,7 +29,7 @@ pub(crate) struct PartialBlocks<'a> {
     pub bit_masks: Strided<'a>,
 }
 
-/// What sizes a workspace.
+/// What sizes the CPU's workspace.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct ListBounds {
     /// The entries of the longest list.

@@ -147,8 +147,25 @@ impl Problem<'_> {
             || (saves_nothing && has_their_options && !self.outline.is_batch_invariant)
     }
 
-    pub fn without_splits(&self) -> Self {
-        Self { outline: Outline { splits: Some(1), ..self.outline }, ..*self }
+    /// Without what only saves time.
+    pub fn with_least_workspace(&self) -> Self {
+        Self { outline: Outline { splits: Some(1), surveys_masks: false, ..self.outline }, ..*self }
+    }
+
+    /// Whether it has block lists, and no option that touches every score.
+    pub fn has_only_block_lists(&self) -> bool {
+        let has_more =
+            self.logits.are_scores() || self.logits.mask.is_some() || self.dropout.is_some();
+        self.block_lists.is_some() && !has_more
+    }
+
+    /// The most that block lists of this size can show of the scores.
+    pub fn listed_share(&self) -> f64 {
+        let Some(lists) = &self.block_lists else { return 1.0 };
+        let [sequences, offsets, heads, _] = lists.offsets.distinct_shape().map(|size| size as f64);
+        let keys = self.keys / self.outline.packed.unwrap_or(1).max(1);
+        let blocks = sequences * heads * (offsets - 1.0) * keys.div_ceil(lists.block_size) as f64;
+        (lists.indices.shape[0] as f64 / blocks.max(1.0)).min(1.0)
     }
 
     /// The logit of a score of 1.

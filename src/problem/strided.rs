@@ -49,6 +49,14 @@ impl<'a> Strided<'a> {
         Self { data: workspace.data, dtype, shape, strides, borrow: PhantomData }
     }
 
+    /// With 1 along the axes that it is broadcast over.
+    pub fn distinct_shape(&self) -> [usize; 4] {
+        std::array::from_fn(|axis| match self.strides[axis] {
+            0 => self.shape[axis].min(1),
+            _ => self.shape[axis],
+        })
+    }
+
     /// One element. Any index will do along an axis of one element.
     ///
     /// # Safety

@@ -65,7 +65,7 @@ fn the_quick_cases_reach_every_kind_of_kernel_every_dtype_and_every_bucket() {
     let Some(gpu) = common::simulated("gfx950") else { return };
     let (shell, line) = (Shell::new(), format!("check --quick --device {}", gpu.id()));
     let output = shell.command(&line).env("FLASH_SIM_LAUNCHES", "log").output().unwrap();
-    assert!(output.stdout.ends_with(b"22 of 22 cases pass.\n"), "{output:?}");
+    assert!(output.stdout.ends_with(b"25 of 25 cases pass.\n"), "{output:?}");
 
     let traits = |symbol: &str| {
         let is_size = |word: &&str| word.contains(|c: char| c.is_ascii_digit()) && *word != "fp8";

@@ -6,6 +6,7 @@ use flash_attn_hip::{Alignment, DType};
 
 use crate::tensor::{DTYPES, Described};
 
+pub const BLOCK_SIZE: usize = 64;
 const ODD_NUMBERS: [f32; 9] =
     [0.0, -1.0, 1.0, 1e-40, 1e-30, 1e30, f32::MAX, f32::INFINITY, f32::NAN];
 const ODD_INDICES: [i32; 6] = [-1, 17, 1000, 1 << 29, i32::MAX, i32::MIN];
@@ -96,7 +97,11 @@ impl Call {
                 start += random.i32(0..2);
                 let word = match tensor.dtype {
                     I32 if is_odd && random.bool() => random.choice(ODD_INDICES).unwrap(),
-                    I32 if tensor.name.starts_with("cu_seqlens") => start,
+                    I32 if tensor.name.starts_with("cu_seqlens")
+                        || tensor.name == "block_offsets" =>
+                    {
+                        start
+                    }
                     I32 => random.i32(0..2),
                     _ if is_odd => return,
                     _ => (0.5 + random.f32()).to_bits() as i32,
@@ -128,6 +133,8 @@ fn tensors(kind: Kind, random: &mut Rng, huge: bool) -> Vec<Described> {
         [sequences, heads, queries, keys].map(|size| if one_in(random, 3) { 1 } else { size });
     let [has_bias, has_sinks, has_rotary] =
         [!is_cached, true, kind == Kind::Append].map(|x| x && one_in(random, 3));
+
+    let (has_lists, entries) = (one_in(random, 4), size(random, huge));
 
     let mut tensors = Vec::new();
     let mut add = |rarity: u32, name, is_result, dtype: DType, shape: &[usize]| {
@@ -165,6 +172,11 @@ fn tensors(kind: Kind, random: &mut Rng, huge: bool) -> Vec<Described> {
     } else {
         add(4, "used_keys", false, I32, &[sequences]);
         add(4, "mask", false, U8, &scores);
+        let offsets = [scores[0], scores[1], queries.div_ceil(BLOCK_SIZE) + 1];
+        add(has_lists.into(), "block_offsets", false, I32, &offsets);
+        add(has_lists.into(), "block_indices", false, I32, &[entries]);
+        add(has_lists.into(), "mask_indices", false, I32, &[entries]);
+        add(has_lists.into(), "bit_masks", false, U8, &[2, BLOCK_SIZE, BLOCK_SIZE / 8]);
     }
 
     let is_backward = matches!(kind, Kind::Backward | Kind::QueryPhase | Kind::KeyValuePhase);

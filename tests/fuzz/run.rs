@@ -1,11 +1,11 @@
 //! Hands a call to the library.
 
 use flash_attn_hip::{
-    Append, Attention, Backward, CacheLayout, Dropout, Forward, KeyValuePhase, Partial, Pass,
-    QueryPhase, Result, Rotary, Saved, Stream, TensorView, TensorViewMut, merge,
+    Append, Attention, Backward, BlockLists, CacheLayout, Dropout, Forward, KeyValuePhase, Partial,
+    Pass, QueryPhase, Result, Rotary, Saved, Stream, TensorView, TensorViewMut, merge,
 };
 
-use crate::call::{Call, Kind};
+use crate::call::{BLOCK_SIZE, Call, Kind};
 use crate::tensor::Described;
 
 impl Call {
@@ -123,6 +123,10 @@ impl Call {
         call = self.dropout.into_iter().fold(call, |call, p| call.dropout(self.dropout(x, p)));
         if let Some(starts) = x.find("cu_seqlens_q") {
             call = call.packed(starts, x.get("cu_seqlens_k"));
+        }
+        if let Some(offsets) = x.find("block_offsets") {
+            let lists = BlockLists::new(BLOCK_SIZE, offsets, x.get("block_indices"));
+            call = call.block_lists(lists.partial(x.get("mask_indices"), x.get("bit_masks")));
         }
         if matches!(self.kind, Kind::Cached | Kind::Append) {
             let mut layout =

@@ -116,6 +116,13 @@ fn kernels() -> Vec<Vec<String>> {
                 _ => None,
             },
         ),
+        of_kind(
+            ["Sparse", "The plain ones and block lists, on chips with matrix instructions"],
+            &|_, unit, wanted| match unit {
+                Unit::Sparse { dtype, head_dim } => (dtype == wanted).then_some(head_dim),
+                _ => None,
+            },
+        ),
         of_kind(["General", "Those, and softcap, ALiBi, bias, mask, dropout"], &training(true)),
         of_kind(
             ["Decode", "Forward over a cache: the plain ones, softcap and ALiBi"],

@@ -3,8 +3,8 @@
 use std::ops::RangeInclusive;
 
 use flash_attn_hip::conformance::{
-    BandSize, Cache, Call, FLOAT_DTYPES, FP8_DTYPES, Inputs, Kind, Limits, Options, Random, Shape,
-    Slots,
+    BandSize, Cache, Call, FLOAT_DTYPES, FP8_DTYPES, Inputs, Kind, Limits, Options, Pattern,
+    Random, Shape, Slots,
 };
 use flash_attn_hip::ndarray::{Array4, ArrayD};
 use flash_attn_hip::table::{
@@ -176,9 +176,14 @@ fn assert_passes(stream: &Stream, call: &Call) {
     assert!(is_right, "{}: {call}\n  {judged:?}", common::label(stream.device()));
 }
 
-/// The results of the kernels that attention itself does not launch: a dropout mask, and the mean
-/// of two outputs as a merge of equal weights.
+/// The results of the kernels that small calls do not launch: a dropout mask, and the mean of two
+/// outputs as a merge of equal weights. It also has a mask surveyed.
 fn utility_results(stream: &Stream) -> (ArrayD<u8>, ArrayD<f32>) {
+    let (shape, random) = (Shape::new(17, 130, 128), &mut Random::new(0));
+    let mask = Some(Array4::from_shape_fn((1, 1, 1, 130), |(.., key)| u8::from(key >= 70)));
+    let call = Call::new(shape, Inputs::random(DType::BF16, shape, random));
+    assert_passes(stream, &call.with(Options { mask, ..Options::default() }).unwrap());
+
     let mask = Dropout::new(0.5, 1).mask(stream, [1, 1, 3, 9]).unwrap();
     let filled = |x: f32| Tensor::from_array(stream, &Array4::from_elem((1, 3, 1, 8), x)).unwrap();
     let [first, second, mut merged] = [1.0, 2.0, f32::NAN].map(filled);
@@ -188,13 +193,16 @@ fn utility_results(stream: &Stream) -> (ArrayD<u8>, ArrayD<f32>) {
     (mask.to_array(stream).unwrap(), merged.to_array(stream).unwrap())
 }
 
-/// Runs the plain and the general kernels, each with all the results that it has.
+/// Runs the plain, the general and the sparse kernels, each with all the results that it has.
 fn assert_right(stream: &Stream, dtype: DType, [head_dim, value_dim]: [usize; 2]) {
     let (shape, random) = (Shape::new(11, 19, head_dim).causal(), &mut Random::new(0));
     let plain = Options { sinks: Some(random.normals(1)), ..Options::default() };
     let bias = Some(random.normals((1, 1, shape.queries, shape.keys)));
     let general = Options { bias, softcap: Some(3.0), dropout: Some((0.2, 1)), ..plain.clone() };
-    for options in [plain, general] {
+    let visible = random.blocks([1, 1, shape.queries, shape.keys], 4);
+    let sparse =
+        Options { block_lists: Some(Pattern { block_size: 64, visible }), ..plain.clone() };
+    for options in [plain, general, sparse] {
         let inputs = Inputs::with_value_dim(dtype, shape, value_dim, random);
         let call = Call::new(shape, inputs).with(options).unwrap();
         let five_products = call.with_five_products(stream.device(), BandSize::Planned);

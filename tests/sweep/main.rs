@@ -95,6 +95,15 @@ fn sweep_options(dtype: DType, head_dims: RangeInclusive<usize>) {
     });
 }
 
+/// With at least two squares along each side.
+fn sweep_sparse(dtype: DType, head_dims: RangeInclusive<usize>) {
+    sweep_drawn(dtype, head_dims, |trial, _, random| {
+        trial.shape.queries += 65;
+        trial.shape.keys += 65;
+        options::draw_sparse(trial, dtype, random);
+    });
+}
+
 fn sweep_caches(dtype: DType, head_dims: RangeInclusive<usize>) {
     sweep_drawn(dtype, head_dims, |trial, _, random| cache::draw(trial, dtype, random));
 }
@@ -136,6 +145,9 @@ in_every_bucket!(
     fp16_options: sweep_options(DType::F16),
     bf16_options: sweep_options(DType::BF16),
     fp32_options: sweep_options(DType::F32),
+    fp16_sparse: sweep_sparse(DType::F16),
+    bf16_sparse: sweep_sparse(DType::BF16),
+    fp32_sparse: sweep_sparse(DType::F32),
     fp16_caches: sweep_caches(DType::F16),
     bf16_caches: sweep_caches(DType::BF16),
     fp32_caches: sweep_caches(DType::F32),

@@ -1,6 +1,6 @@
 //! Draws a combination of options for a trial.
 
-use flash_attn_hip::conformance::{Options, Placement, Random, Shape};
+use flash_attn_hip::conformance::{Options, Pattern, Placement, Random, Shape};
 use flash_attn_hip::ndarray::{Array1, Array4, ArrayD};
 use flash_attn_hip::{Alignment, DType};
 
@@ -13,7 +13,8 @@ pub enum Kernels {
     General,
 }
 
-pub fn draw(trial: &mut Trial, dtype: DType, kernels: Kernels, random: &mut Random) {
+/// Returns the shape of a bias that is not broadcast.
+pub fn draw(trial: &mut Trial, dtype: DType, kernels: Kernels, random: &mut Random) -> [usize; 4] {
     if sometimes(random) {
         trial.narrow_one_side(random);
     }
@@ -33,6 +34,32 @@ pub fn draw(trial: &mut Trial, dtype: DType, kernels: Kernels, random: &mut Rand
     options.placement = random.pick(&Placement::ALL);
     if kernels == Kernels::General {
         draw_general(options, dtype, score_shape, random);
+    }
+    score_shape
+}
+
+/// Hides whole squares: by block lists, by the mask or the bias, or by both.
+pub fn draw_sparse(trial: &mut Trial, dtype: DType, random: &mut Random) {
+    let kernels = random.pick(&[Kernels::Plain, Kernels::Plain, Kernels::General]);
+    let [sequences, heads, queries, keys] = draw(trial, dtype, kernels, random);
+    let Trial { shape, options, .. } = trial;
+    let has_lists = kernels == Kernels::Plain || sometimes(random);
+    if has_lists {
+        let own = [random.pick(&[sequences, 1]), random.pick(&[heads, shape.kv_heads, 1])];
+        let (block_size, side) = (random.pick(&[64, 128]), random.pick(&[24, 64, 64, 128, 128]));
+        let visible = random.blocks([own[0], own[1], queries, keys], side);
+        options.block_lists = Some(Pattern { block_size, visible });
+    }
+    if !has_lists && options.bias.is_none() {
+        let own = [sequences, heads, queries, keys].map(|size| random.pick(&[size, size, 1]));
+        options.mask = Some(Array4::ones(own));
+    }
+    if let Some(mask) = &mut options.mask {
+        *mask *= &random.blocks(mask.dim().into(), 64).mapv(u8::from);
+    }
+    if let Some(bias) = &mut options.bias {
+        let visible = random.blocks(bias.dim().into(), 64);
+        *bias += &visible.mapv(|x| if x { 0.0 } else { f64::NEG_INFINITY });
     }
 }
 

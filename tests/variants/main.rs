@@ -4,6 +4,7 @@ mod block_lists;
 #[path = "../common/mod.rs"]
 mod common;
 mod dropout;
+mod hidden_keys;
 mod logits;
 mod packed_mask;
 mod sequences;

@@ -98,6 +98,16 @@ FLASH_INLINE float hidden_scalar(float value) {
   return value;
 }
 
+// A part of the kernel's argument, whose fields are loaded at this point. The compiler would
+// otherwise load them early and hold them in scalar registers. Where it then runs out of those,
+// clang 22 may reserve scratch memory that it never uses.
+template <class T>
+FLASH_INLINE const T& read_here(const T& argument) {
+  u32 zero = 0;
+  asm volatile("" : "+s"(zero));
+  return (&argument)[zero];
+}
+
 #if defined(__gfx90a__) || defined(__gfx942__) || defined(__gfx950__)
 FLASH_INLINE Chunk in_accumulation_registers(Chunk chunk) {
   asm("" : "+a"(chunk));
@@ -225,13 +235,16 @@ FLASH_INLINE void barrier() {
   FLASH_LDS_FENCE(__ATOMIC_ACQUIRE);
 }
 
-FLASH_INLINE bool vote_any(bool vote) {
+// Bit n is the vote of lane n.
+FLASH_INLINE u64 ballot(bool vote) {
 #if FLASH_GENERATION <= 9
-  return __builtin_amdgcn_ballot_w64(vote) != 0;
+  return __builtin_amdgcn_ballot_w64(vote);
 #else
-  return __builtin_amdgcn_ballot_w32(vote) != 0;
+  return __builtin_amdgcn_ballot_w32(vote);
 #endif
 }
+
+FLASH_INLINE bool vote_any(bool vote) { return ballot(vote) != 0; }
 
 // The chunk of the lane that is number `source` in this lane's group of four. All lanes must name
 // the same number.

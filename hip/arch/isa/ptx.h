@@ -175,6 +175,13 @@ FLASH_INLINE Chunk from_quad(Chunk own, int source) {
   return chunk;
 }
 
+// Instructions take their operands straight from the kernel's argument.
+template <class T>
+FLASH_INLINE const T& read_here(const T& argument) {
+  return argument;
+}
+
+FLASH_INLINE u64 ballot(bool vote) { return __nvvm_vote_ballot_sync(~0u, vote); }
 FLASH_INLINE bool vote_any(bool vote) { return __nvvm_vote_any_sync(~0u, vote); }
 
 }  // namespace flash

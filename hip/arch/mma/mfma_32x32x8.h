@@ -32,6 +32,15 @@ struct Mfma32x32x8 : Mfma {
     }
   }
 
+  static constexpr void adjust(Policy& policy, Pass pass, int head_dim, bool) {
+    // With half the waves, it takes two blocks to fill a compute unit, and both must fit its LDS.
+    if (pass == Pass::kSparseForward && head_dim == 128) {
+      policy.tile_rows = policy.step_rows = 32;
+      policy.read_ahead = 3;
+    }
+    if (pass == Pass::kSparseDkv && head_dim == 64) policy.read_ahead = 3;
+  }
+
   static constexpr Policy policy(Pass pass, int head_dim, bool general) {
     if (head_dim > kWidestOrdinaryHead) {
       Policy policy = in_turns(4, wide_team(pass), 32, 1);

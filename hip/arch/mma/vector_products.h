@@ -76,8 +76,11 @@ struct VectorProducts : WordMath {
 
   static constexpr Policy policy(Pass pass, int head_dim, bool general) {
     constexpr bool kIsFp32 = kWordElements == 1;
-    if (head_dim > kWidestOrdinaryHead)
-      return in_turns(256 / kWaveSize, 4, kLanesPerRow * kChunk, 1);
+    if (head_dim > kWidestOrdinaryHead) {
+      Policy policy = in_turns(256 / kWaveSize, 4, kLanesPerRow * kChunk, 1);
+      policy.recomputes_work = kIsFp32 && pass == Pass::kForward;
+      return policy;
+    }
     Policy policy = {.waves = 256 / kWaveSize,
                      .tile_rows = kLanesPerRow * kChunk,
                      .buffers = head_dim <= 64 ? 2 : 1,

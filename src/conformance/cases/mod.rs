@@ -22,7 +22,7 @@ use crate::DType::{self, BF16, F16, F32};
 
 /// The cases of [`Case::quick`]. They reach every kind of kernel, dtype and bucket; whole, partial
 /// and empty tiles; and tensors that end in mid-tile.
-pub(super) const QUICK: [(&str, &[DType]); 22] = [
+pub(super) const QUICK: [(&str, &[DType]); 25] = [
     ("random", &[BF16]),
     ("empty-rows", &[F16]),
     ("head-dim-1", &[BF16]),
@@ -45,6 +45,9 @@ pub(super) const QUICK: [(&str, &[DType]); 22] = [
     ("wide-decode", &[F16]),
     ("latent", &[F16]),
     ("top-k-fp8", &[BF16]),
+    ("scattered-blocks", &[BF16]),
+    ("everything-sparse", &[F16]),
+    ("hidden-tiles", &[BF16]),
 ];
 
 pub(super) fn all() -> Vec<Case> {

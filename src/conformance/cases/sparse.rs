@@ -16,6 +16,15 @@ pub(super) fn cases() -> Vec<Case> {
         )
         .block_lists(|| listed(64, Random::new(4).blocks([2, 2, 200, 330], 64))),
         Case::new(
+            "scattered-blocks",
+            "a jump between whole blocks that takes the wrong keys, values or head along",
+            Shape::new(384, 900, 128).heads(2, 1),
+        )
+        .block_lists(|| {
+            let visible = |(_, head, query, key)| (query / 128 + 2 * head + key / 128 * 5) % 7 < 3;
+            listed(128, Array4::from_shape_fn((1, 2, 384, 900), visible))
+        }),
+        Case::new(
             "partial-blocks",
             "a bit mask that is misread, or that shows keys past the end",
             shape.heads(3, 1).causal(),

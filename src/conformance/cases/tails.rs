@@ -1,11 +1,11 @@
 //! A long tail of keys behind an attention sink. Each is too light for the dtype, or for the sum
 //! that it joins, but together they count.
 
-use ndarray::s;
+use ndarray::{Array4, s};
 
 use crate::DType::{F16, F32};
 use crate::conformance::Kind::Extreme;
-use crate::conformance::{Cache, Case, FP8_DTYPES, Inputs, Shape};
+use crate::conformance::{Cache, Case, FP8_DTYPES, Inputs, Pattern, Shape};
 
 pub(super) fn cases() -> Vec<Case> {
     vec![
@@ -44,10 +44,31 @@ pub(super) fn cases() -> Vec<Case> {
             .dtypes(&[F16, F32])
             .inputs(Extreme, |x| x.put_tail_behind_sink(19.0, 0.01))
             .through(Cache { splits: Some(1), ..Cache::default() }),
+        Case::new(
+            "sparse-gradient-tail",
+            "a scale for dS that grows only at rows which the lists leave out",
+            Shape::new(64, 8192, 64),
+        )
+        .dtypes(&[F16])
+        .inputs(Extreme, tail_behind_two_sinks)
+        .block_lists(|| Pattern { block_size: 64, visible: first_and_odd_squares(64, 8192) }),
+        Case::new(
+            "sparse-fp32-tail",
+            "a sum that carries only at rows which the lists leave out",
+            Shape::new(2, 65_536, 8),
+        )
+        .dtypes(&[F32])
+        .inputs(Extreme, |x| x.put_tail_behind_sink(21.3, 1.0))
+        .block_lists(|| Pattern { block_size: 64, visible: first_and_odd_squares(2, 65_536) }),
         Case::new("fp8-tail", "a tail that underflows fp8", Shape::new(64, 2048, 128))
             .dtypes(&FP8_DTYPES)
             .inputs(Extreme, |x| x.put_tail_behind_sink(14.0, 0.02)),
     ]
+}
+
+/// The sink's, and those that start at no multiple of 128.
+fn first_and_odd_squares(queries: usize, keys: usize) -> Array4<bool> {
+    Array4::from_shape_fn((1, 1, queries, keys), |(.., key)| key < 64 || key / 64 % 2 == 1)
 }
 
 impl Inputs {

@@ -9,6 +9,7 @@ use super::five_products::{Choice, FiveProducts};
 use super::grid::{Grid, tile_count};
 use super::params::{CHUNK, Params, Splits, or_null};
 use super::parts::{Of, Parts};
+use super::routes::{RoutePlan, Router};
 use super::staging::Staging;
 use crate::gpu::modules::Kernel;
 use crate::gpu::table::{FiveProductRole, Role, Utility};
@@ -24,6 +25,8 @@ pub(super) struct AttentionPlan<'a> {
     params: Params,
     /// If there are any, they come before the other launches.
     five_products: Option<FiveProducts<'a>>,
+    /// If any of the launches can pass over tiles.
+    router: Option<Router<'a>>,
     launches: SmallVec<[Launch; 4]>,
     /// These come after them.
     decoding: Option<Decoding>,
@@ -34,6 +37,7 @@ struct Launch {
     grid: Grid,
     /// If it is split.
     parts: Option<Parts>,
+    routes: Option<RoutePlan>,
 }
 
 impl<'a> AttentionPlan<'a> {
@@ -48,10 +52,11 @@ impl<'a> AttentionPlan<'a> {
         let mut plan = Self {
             context,
             problem,
-            estimate: Estimate::on(context, &problem.outline),
+            estimate: Estimate::on(context, &problem.outline).with_visible(problem.listed_share()),
             staging,
             params,
             five_products: None,
+            router: None,
             launches: SmallVec::new(),
             decoding: None,
         };
@@ -74,8 +79,12 @@ impl<'a> AttentionPlan<'a> {
         unsafe {
             self.staging.around(stream, || {
                 self.five_products.iter().try_for_each(|pass| pass.launch(stream, call))?;
-                for &Launch { kernel, grid, ref parts } in &self.launches {
-                    let params = parts.as_ref().map_or(*call, |parts| parts.redirect(call));
+                self.router.iter_mut().try_for_each(|router| router.survey(stream, workspace))?;
+                for &Launch { kernel, grid, ref parts, routes } in &self.launches {
+                    let mut params = parts.as_ref().map_or(*call, |parts| parts.redirect(call));
+                    if let Some((router, routes)) = self.router.as_ref().zip(routes) {
+                        params.routes = router.find(stream, routes, call, workspace)?;
+                    }
                     stream.launch(kernel, grid.dimensions(), Params { grid, ..params })?;
                     parts.iter().try_for_each(|parts| parts.add_up(stream, call))?;
                 }
@@ -94,8 +103,13 @@ impl<'a> AttentionPlan<'a> {
 
     /// The checks let through only the tasks that the unit has kernels for.
     fn kernel(&self, role: Role) -> Result<Kernel> {
-        let is_general = self.problem.outline.is_general;
-        Ok(self.context.kernels_for(self.problem.workload(), is_general)?[role as usize])
+        let (problem, workload) = (self.problem, self.problem.workload());
+        if problem.has_only_block_lists()
+            && let Some(kernels) = self.context.sparse_kernels(workload)?
+        {
+            return Ok(kernels[role as usize]);
+        }
+        Ok(self.context.kernels_for(workload, problem.outline.is_general)?[role as usize])
     }
 
     fn add_task(&mut self) -> Result<()> {
@@ -205,7 +219,8 @@ impl<'a> AttentionPlan<'a> {
     fn add_sink_gradient(&mut self, results: &KeyGradients) -> Result<()> {
         let Some(dsinks) = &results.dsinks else { return Ok(()) };
         self.params.dsinks = dsinks.into();
-        self.add_launch(self.context.utility(Utility::SinkGradient)?, dsinks, dsinks.shape, None)
+        let kernel = self.context.utility(Utility::SinkGradient)?;
+        self.add_launch(kernel, dsinks, dsinks.shape, None, None)
     }
 
     fn add_bias_gradient(&mut self, dbias: &Strided) -> Result<()> {
@@ -222,7 +237,8 @@ impl<'a> AttentionPlan<'a> {
         }
         let tiles = queries.div_ceil(kernel.info.rows_per_block as usize);
         let factors = [splits.count() * sequences, heads, tiles, keys.div_ceil(patch_keys)];
-        self.add_launch(kernel, dbias, factors, parts)
+        let routes = self.plan_routes(kernel, false)?;
+        self.add_launch(kernel, dbias, factors, parts, routes)
     }
 
     /// Adds a launch whose blocks own the rows of `result`, as `hip/block/work.h` deals them out.
@@ -237,7 +253,16 @@ impl<'a> AttentionPlan<'a> {
         let parts = Parts::new(self.context, self.problem, &mut self.staging, of, splits)?;
         let tiles = tile_count(self.problem, rows, kernel);
         let per_tile = kernel.info.slices as usize * splits.count();
-        self.add_launch(kernel, result, [batch, heads, tiles, per_tile], parts)
+        let routes = self.plan_routes(kernel, matches!(of, Of::Dkv))?;
+        self.add_launch(kernel, result, [batch, heads, tiles, per_tile], parts, routes)
+    }
+
+    fn plan_routes(&mut self, kernel: Kernel, owns_keys: bool) -> Result<Option<RoutePlan>> {
+        if self.router.is_none() {
+            self.router = Router::new(self.context, self.problem, &mut self.staging)?;
+        }
+        let Some(router) = &self.router else { return Ok(None) };
+        router.plan(&mut self.staging, kernel, owns_keys)
     }
 
     fn add_launch(
@@ -246,9 +271,10 @@ impl<'a> AttentionPlan<'a> {
         result: &Strided,
         factors: [usize; 4],
         parts: Option<Parts>,
+        routes: Option<RoutePlan>,
     ) -> Result<()> {
         let grid = Grid::of(self.context, factors, result)?;
-        self.launches.extend(grid.map(|grid| Launch { kernel, grid, parts }));
+        self.launches.extend(grid.map(|grid| Launch { kernel, grid, parts, routes }));
         Ok(())
     }
 }

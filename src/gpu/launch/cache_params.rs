@@ -166,9 +166,9 @@ pub struct CombineParams {
 }
 
 const _: () = {
-    assert!(size_of::<CacheLayout>() == 112 && size_of::<DecodeParams>() == 1368);
+    assert!(size_of::<CacheLayout>() == 112 && size_of::<DecodeParams>() == 1528);
     assert!(offset_of!(AppendParams, k) == 208 && size_of::<AppendParams>() == 584);
-    assert!(size_of::<LatentParams>() == 1416 && size_of::<CombineParams>() == 1344);
+    assert!(size_of::<LatentParams>() == 1576 && size_of::<CombineParams>() == 1504);
 };
 
 #[cfg(test)]

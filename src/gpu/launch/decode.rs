@@ -21,6 +21,8 @@ const BLOCKS_PER_PROCESSOR: [usize; 2] = [4, 12];
 const BLOCKS_PER_PROCESSOR_ABOVE: (usize, usize) = (256, 2);
 /// A shorter split would spend its time on its queries and its result.
 const KEYS_PER_SPLIT: usize = 256;
+/// A split can tell which of so many keys a mask hides: see `hip/decode/shown_keys.h`.
+const SURVEYED_KEYS: usize = 60_000;
 
 /// Which sequences of a forward pass go to the decode kernels.
 pub(super) struct Decoding {
@@ -194,5 +196,7 @@ fn split_count(problem: &Problem, filling: usize) -> usize {
     let longest = if problem.cache.is_some() { keys } else { keys.min(sequences.keys.longest) };
     let seen = longest.min(band.left + band.right + queries);
     let chosen = problem.cache.and_then(|cache| cache.splits).or(problem.outline.splits);
-    chosen.unwrap_or(filling.min(seen / KEYS_PER_SPLIT)).clamp(1, MAX_SPLITS)
+    let may_hide = problem.logits.mask.or(problem.logits.bias).is_some();
+    let least = if may_hide { seen.div_ceil(SURVEYED_KEYS) } else { 1 };
+    chosen.unwrap_or(filling.min(seen / KEYS_PER_SPLIT).max(least)).clamp(1, MAX_SPLITS)
 }

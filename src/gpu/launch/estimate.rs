@@ -41,6 +41,8 @@ pub struct Estimate<'a> {
     dim: f64,
     /// The mean of that and V's, which the time follows.
     mean_dim: f64,
+    /// The share of the band's scores that are computed, at most.
+    visible: f64,
     /// In each batch, and their mean lengths. Those of packed sequences are only on the device.
     sequences: f64,
     queries: f64,
@@ -87,10 +89,15 @@ impl<'a> Estimate<'a> {
             room: room.min(outline.workspace_limit),
             dim: dim as f64,
             mean_dim: (dim + value_dim) as f64 / 2.0,
+            visible: 1.0,
             sequences,
             queries: outline.queries as f64 / sequences,
             keys: outline.keys as f64 / sequences,
         }
+    }
+
+    pub fn with_visible(self, visible: f64) -> Self {
+        Self { visible, ..self }
     }
 
     /// The bytes of one key head's dK and dV in fp32.
@@ -308,7 +315,8 @@ impl<'a> Estimate<'a> {
 
     /// Of one block, with so many products for each score.
     fn seconds_per_row(&self, kernel: &KernelInfo, busy: u8, products: f64) -> f64 {
-        f64::from(kernel.rows_per_block) * 2.0 * self.mean_dim * products / self.flops(busy)
+        let scores = f64::from(kernel.rows_per_block) * self.visible;
+        scores * 2.0 * self.mean_dim * products / self.flops(busy)
     }
 
     /// Of the whole call, as [`row_bytes`](Self::row_bytes) counts them.

@@ -12,6 +12,8 @@ mod grid;
 mod merge;
 mod params;
 mod parts;
+mod route_params;
+mod routes;
 mod split_params;
 mod staging;
 

@@ -102,6 +102,10 @@ pub struct Elements {
 }
 
 impl Elements {
+    pub fn address(self) -> u64 {
+        self.data
+    }
+
     pub fn relocate(&mut self, workspace: u64) {
         relocate(&mut self.data, workspace);
     }
@@ -231,6 +235,55 @@ impl Splits {
     }
 }
 
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct BlockLists {
+    offsets: Elements,
+    bit_masks: Elements,
+    indices: Indices,
+    mask_indices: Indices,
+    log2_size: u32,
+    heads_per_list: u32,
+    entries: i32,
+    masks: i32,
+}
+
+impl BlockLists {
+    fn of(problem: &Problem) -> Self {
+        let Some(lists) = &problem.block_lists else { return Self::zeroed() };
+        let bit_masks = lists.partial.map(|partial| partial.bit_masks);
+        Self {
+            offsets: (&lists.offsets).into(),
+            bit_masks: or_null(&bit_masks),
+            indices: (&lists.indices).into(),
+            mask_indices: or_null(&lists.partial.map(|partial| partial.mask_indices)),
+            log2_size: lists.block_size.ilog2(),
+            heads_per_list: (problem.heads / lists.heads()) as u32,
+            entries: lists.indices.shape[0] as i32,
+            masks: bit_masks.map_or(0, |masks| masks.shape[0] as i32),
+        }
+    }
+}
+
+/// Where in the workspace each block finds the rows that it has to stream.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Routes {
+    pub headers: u64,
+    pub runs: u64,
+    pub batch_stride: u32,
+    pub heads_per_route: u32,
+    pub tiles: u32,
+    pub padding: u32,
+}
+
+impl Routes {
+    pub fn relocate(&mut self, workspace: u64) {
+        relocate(&mut self.headers, workspace);
+        relocate(&mut self.runs, workspace);
+    }
+}
+
 /// An element type that a kernel learns at run time.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -306,6 +359,8 @@ pub struct Params {
     pub splits: Splits,
     pub few_queries: u32,
     pub takes_few: u32,
+    pub lists: BlockLists,
+    pub routes: Routes,
 }
 
 impl Params {
@@ -343,6 +398,7 @@ impl Params {
             k_descale: or_null(&problem.descales.k),
             v_descale: or_null(&problem.descales.v),
             splits: Splits::NONE,
+            lists: BlockLists::of(problem),
             ..Self::zeroed()
         }
     }
@@ -408,7 +464,7 @@ pub struct DropoutMaskParams {
 const _: () = {
     assert!(size_of::<Rows>() == 40 && size_of::<Elements>() == 40 && size_of::<Side>() == 40);
     assert!(offset_of!(Params, q) == 136 && offset_of!(Params, lse) == 496);
-    assert!(offset_of!(Params, dropout) == 752 && size_of::<Params>() == 1256);
+    assert!(offset_of!(Params, dropout) == 752 && size_of::<Params>() == 1416);
     assert!(offset_of!(DropoutMaskParams, grid) == 64 && size_of::<DropoutMaskParams>() == 104);
     assert!(offset_of!(CopyParams, sequence) == 96 && size_of::<CopyParams>() == 120);
 };

@@ -14,6 +14,8 @@ pub const INFERENCE_BUCKETS: &[usize] = &[64, 128, 256, 512];
 const MLA_BUCKET: usize = 192;
 /// Those whose plain kernels [`HOPPER`] has too.
 const HOPPER_BUCKETS: [usize; 2] = [64, 128];
+/// Those whose plain kernels have a form for block lists. Other calls with lists take general kernels.
+const SPARSE_BUCKETS: [usize; 2] = [64, 128];
 /// No device takes a larger head dim, in any language.
 pub const MAX_HEAD_DIM: usize = HEAD_DIM_BUCKETS[HEAD_DIM_BUCKETS.len() - 1];
 /// The same for the keys of a latent cache, which are thus the widest rows of all.
@@ -28,7 +30,7 @@ pub const fn bucket_holds(bucket: usize, head_dim: usize, value_dim: usize) -> b
     head_dim <= bucket && value_dim <= value_dim_of(bucket)
 }
 
-/// A kernel that takes linear time, and is the same for every dtype.
+/// A kernel that takes little time beside attention, and is the same for every dtype.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Utility {
     /// Copies between awkward layouts and the workspace.
@@ -43,10 +45,12 @@ pub enum Utility {
     /// The same for the forward kernel, and for the backward ones.
     MergeSplits,
     SumSplits,
+    /// Finds the tiles that are not hidden, with the kernels of [`RouteRole`].
+    Routes,
 }
 
 impl Utility {
-    const ALL: [Self; 8] = [
+    const ALL: [Self; 9] = [
         Self::Copy,
         Self::DropoutMask,
         Self::SinkGradient,
@@ -55,6 +59,7 @@ impl Utility {
         Self::Combine,
         Self::MergeSplits,
         Self::SumSplits,
+        Self::Routes,
     ];
 
     fn name(self) -> &'static str {
@@ -67,6 +72,7 @@ impl Utility {
             Self::Combine => "combine",
             Self::MergeSplits => "merge_splits",
             Self::SumSplits => "sum_splits",
+            Self::Routes => "routes",
         }
     }
 }
@@ -97,6 +103,15 @@ pub enum DecodeRole {
     OneWave,
 }
 
+/// The kernels of [`Utility::Routes`], in their order.
+#[derive(Clone, Copy)]
+pub enum RouteRole {
+    Survey,
+    Count,
+    Place,
+    Write,
+}
+
 /// One run of the compiler, which gives one code object.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Unit {
@@ -109,6 +124,11 @@ pub enum Unit {
     },
     /// The five-product backward pass for plain calls, and the forward pass that it needs.
     FiveProducts {
+        dtype: &'static str,
+        head_dim: usize,
+    },
+    /// The plain kernels of two phases again, for calls with block lists.
+    Sparse {
         dtype: &'static str,
         head_dim: usize,
     },
@@ -153,8 +173,10 @@ impl Unit {
         let five_products = |dtype| {
             HEAD_DIM_BUCKETS.iter().map(move |&head_dim| Self::FiveProducts { dtype, head_dim })
         };
+        let sparse = |dtype| SPARSE_BUCKETS.map(|head_dim| Self::Sparse { dtype, head_dim });
         (kinds.flat_map(buckets))
             .chain(family.speeds.iter().flat_map(|_| PLAIN_DTYPES).flat_map(five_products))
+            .chain(family.speeds.iter().flat_map(|_| PLAIN_DTYPES).flat_map(sparse))
             .chain(GENERAL_DTYPES.into_iter().flat_map(decode))
             .chain(GENERAL_DTYPES.map(|dtype| Self::Latent { dtype }))
             .chain(family.fp8.iter().flat_map(fp8))
@@ -176,6 +198,7 @@ impl Unit {
                 format!("{dtype}_d{head_dim}{}", if general { "_general" } else { "" })
             }
             Self::FiveProducts { dtype, head_dim } => format!("{dtype}_d{head_dim}_five_products"),
+            Self::Sparse { dtype, head_dim } => format!("{dtype}_d{head_dim}_sparse"),
             Self::Decode { dtype, head_dim, .. } => format!("{dtype}_d{head_dim}_decode"),
             Self::Latent { dtype } => format!("{dtype}_d{MAX_HEAD_DIM}_latent"),
             Self::Fp8 { head_dim } => format!("fp8_d{head_dim}"),
@@ -188,6 +211,7 @@ impl Unit {
         match self {
             Self::Attention { .. } => "attention.hip".into(),
             Self::FiveProducts { .. } => "five_products.hip".into(),
+            Self::Sparse { .. } => "sparse.hip".into(),
             Self::Decode { .. } => "decode.hip".into(),
             Self::Latent { .. } => "latent.hip".into(),
             Self::Fp8 { .. } => "forward_fp8.hip".into(),
@@ -200,6 +224,7 @@ impl Unit {
         let sizes = match self {
             Self::Attention { dtype, head_dim, .. }
             | Self::FiveProducts { dtype, head_dim }
+            | Self::Sparse { dtype, head_dim }
             | Self::Decode { dtype, head_dim, .. } => Some((dtype, head_dim)),
             Self::Latent { dtype } => Some((dtype, MAX_HEAD_DIM)),
             Self::Fp8 { head_dim } => Some(("fp8", head_dim)),
@@ -228,10 +253,12 @@ impl Unit {
         defines
     }
 
-    /// Its kernels, by [`Role`], [`FiveProductRole`] or [`DecodeRole`].
+    /// Its kernels, by [`Role`], [`FiveProductRole`], [`DecodeRole`] or [`RouteRole`].
     pub fn symbols(self) -> Vec<String> {
         let prefixes: &[_] = match self {
-            Self::Attention { general: false, .. } => &["fwd_", "bwd_dq_", "bwd_dkv_"],
+            Self::Attention { general: false, .. } | Self::Sparse { .. } => {
+                &["fwd_", "bwd_dq_", "bwd_dkv_"]
+            }
             Self::Attention { general: true, .. } => &["fwd_", "bwd_dq_", "bwd_dkv_", "bwd_dbias_"],
             Self::FiveProducts { dtype, head_dim } => {
                 let forward = format!("flash_fwd_{dtype}_d{head_dim}_residual");
@@ -245,6 +272,11 @@ impl Unit {
                     .into();
             }
             Self::Decode { .. } | Self::Latent { .. } | Self::Fp8 { .. } => &["fwd_"],
+            Self::Utility(Utility::Routes) => {
+                return ["survey", "count", "place", "write"]
+                    .map(|x| format!("flash_routes_{x}"))
+                    .into();
+            }
             Self::Utility(_) => &[""],
         };
         prefixes.iter().map(|prefix| format!("flash_{prefix}{}", self.name())).collect()

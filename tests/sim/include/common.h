@@ -61,13 +61,15 @@ inline int wave_index() { return uniform(thread_index() / kLanesPerWave); }
 
 inline u32x4 from_quad(u32x4 own, int source) { return SIM_EXECUTE(u32x4, kFromQuad, own, source); }
 
-inline bool vote_any(bool vote) { return SIM_EXECUTE(u64, kBallot, u32(vote)) != 0; }
+inline u64 ballot(bool vote) { return SIM_EXECUTE(u64, kBallot, u32(vote)); }
+inline bool vote_any(bool vote) { return ballot(vote) != 0; }
 
 inline void scheduling_fence() {}
 inline void end_basic_block(int not_negative) {
   if (not_negative < 0) __builtin_trap();
 }
 inline void compute_here(auto) {}
+inline const auto& read_here(const auto& argument) { return argument; }
 
 inline float exp2(float x) { return sim::flushed(std::exp2(x)); }
 inline float log2(float x) { return std::log2(sim::flushed(x)); }

@@ -31,6 +31,7 @@ fn long_call(causal: bool) -> Outline {
         is_batch_invariant: false,
         workspace_limit: usize::MAX,
         splits: None,
+        surveys_masks: true,
     }
 }
 
