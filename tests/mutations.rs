@@ -177,7 +177,7 @@ mutations! {
     values_of_the_tile_before_a_jump fails "scattered-blocks":
         [("block/stream.h", "C::kIsPipelined && C::kFollowsRoute ?", "C::kIsPipelined && C::kFollowsRoute && remaining.is_empty() ?")];
     one_route_for_a_whole_group fails "scattered-blocks": [("block/route.h", "routes.index(0, head, 0)", "routes.index(0, 0 * head, 0)")];
-    a_square_surveyed_by_its_first_row fails "hidden-tiles": [("block/survey.h", "query <= last_query", "query <= rows.queries.begin")];
+    a_square_surveyed_by_its_first_row fails "infinite-bias": [("block/survey.h", "query <= last_query", "query <= rows.queries.begin")];
     ds_scale_that_grows_by_position fails "sparse-gradient-tail": [("block/pipeline.h", "= stream.route.rows_seen();", "= step.first;")];
     carries_by_position fails "sparse-fp32-tail":
         [("block/carry_schedule.h", "&& stream.route.rows_seen() % kTerms == 0", "&& is_due")];
