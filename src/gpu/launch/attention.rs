@@ -237,7 +237,8 @@ impl<'a> AttentionPlan<'a> {
         }
         let tiles = queries.div_ceil(kernel.info.rows_per_block as usize);
         let factors = [splits.count() * sequences, heads, tiles, keys.div_ceil(patch_keys)];
-        let routes = self.plan_routes(kernel, false)?;
+        // Asking for this gradient adds no more than the caller's limit, of which splits have a third.
+        let routes = self.plan_routes(kernel, false, self.problem.outline.workspace_limit / 2)?;
         self.add_launch(kernel, dbias, factors, parts, routes)
     }
 
@@ -253,16 +254,21 @@ impl<'a> AttentionPlan<'a> {
         let parts = Parts::new(self.context, self.problem, &mut self.staging, of, splits)?;
         let tiles = tile_count(self.problem, rows, kernel);
         let per_tile = kernel.info.slices as usize * splits.count();
-        let routes = self.plan_routes(kernel, matches!(of, Of::Dkv))?;
+        let routes = self.plan_routes(kernel, matches!(of, Of::Dkv), usize::MAX)?;
         self.add_launch(kernel, result, [batch, heads, tiles, per_tile], parts, routes)
     }
 
-    fn plan_routes(&mut self, kernel: Kernel, owns_keys: bool) -> Result<Option<RoutePlan>> {
+    fn plan_routes(
+        &mut self,
+        kernel: Kernel,
+        owns_keys: bool,
+        room: usize,
+    ) -> Result<Option<RoutePlan>> {
         if self.router.is_none() {
             self.router = Router::new(self.context, self.problem, &mut self.staging)?;
         }
         let Some(router) = &self.router else { return Ok(None) };
-        router.plan(&mut self.staging, kernel, owns_keys)
+        router.plan(&mut self.staging, kernel, owns_keys, room)
     }
 
     fn add_launch(

@@ -63,12 +63,14 @@ impl<'a> Router<'a> {
         Ok(Some(Self { context, problem, kernels: context.route_kernels()?, surveys }))
     }
 
-    /// For a kernel whose blocks own queries, or keys. `None` if it has no blocks.
+    /// For a kernel whose blocks own queries, or keys. `None` if it has no blocks, or if it can do
+    /// without routes and they would take more bytes than `room`.
     pub fn plan(
         &self,
         staging: &mut Staging,
         kernel: Kernel,
         owns_keys: bool,
+        room: usize,
     ) -> Result<Option<RoutePlan>> {
         let problem = self.problem;
         let Problem { queries, keys, sequences, .. } = *problem;
@@ -104,13 +106,17 @@ impl<'a> Router<'a> {
             (runs, runs * count)
         };
 
+        // A sparse kernel reads one run past its route.
+        let (words, runs) = (HEADER_WORDS * count, LEAST_RUNS * count + all_spare_runs + 1);
+        if problem.block_lists.is_none() && 4 * words + 8 * runs > room {
+            return Ok(None);
+        }
+
         let mut take = |dtype, length| staging.take(dtype, [1, 1, 1, length]);
         let heads_per_route = problem.heads / heads;
         let routes = Routes {
-            headers: Elements::from(&take(DType::I32, HEADER_WORDS * count)?).address(),
-            // A sparse kernel reads one run past its route.
-            runs: Elements::from(&take(DType::U64, LEAST_RUNS * count + all_spare_runs + 1)?)
-                .address(),
+            headers: Elements::from(&take(DType::I32, words)?).address(),
+            runs: Elements::from(&take(DType::U64, runs)?).address(),
             batch_stride: if batches > 1 { heads * tiles } else { 0 } as u32,
             heads_per_route: heads_per_route as u32,
             tiles: tiles as u32,
