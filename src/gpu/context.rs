@@ -6,7 +6,7 @@ use super::modules::{BuiltUnit, Kernel};
 use super::runtime::api::Handle;
 use super::runtime::{Kind, Object, Runtime};
 use super::table::speeds::Speeds;
-use super::table::{Family, Unit, Utility, Vendor};
+use super::table::{Family, HEAD_DIM_BUCKETS, Unit, Utility, Vendor};
 use super::{catalog, discover};
 use crate::{DeviceId, DeviceInfo, Error, Result, Workload};
 
@@ -72,23 +72,22 @@ impl Context {
     /// By [`FiveProductRole`](super::table::FiveProductRole). `None` if the table has none for
     /// `workload` on this family.
     pub(super) fn five_product_kernels(&self, workload: Workload) -> Result<Option<&[Kernel]>> {
-        let fits = |unit| match unit {
-            Unit::FiveProducts { dtype, head_dim } => {
-                dtype == workload.dtype.name() && workload.fits(head_dim)
-            }
-            _ => false,
-        };
-        self.find(fits)?.map(|built| self.load(built)).transpose()
+        self.of_first_bucket(workload, |dtype, head_dim| Unit::FiveProducts { dtype, head_dim })
     }
 
     /// By [`Role`](super::table::Role). `None` if block lists take the general kernels.
     pub(super) fn sparse_kernels(&self, workload: Workload) -> Result<Option<&[Kernel]>> {
-        let fits = |unit| match unit {
-            Unit::Sparse { dtype, head_dim } => {
-                dtype == workload.dtype.name() && workload.fits(head_dim)
-            }
-            _ => false,
-        };
+        self.of_first_bucket(workload, |dtype, head_dim| Unit::Sparse { dtype, head_dim })
+    }
+
+    /// The kernels of the smallest unit of this kind that `workload` fits, if the family has one.
+    fn of_first_bucket(
+        &self,
+        workload: Workload,
+        kind: fn(&'static str, usize) -> Unit,
+    ) -> Result<Option<&[Kernel]>> {
+        let buckets = HEAD_DIM_BUCKETS.iter().filter(|&&bucket| workload.fits(bucket));
+        let fits = |unit| buckets.clone().any(|&x| unit == kind(workload.dtype.name(), x));
         self.find(fits)?.map(|built| self.load(built)).transpose()
     }
 

@@ -26,6 +26,13 @@ pub struct RouteParams {
     pub call: Params,
     /// Of the mask, and of the bias.
     pub surveys: [Elements; 2],
+    pub sizes: RouteSizes,
+}
+
+/// The remaining fields of that struct, which differ from kernel to kernel.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct RouteSizes {
     pub block_rows: i32,
     pub owns_keys: u32,
     pub square_rows: i32,

@@ -5,7 +5,7 @@ use half::{bf16, f16};
 
 use super::grid::{Grid, tile_count, too_large};
 use super::params::{Elements, Params, Routes};
-use super::route_params::{RouteParams, SurveyParams};
+use super::route_params::{RouteParams, RouteSizes, SurveyParams};
 use super::staging::Staging;
 use crate::gpu::modules::Kernel;
 use crate::gpu::table::RouteRole;
@@ -40,8 +40,7 @@ pub(super) struct Router<'a> {
 #[derive(Clone, Copy)]
 pub(super) struct RoutePlan {
     routes: Routes,
-    /// But for its `call` and `surveys`.
-    params: RouteParams,
+    sizes: RouteSizes,
 }
 
 impl<'a> Router<'a> {
@@ -123,16 +122,15 @@ impl<'a> Router<'a> {
             padding: 0,
         };
         let heads_per_block = if owns_keys { problem.group() } else { 1 };
-        let params = RouteParams {
+        let sizes = RouteSizes {
             block_rows: block_rows as i32,
             owns_keys: owns_keys.into(),
             square_rows: square_rows as i32,
             routes_per_block: heads_per_block.div_ceil(heads_per_route) as u32,
             route_count: count as u32,
             spare_runs: spare_runs as u32,
-            ..RouteParams::zeroed()
         };
-        Ok(Some(RoutePlan { routes, params }))
+        Ok(Some(RoutePlan { routes, sizes }))
     }
 
     /// Queues the surveys.
@@ -157,7 +155,7 @@ impl<'a> Router<'a> {
     pub unsafe fn find(
         &self,
         stream: &Stream,
-        RoutePlan { mut routes, params }: RoutePlan,
+        RoutePlan { mut routes, sizes }: RoutePlan,
         call: &Params,
         workspace: u64,
     ) -> Result<Routes> {
@@ -165,16 +163,16 @@ impl<'a> Router<'a> {
         let surveys = self.surveys.map(|survey| survey.map_or(Elements::zeroed(), |x| x.survey));
         let launch = |role: RouteRole, blocks: u32| {
             let grid = Grid::new(blocks as usize);
-            let params = RouteParams { call: Params { grid, routes, ..*call }, surveys, ..params };
+            let params = RouteParams { call: Params { grid, routes, ..*call }, surveys, sizes };
             // SAFETY: the caller's promise. The kernels clamp every index that they read from the
             // lists, and give no route more runs than it has room for.
             unsafe { stream.launch(self.kernels[role as usize], grid.dimensions(), params) }
         };
         if self.problem.block_lists.is_some() {
-            launch(RouteRole::Count, params.route_count)?;
+            launch(RouteRole::Count, sizes.route_count)?;
             launch(RouteRole::Place, 1)?;
         }
-        launch(RouteRole::Write, params.route_count)?;
+        launch(RouteRole::Write, sizes.route_count)?;
         Ok(routes)
     }
 
