@@ -9,8 +9,9 @@ mod compiler;
 mod embed;
 #[path = "build/errata/mod.rs"]
 mod errata;
-#[path = "src/gpu/machine/installed.rs"]
-mod installed;
+#[path = "src/machine/mod.rs"]
+#[allow(dead_code, unused_imports, reason = "the library uses the rest")]
+mod machine;
 #[path = "build/search.rs"]
 mod search;
 #[path = "build/selection.rs"]
@@ -57,7 +58,8 @@ fn build() -> Result<()> {
     let compilers = if targets.is_empty() {
         Vec::new()
     } else {
-        search::compilers(setting("FLASH_ATTN_HIP_CLANG"), setting("ROCM_PATH"))?
+        machine::compilers::VARIABLES.iter().for_each(|name| depend_on(name));
+        search::compilers(setting("FLASH_ATTN_HIP_CLANG"))?
     };
     let threads = env::var("NUM_JOBS").ok().and_then(|jobs| jobs.parse().ok()).unwrap_or(1);
     let attempts = rayon::ThreadPoolBuilder::new().num_threads(threads).build()?.install(|| {
@@ -91,9 +93,13 @@ fn warn(message: &str) {
     message.lines().for_each(|line| println!("cargo::warning={line}"));
 }
 
+fn depend_on(variable: &str) {
+    println!("cargo::rerun-if-env-changed={variable}");
+}
+
 /// An environment variable that the build depends on. Empty counts as unset.
 fn setting(name: &str) -> Option<String> {
-    println!("cargo::rerun-if-env-changed={name}");
+    depend_on(name);
     env::var(name).ok().filter(|value| !value.trim().is_empty())
 }
 
@@ -150,11 +156,12 @@ fn no_compiler(targets: &[&Target], tried: &[Compiler], rejections: &[String]) -
     let archs: Vec<_> = targets.iter().map(|target| target.arch.as_str()).collect();
     let tried: Vec<_> = tried.iter().map(Compiler::to_string).collect();
     let advice = format!(
-        "No compiler here can build {} (found: {}). Install clang and lld 22, with `apt install \
-         clang-22 lld-22` or, without root, `pip install ziglang==0.17.1`; or name such a clang in \
+        "No compiler here can build {} (found: {}). Install clang and lld 22, with `{}` or, \
+         without root, `pip install ziglang==0.17.1`; or name such a clang in \
          FLASH_ATTN_HIP_CLANG. FLASH_ATTN_HIP_ARCHS=none builds for the CPU alone.",
         archs.join(", "),
         if tried.is_empty() { "none".into() } else { tried.join(", ") },
+        machine::compilers::INSTALL,
     );
     [&[advice], rejections].concat().join("\n")
 }

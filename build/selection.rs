@@ -2,9 +2,10 @@
 
 use std::collections::BTreeSet;
 
+use crate::machine::{Maker, arch_override, gpus};
 use crate::table::{self, FAMILIES, Family, HOPPER, HOPPER_TARGET, PTX_TARGET};
 use crate::target::Target;
-use crate::{Result, installed, setting};
+use crate::{Result, depend_on, setting};
 
 /// `FLASH_ATTN_HIP_ARCHS`, else the machine's GPUs, else the default families.
 pub fn choose() -> Result<Vec<Target>> {
@@ -15,11 +16,19 @@ pub fn choose() -> Result<Vec<Target>> {
     if let Some(list) = list {
         return requested(&list);
     }
-    // Only so that Cargo reruns when it changes: `amd_archs` reads it.
-    setting(installed::OVERRIDE);
-    let mut present = BTreeSet::from_iter(installed::amd_archs());
+    depend_on(arch_override::VARIABLE);
+    let mut present = BTreeSet::from_iter(gpus::amd_archs());
+    if present.is_empty() && gpus::is_driven(Maker::Amd) {
+        // Windows without `hipInfo`, where AMD's GPUs are Radeons.
+        let radeons = FAMILIES.iter().filter(|family| family.name.starts_with("gfx1"));
+        present.extend(radeons.map(|family| family.widest_target().to_owned()));
+        println!(
+            "cargo::warning=no hipInfo names this machine's GPU, so every RDNA family is built; \
+             `flash-attn-hip doctor` will then give the FLASH_ATTN_HIP_ARCHS of a faster build"
+        );
+    }
     // Only NVIDIA's driver could say which chip it is.
-    if installed::has_nvidia_gpu() {
+    if gpus::is_driven(Maker::Nvidia) {
         present.extend([PTX_TARGET, HOPPER_TARGET].map(String::from));
     }
     if present.is_empty() {

@@ -125,7 +125,8 @@ macro_rules! hip {
 
 impl Framework {
     fn start() -> Result<Self> {
-        let path = std::env::var_os("FLASH_ATTN_HIP_RUNTIME").unwrap_or("libamdhip64.so".into());
+        let name = if cfg!(windows) { "amdhip64_7.dll" } else { "libamdhip64.so" };
+        let path = std::env::var_os("FLASH_ATTN_HIP_RUNTIME").unwrap_or(name.into());
         let missing = |_| format!("{path:?} does not load; install ROCm, or use `scripts/sim`");
         // SAFETY: loading HIP is harmless.
         let hip = Box::leak(Box::new(unsafe { Library::new(&path) }.map_err(missing)?));

@@ -1,6 +1,7 @@
 //! The one error type of the library.
 
 use crate::DeviceId;
+use crate::machine::Trouble;
 
 /// The result of a fallible call into this library.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -87,6 +88,10 @@ impl Error {
         let reason = format!("the fp8 forward pass needs gfx942, gfx950 or gfx12, not {chip}");
         let fix = "convert q to bf16 or fp16; k and v can stay in fp8 as a cache, on any device";
         Self::unsupported(device, reason, fix)
+    }
+
+    pub(crate) fn of_trouble(Trouble { what, fix }: Trouble) -> Self {
+        Self::unavailable(what, fix)
     }
 
     pub(crate) fn unavailable(reason: impl Into<String>, fix: impl Into<String>) -> Self {

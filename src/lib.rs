@@ -103,6 +103,11 @@ mod cpu;
 mod device;
 mod error;
 mod gpu;
+#[cfg_attr(
+    any(not(feature = "cli"), feature = "link-hip"),
+    allow(dead_code, reason = "parts serve only the command, or only the search for HIP")
+)]
+mod machine;
 mod problem;
 pub mod reference;
 mod tensor;
@@ -124,5 +129,6 @@ pub use {
     attention::Plan,
     device::SpareThreads,
     gpu::{CodeObject, KernelInfo, code_objects, table},
+    machine::process::gomp_parallel,
     problem::{MAX_ROWS, MAX_SEQUENCE},
 };

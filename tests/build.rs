@@ -1,6 +1,8 @@
 //! What `build.rs` does on other people's machines. Each test builds the crate again, so they run
 //! only on request: `scripts/test` passes `--include-ignored`.
 
+#![cfg(unix)]
+
 mod common;
 
 use std::ffi::OsStr;

@@ -1,5 +1,7 @@
 //! Rehearsals of `scripts/gpu-check`, so that a first run on a real GPU is not lost to a typo.
 
+#![cfg(unix)]
+
 mod common;
 
 use std::os::unix::fs::PermissionsExt;

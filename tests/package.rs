@@ -1,6 +1,8 @@
 //! The crate as others get it: from `cargo package`, and as a git dependency. Both are built outside
 //! the checkout, so they run only on request: `scripts/test` passes `--include-ignored`.
 
+#![cfg(unix)]
+
 mod common;
 
 use std::fs;

@@ -2,11 +2,10 @@
 
 mod common;
 
-use std::process::Command;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
-use std::{env, thread};
+use std::thread;
 
 use flash_attn_hip::ndarray::{Array4, ArrayD};
 use flash_attn_hip::{Attention, Device, Stream, Threads};
@@ -59,18 +58,19 @@ fn any_pool_gives_the_same_bits_and_is_never_nested() {
 }
 
 #[test]
+#[cfg(unix)]
 fn the_default_pool_makes_do_with_the_threads_that_start() {
     const NAME: &str = "the_default_pool_makes_do_with_the_threads_that_start";
     const IS_LIMITED: &str = "FLASH_ATTN_HIP_TEST_RERUN";
-    if env::var_os(IS_LIMITED).is_some() {
+    if std::env::var_os(IS_LIMITED).is_some() {
         let alone = Spawning { count: 1, started: 0, is_running: false.into(), runs: 0.into() };
         assert!(both_passes(&Device::cpu()) == both_passes(&Device::cpu_on(Arc::new(alone))));
         return assert!(Device::cpu().info().processors < 64);
     }
     for limit in common::ulimit::against_threads() {
         let script = format!("{limit}; exec \"$0\" --exact {NAME} --test-threads 1 --nocapture");
-        let mut command = Command::new("sh");
-        command.args(["-c", &script]).arg(env::current_exe().unwrap()).env(IS_LIMITED, "1");
+        let mut command = std::process::Command::new("sh");
+        command.args(["-c", &script]).arg(std::env::current_exe().unwrap()).env(IS_LIMITED, "1");
         let output = command.output().unwrap();
         let has_passed = String::from_utf8_lossy(&output.stdout).contains(" 1 passed");
         assert!(has_passed && output.stderr.is_empty(), "{limit}: {output:?}");

@@ -1,5 +1,5 @@
-//! What does not depend on the framework. Each adapter has a link to this folder, so that it stays
-//! one crate, and none of this becomes an interface between crates.
+//! What does not depend on the framework. Each adapter includes this folder, so that it stays one
+//! crate, and none of this becomes an interface between crates.
 
 mod buffer;
 mod call;

@@ -60,5 +60,6 @@ _lock: threading.Lock
 _taken: Counter[bool]
 _passed_on: Counter[str]
 _start_counting()
-# Another thread may hold the lock at the moment of a fork.
-os.register_at_fork(after_in_child=_start_counting)
+# Another thread may hold the lock at the moment of a fork, on systems that have one.
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_start_counting)

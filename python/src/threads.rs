@@ -5,9 +5,9 @@ use std::ffi::{c_uint, c_void};
 use std::num::NonZero;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
-use std::{env, fs, mem, process, thread};
+use std::{env, mem, process, thread};
 
-use flash_attn_hip::{Device, SpareThreads, Threads};
+use flash_attn_hip::{Device, SpareThreads, Threads, gomp_parallel};
 use pyo3::Python;
 use rayon::ThreadPool;
 
@@ -97,16 +97,12 @@ struct OpenMp {
 
 impl OpenMp {
     fn find(count: usize) -> Option<Self> {
-        // After a fork, libgomp waits for ever for the parent's threads.
-        if was_forked() {
+        // A fork has left PyTorch's threads behind.
+        if IMPORTED_BY.get() != Some(&process::id()) {
             return None;
         }
-        // SAFETY: the name is a C string, and a symbol of that name has this signature. PyTorch
-        // has put its runtime in the global scope, and is never unloaded.
-        let parallel = unsafe {
-            let symbol = libc::dlsym(libc::RTLD_DEFAULT, c"GOMP_parallel".as_ptr());
-            mem::transmute::<*mut c_void, Option<Parallel>>(symbol)?
-        };
+        // SAFETY: a symbol of that name has this signature, and PyTorch is never unloaded.
+        let parallel = unsafe { mem::transmute::<*mut c_void, Option<Parallel>>(gomp_parallel())? };
         Some(Self { parallel, count })
     }
 
@@ -130,15 +126,4 @@ impl OpenMp {
             resume_unwind(payload);
         }
     }
-}
-
-/// Whether this process is a copy of another, before or after the import. If in doubt, it is.
-fn was_forked() -> bool {
-    const FORKED_WITHOUT_EXEC: u32 = 0x40;
-    let flags = || -> Option<u32> {
-        let status = fs::read_to_string("/proc/self/stat").ok()?;
-        status.rsplit_once(')')?.1.split_whitespace().nth(6)?.parse().ok()
-    };
-    IMPORTED_BY.get() != Some(&process::id())
-        || flags().is_none_or(|flags| flags & FORKED_WITHOUT_EXEC != 0)
 }

@@ -7,7 +7,7 @@ use std::path::Path;
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
 
 use crate::cli::failure::{Failure, Result};
-use crate::cli::files;
+use crate::machine::files;
 
 pub struct Console {
     json: bool,

@@ -6,6 +6,7 @@ use rayon::ThreadPoolBuilder;
 
 use crate::cli::failure::{Failure, Result};
 use crate::device::threads::CurrentPool;
+use crate::machine::gpus;
 
 /// Starts the global pool: with exactly the threads of `--threads`, or else with those to be had.
 pub fn start(threads: Option<NonZero<usize>>) -> Result<()> {
@@ -15,8 +16,8 @@ pub fn start(threads: Option<NonZero<usize>>) -> Result<()> {
     }
     match (threads, rayon::current_num_threads()) {
         (Some(wanted), started) if started < wanted.get() => Err(Failure::System(format!(
-            "cannot start {wanted} threads; pass --threads {started}, or raise the limits on \
-             memory and processes (`ulimit -v`, `-d` and `-u`)"
+            "cannot start {wanted} threads; pass --threads {started}, or {}",
+            gpus::system().raise_thread_limits()
         ))),
         _ => Ok(()),
     }

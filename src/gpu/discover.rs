@@ -2,11 +2,11 @@
 
 use std::cmp::Reverse;
 
-use super::machine::library::named_library;
-use super::machine::{driver, visibility};
 use super::runtime::Runtime;
+use super::runtime::library::named_library;
 use super::table::Vendor;
-use super::{catalog, chip};
+use super::{catalog, chip, visibility};
+use crate::machine::{Maker, gpus};
 use crate::{DeviceId, DeviceInfo, Error, Result};
 
 /// Every GPU. It is an error if the machine has some and the runtimes reach none.
@@ -24,7 +24,7 @@ pub(crate) fn list() -> Result<Vec<DeviceInfo>> {
 }
 
 fn list_of(vendor: Vendor) -> Result<Vec<DeviceInfo>> {
-    let expects_one = driver::has_gpu(vendor) && !visibility::hides_all(vendor);
+    let expects_one = gpus::is_driven(vendor.into()) && !visibility::hides_all(vendor);
     match Runtime::get(vendor) {
         Ok(runtime) if runtime.device_count == 0 && expects_one => Err(sees_no_device(vendor)),
         Ok(runtime) => runtime.gpus(),
@@ -57,10 +57,17 @@ pub(super) fn runtime_with(vendor: Vendor, index: u32) -> Result<&'static Runtim
     }
 }
 
+impl From<Vendor> for Maker {
+    fn from(vendor: Vendor) -> Self {
+        if vendor == Vendor::Amd { Self::Amd } else { Self::Nvidia }
+    }
+}
+
 fn sees_no_device(vendor: Vendor) -> Error {
     match vendor {
-        Vendor::Amd => driver::check_amd_driver().err().unwrap_or_else(|| {
-            let fix = "check HIP_VISIBLE_DEVICES, ROCR_VISIBLE_DEVICES and access to /dev/dri";
+        Vendor::Amd => gpus::check_driver(Maker::Amd).map_or_else(Error::of_trouble, |()| {
+            let filters = visibility::filters(vendor).join(", ");
+            let fix = format!("check {filters}; {}", gpus::system().reach_amd_gpu());
             Error::unavailable("the HIP runtime sees no device", fix)
         }),
         Vendor::Nvidia => {

@@ -7,13 +7,13 @@ mod discover;
 #[cfg(feature = "cli")]
 pub(crate) mod doctor;
 mod launch;
-mod machine;
 mod memory;
 mod modules;
 mod runtime;
 mod stream;
 #[allow(missing_docs, reason = "it is public only for the tests and the Python module")]
 pub mod table;
+mod visibility;
 
 pub use catalog::{CodeObject, KernelInfo, code_objects};
 pub(crate) use context::Context;

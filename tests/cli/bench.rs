@@ -217,6 +217,7 @@ fn impossible_requests_are_refused() {
 }
 
 #[test]
+#[cfg(unix)]
 fn inputs_that_do_not_fit_the_host_are_an_error() {
     // In 3 GB of addresses the results fit, and the float64 inputs do not.
     for pass in ["forward", "decode"] {

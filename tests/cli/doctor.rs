@@ -9,7 +9,7 @@ use crate::common;
 use crate::shell::Shell;
 
 /// The report with these variables set. Whatever it finds, the command succeeds.
-fn examine(variables: &[(&str, &str)]) -> Value {
+pub fn examine(variables: &[(&str, &str)]) -> Value {
     let shell = Shell::new();
     let output = shell.command("doctor --json").envs(variables.iter().copied()).output().unwrap();
     assert!(output.status.success(), "{output:?}");
@@ -64,7 +64,8 @@ fn it_reports_an_override_of_the_architecture() {
     assert_eq!(report["environment"]["HSA_OVERRIDE_GFX_VERSION"], "10.3.0");
     let finding = report["findings"][0].to_string();
     assert!(finding.contains("HSA_OVERRIDE_GFX_VERSION=10.3.0 is set"), "{finding}");
-    assert!(finding.contains("gfx1030") && finding.contains("unset"), "{finding}");
+    let words = if cfg!(windows) { ["no effect", "Remove-Item"] } else { ["gfx1030", "unset"] };
+    assert!(words.iter().all(|word| finding.contains(word)), "{finding}");
 }
 
 #[test]
@@ -81,13 +82,17 @@ fn a_runtime_that_does_not_load_is_a_problem_with_a_fix() {
 fn a_runtime_that_lacks_a_function_is_an_error_that_names_it() {
     let shell = Shell::new();
     let mut command = shell.command("check --device hip:0");
-    let output = command.env("FLASH_ATTN_HIP_RUNTIME", "libm.so.6").output().unwrap();
+    let other = if cfg!(windows) { "version.dll" } else { "libm.so.6" };
+    let output = command.env("FLASH_ATTN_HIP_RUNTIME", other).output().unwrap();
     let message = String::from_utf8(output.stderr).unwrap();
     assert_eq!(output.status.code(), Some(3), "{message}");
-    assert!(message.contains("libm.so.6 has no function hip") && message.contains("ROCm 5.7"));
+    assert!(
+        message.contains(&format!("{other} has no function hip")) && message.contains("ROCm 5.7")
+    );
 }
 
 #[test]
+#[cfg(unix)]
 fn the_real_hip_5_loads_and_sees_no_device() {
     let path = format!("/usr/lib/{}-linux-gnu/libamdhip64.so.5", env::consts::ARCH);
     if !fs::exists(&path).unwrap() {

@@ -13,8 +13,11 @@ mod rocminfo;
 mod run;
 mod shell;
 mod stable;
+#[cfg(unix)]
+mod unix_files;
+#[cfg(windows)]
+mod windows;
 
-use std::fs::File;
 use std::io;
 
 use flash_attn_hip::Device;
@@ -67,13 +70,15 @@ fn a_closed_pipe_ends_a_command_quietly_and_not_as_a_success() {
 #[test]
 #[cfg(target_os = "linux")]
 fn a_full_disk_is_an_error() {
-    let (shell, full) = (Shell::new(), File::options().write(true).open("/dev/full").unwrap());
+    let (shell, full) =
+        (Shell::new(), std::fs::File::options().write(true).open("/dev/full").unwrap());
     let output = shell.command(SMALL_BENCH).stdout(full).output().unwrap();
     assert_eq!(output.status.code(), Some(3));
     assert!(output.stderr.starts_with(b"error: cannot write to standard output"), "{output:?}");
 }
 
 #[test]
+#[cfg(unix)]
 fn where_threads_cannot_start_a_command_works_or_says_so() {
     let shell = Shell::new();
     for limit in common::ulimit::against_threads() {

@@ -231,9 +231,11 @@ fn each_failure_of_rocminfo_has_its_own_fix() {
         (
             "'rocminfo' is not recognized as an internal or external command".into(),
             "Windows",
-            "WSL",
+            "hipInfo.exe",
         ),
-        ("error: 'hipErrorNoDevice'(100) at hipInfo.cpp:208".into(), "Windows", "WSL"),
+        ("hipinfo : The term 'hipinfo' is not recognized as".into(), "Windows", "hipInfo.exe"),
+        ("error: 'hipErrorNoDevice'(100) at hipInfo.cpp:208".into(), "hipInfo fails", "Adrenalin"),
+        (r#"checkHipErrors() HIP API error = 0100 "no ROCm""#.into(), "hipInfo fails", "SDK 6.4"),
     ] {
         let report = judge(text);
         assert_eq!(report["devices"], json!([]));
@@ -258,7 +260,9 @@ fn a_listing_whose_agents_were_cut_out_is_only_a_part() {
 #[test]
 fn a_gpu_that_wsl_lists_is_as_good_as_any() {
     let text = listing(&[RADEON]);
-    assert_eq!(judge(format!("WSL environment detected.\n{text}")), judge(text));
+    let mut in_wsl = judge(format!("WSL environment detected.\n{text}"));
+    assert_eq!(std::mem::replace(&mut in_wsl["system"], json!("Linux")), "WSL");
+    assert_eq!(in_wsl, judge(text));
 }
 
 /// What `hipInfo` prints for these GPUs, which are of RDNA.
@@ -278,16 +282,29 @@ fn hipinfo(gpus: &[Gpu]) -> String {
 }
 
 #[test]
-fn hipinfo_gives_the_gpus_and_says_that_they_need_linux() {
+fn hipinfo_gets_the_verdict_of_rocminfo() {
     let (gpus, keys) = ([INTEGRATED, RADEON], ["id", "arch", "name", "wave_size", "compute_units"]);
     let (text, of_rocminfo) = (hipinfo(&gpus), judge(listing(&gpus)));
     let powershell = format!("\u{feff}{}", text.replace('\n', "\r\n"));
     let powershell: Vec<_> = powershell.encode_utf16().flat_map(u16::to_le_bytes).collect();
     for report in [judge(&text), judge(text.replace('\n', " ")), judge(powershell)] {
         assert_eq!(keys.map(|key| column(&report, key)), keys.map(|key| column(&of_rocminfo, key)));
-        assert!(says(&report, "Windows") && says(&report, "WSL 2"), "{report}");
-        assert!(!says(&report, "run `rocminfo") && report["default_device"].is_null(), "{report}");
+        assert_eq!(report["system"], "Windows");
+        assert!(!says(&report, "rocminfo") && !says(&report, "only a part"), "{report}");
+        for key in ["default_device", "archs_to_build"] {
+            assert_eq!(report[key], of_rocminfo[key], "{report}");
+        }
     }
+    let second = text.rsplit_once("-\n").unwrap().1;
+    for part in [second, text.rsplit_once("non-peers").unwrap().0] {
+        let report = judge(part);
+        assert!(says(&report, "only a part") && says(&report, "run `hipInfo >"), "{report}");
+    }
+    assert!(says(
+        &judge(text.rsplit_once("gcnArchName").unwrap().0),
+        "lacks the architecture of 1"
+    ));
+    assert_eq!(pasted(&text).json("doctor --hipinfo paste"), judge(&text));
     assert_eq!(column(&judge(grep(&text, &["gfx"])), "arch"), json!(["gfx1036", "gfx1100"]));
     assert_eq!(judge(listing(&gpus) + &text), of_rocminfo);
 }

@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::fs;
-use std::os::unix::fs::{PermissionsExt, symlink};
 
 use flash_attn_hip::conformance::{
     Call, Inputs, Kind, Limits, Options, Random, Results, Shape, round,
@@ -33,7 +32,7 @@ fn indices(dtype: Dtype, values: &[i32]) -> Stored {
     store(dtype, &arr1(values).mapv(f64::from))
 }
 
-fn encode(Inputs { dtype, q, k, v, dout }: &Inputs) -> Tensors {
+pub fn encode(Inputs { dtype, q, k, v, dout }: &Inputs) -> Tensors {
     let dtype = match dtype {
         DType::F16 => Dtype::F16,
         DType::BF16 => Dtype::BF16,
@@ -252,10 +251,9 @@ fn damaged_files_are_refused() {
 fn wrong_options_are_refused() {
     let shell = Shell::new();
     save_inputs(&shell, "in", &small_inputs());
-    symlink("in", shell.path("link")).unwrap();
     let refuses =
         |flags, words: &[&str]| shell.refuses(&format!("run in --device cpu {flags}"), 2, words);
-    refuses("-o link", &["--output link", "would replace the input"]);
+    refuses("-o ./in", &["--output ./in", "would replace the input"]);
     refuses("-o .", &["--output .", "is a folder"]);
     refuses("-o absent/out", &["--output absent/out", "create the folder"]);
     refuses("-o out --scale nan", &["scale", "NaN"]);
@@ -293,92 +291,4 @@ fn either_backward_pass_can_be_chosen_on_a_gpu() {
     inputs.remove("dout");
     save_inputs(&shell, "in", &inputs);
     shell.refuses(&run(gpu.id(), "two-phases"), 2, &["--backward does nothing", "`dout`"]);
-}
-
-#[test]
-fn results_go_through_a_link_and_replace_earlier_ones() {
-    let shell = Shell::new();
-    save_inputs(&shell, "in", &small_inputs());
-    fs::write(shell.path("out"), "earlier results").unwrap();
-    symlink("out", shell.path("link")).unwrap();
-
-    shell.text("run in -o link --device cpu");
-    assert!(shell.path("link").is_symlink());
-    let bytes = fs::read(shell.path("out")).unwrap();
-    assert_eq!(SafeTensors::deserialize(&bytes).unwrap().len(), 5);
-}
-
-#[test]
-fn a_file_that_is_written_to_a_descriptor_is_whole_and_holds_nothing_else() {
-    let (shell, mut inputs) = (Shell::new(), small_inputs());
-    inputs.insert("unknown", inputs["q"].clone());
-    save_inputs(&shell, "in", &inputs);
-    shell.exits("run in -o expected --device cpu", 0);
-    let expected = fs::read(shell.path("expected")).unwrap();
-
-    for (ending, report) in [
-        ("-o /dev/stdout", "dq"),
-        ("-o /dev/stdout --json", "\"tensors\""),
-        ("-o /proc/self/fd/1", "dq"),
-        ("-o /dev/stdout 2>&1", ""),
-        ("-o /dev/stderr 3>&1 1>&2 2>&3", "dq"),
-        ("-o /dev/fd/3 3>&1 1>&2", "dq"),
-        ("-o /dev/stdout >file && cat file", "dq"),
-        ("-o file >file && cat file", "dq"),
-        ("-o /dev/fd/3 3>file 1>&2 && cat <file", "dq"),
-    ] {
-        let output = shell.script(&format!("cat in | \"$0\" run /dev/stdin --device cpu {ending}"));
-        let errors = String::from_utf8_lossy(&output.stderr);
-        assert!(output.status.success() && errors.contains(report), "{ending}: {errors}");
-        assert!(output.stdout == expected, "{ending}");
-    }
-}
-
-#[test]
-fn threads_that_cannot_start_change_no_result() {
-    let (shell, shape) = (Shell::new(), Shape::new(256, 256, 64).heads(4, 4));
-    save_inputs(&shell, "in", &encode(&Inputs::random(DType::BF16, shape, &mut Random::new(0))));
-    shell.text("run in -o expected --device cpu");
-    for limit in common::ulimit::against_threads() {
-        let output = shell.script(&format!("{limit}; exec \"$0\" run in -o out --device cpu"));
-        assert!(output.status.success() && output.stderr.is_empty(), "{limit}: {output:?}");
-        let [out, expected] = ["out", "expected"].map(|name| fs::read(shell.path(name)).unwrap());
-        assert!(out == expected, "{limit}");
-        fs::remove_file(shell.path("out")).unwrap();
-    }
-}
-
-#[test]
-fn the_umask_applies_to_a_new_file_and_not_to_a_replaced_one() {
-    let shell = Shell::new();
-    save_inputs(&shell, "in", &small_inputs());
-    let mode_after_a_run = || {
-        let output = shell.script("umask 027; exec \"$0\" run in -o out --device cpu");
-        assert!(output.status.success(), "{output:?}");
-        fs::metadata(shell.path("out")).unwrap().permissions().mode() & 0o777
-    };
-    assert_eq!(mode_after_a_run(), 0o640);
-    for mode in [0o664, 0o600] {
-        fs::set_permissions(shell.path("out"), fs::Permissions::from_mode(mode)).unwrap();
-        assert_eq!(mode_after_a_run(), mode);
-    }
-}
-
-#[test]
-fn a_write_that_fails_or_is_killed_halfway_keeps_the_earlier_results() {
-    // Beyond this limit a write fails if the signal is ignored, and else the signal kills.
-    for (signal, code) in [("trap '' XFSZ;", Some(3)), ("", None)] {
-        let shell = Shell::new();
-        save_inputs(&shell, "in", &small_inputs());
-        fs::write(shell.path("out"), "earlier results").unwrap();
-        let script =
-            format!("{signal} ulimit -c 0; ulimit -f 1; exec \"$0\" run in -o out --device cpu");
-        let output = shell.script(&script);
-        assert_eq!(output.status.code(), code, "{output:?}");
-        assert_eq!(fs::read(shell.path("out")).unwrap(), b"earlier results");
-        if code.is_some() {
-            assert!(output.stderr.starts_with(b"error: cannot write out"), "{output:?}");
-            assert_eq!(fs::read_dir(shell.path("")).unwrap().count(), 2, "a draft is left");
-        }
-    }
 }

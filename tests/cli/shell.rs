@@ -29,6 +29,7 @@ impl Shell {
     }
 
     /// Runs a script in which `$0` is the command.
+    #[cfg(unix)]
     pub fn script(&self, script: &str) -> Output {
         let mut command = Command::new("sh");
         command.args(["-c", script, env!("CARGO_BIN_EXE_flash-attn-hip")]);

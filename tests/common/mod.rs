@@ -6,6 +6,7 @@ pub mod calls;
 pub mod mapping;
 pub mod rerun;
 pub mod simulator;
+#[cfg(unix)]
 pub mod ulimit;
 
 use std::io::{self, Write};

@@ -22,10 +22,17 @@ pub fn simulating_with(options: &[&str], archs: &str, work: impl FnOnce(&Path)) 
         return super::skip("on simulated GPUs: run it with `scripts/sim`");
     }
     let log = tempfile::NamedTempFile::new().unwrap();
-    let output = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/sim"))
-        .args(options)
-        .arg(archs)
-        .arg(env::current_exe().unwrap())
+    let test = env::current_exe().unwrap();
+    let mut command = if cfg!(windows) {
+        assert!(options.is_empty(), "Windows has one build of the simulator");
+        Command::new(test)
+    } else {
+        let mut script = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/sim"));
+        script.args(options).arg(archs).arg(test);
+        script
+    };
+    let output = command
+        .env("FLASH_SIM_ARCHS", archs)
         .args(["--exact", "--include-ignored", thread::current().name().unwrap()])
         .env("FLASH_SIM_LAUNCHES", log.path())
         .env(RERUN, log.path())

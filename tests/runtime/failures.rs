@@ -87,7 +87,9 @@ fn assert_survives_each_failure(id: DeviceId, expected: &[&str]) {
         let (first, second) = (Stream::new(stream.device())?, Stream::new(stream.device())?);
         let (q, zeros) = (random(&first, 0)?, Tensor::zeros(&second, DType::BF16, &[1, 4, 2, 20])?);
         second.time(|| Ok(()))?;
-        both_passes([&first, &second], &q, &zeros)
+        let results = both_passes([&first, &second], &q, &zeros)?;
+        // As bits, since they stay NaN where the simulator runs no kernels.
+        Ok(results.iter().map(|result| result.mapv(f64::to_bits)).collect::<Vec<_>>())
     };
     let right = work().unwrap();
     // NVIDIA has now loaded the kernels of both backward passes.

@@ -1,10 +1,15 @@
 //! The library on a runtime that fails, is shared, or is old. Each test has a process of its own.
+//!
+//! On Windows the simulator runs no kernels, so only the failures are tested there.
 
+#[cfg(unix)]
 mod capture;
 #[path = "../common/mod.rs"]
 mod common;
 mod failures;
+#[cfg(unix)]
 mod threads;
+#[cfg(unix)]
 mod versions;
 
 use flash_attn_hip::conformance::{Random, download, upload};

@@ -1,6 +1,7 @@
 #![doc = include_str!("../README.md")]
 
 mod graph;
+#[path = "../../shared/mod.rs"]
 mod shared;
 mod storage;
 

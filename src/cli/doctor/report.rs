@@ -16,9 +16,12 @@ pub fn print(report: &Report, listing: Option<&Listing>, console: &Console) -> R
     let targets = built_targets();
     let kernels = if targets.is_empty() { "no GPU".into() } else { targets.join(", ") };
     line("Build", &format!("{}, with kernels for {kernels}", env!("CARGO_PKG_VERSION")))?;
+    line("System", report.system.name())?;
     if let Some(Listing { hsa_version, driver_version, .. }) = listing {
-        line("HSA runtime", hsa_version.as_deref().unwrap_or("not in the text"))?;
-        line("Driver", driver_version.as_deref().unwrap_or("version not in the text"))?;
+        if report.system.has_rocr() {
+            line("HSA runtime", hsa_version.as_deref().unwrap_or("not in the text"))?;
+            line("Driver", driver_version.as_deref().unwrap_or("version not in the text"))?;
+        }
     } else {
         report.runtimes.iter().try_for_each(|runtime| line(runtime.name, &describe(runtime)))?;
         line("CPU", &device::describe(&Device::cpu().info()))?;
@@ -124,6 +127,7 @@ fn to_json(report: &Report, listing: Option<&Listing>) -> Value {
     let variable = |(name, value): &(String, String)| (name.clone(), json!(value));
     json!({
         "version": env!("CARGO_PKG_VERSION"),
+        "system": report.system.name(),
         "built_targets": built_targets(),
         "runtimes": report.runtimes.iter().map(runtime).collect::<Vec<_>>(),
         "environment": report.environment.iter().map(variable).collect::<Map<_, _>>(),

@@ -8,6 +8,7 @@ use regex_lite::{Match, Regex};
 
 use super::paste::regex;
 use crate::gpu::doctor::{Agent, Fault};
+use crate::machine::System;
 
 /// A chip's name. Generic targets, the CPU's `gfx000` and names that are cut short do not match.
 pub const CHIP: &str = "gfx(?:[6-9]|1[0-9])[0-9][0-9a-f]";
@@ -23,9 +24,13 @@ const NAMES: &str = r"(?x)^(?:
     (?<triple> amdgcn [\s-]+ amd [\s-]+ amdhsa [\s-]* )? (?: (?<chip> CHIP ) | gfx [\d-]+ generic )
     | AMD:AMDGPU: (?<digits> \d:\d:\d ) )";
 
+/// What ROCm's runtime prints under WSL alone.
+const WSL_MESSAGES: &str = "WSL environment detected|No WDDM adapters";
+
 /// What a text says of a machine.
 #[derive(Debug, Default)]
 pub struct Listing {
+    pub system: System,
     pub gpus: Vec<Agent>,
     /// GPUs whose architecture is not in the text.
     pub unnamed_gpus: usize,
@@ -89,7 +94,13 @@ pub fn read(text: &str) -> Listing {
     let fault = fault(text).or(is_empty.then_some(Fault::NoAgents));
     let lacks_gpus = is_whole && gpus.is_empty() && unnamed.is_empty();
     let fault = wsl_fault(text, fault.as_ref(), lacks_gpus).or(fault);
+    let system = match fault {
+        Some(Fault::NotInstalledInWindows) => System::Windows,
+        _ if is_from_wsl(text) => System::Wsl,
+        _ => System::Linux,
+    };
     Listing {
+        system,
         gpus,
         unnamed_gpus: unnamed.len(),
         has_agents,
@@ -225,8 +236,8 @@ fn fault(text: &str) -> Option<Fault> {
     } else if status.is_some() && find("is (not) member of").is_some() {
         // Early releases check the user's groups, and not whether the driver opens.
         Some(Fault::DriverForbidden)
-    } else if find("(rocminfo(?:.exe)?'? is not recognized)").is_some() {
-        Some(Fault::Windows)
+    } else if find("(?i)((?:rocminfo|hipInfo)(?:.exe)?'? is not recognized)").is_some() {
+        Some(Fault::NotInstalledInWindows)
     } else if find("(rocminfo'?:? (?:command )?not found|not found: rocminfo)").is_some() {
         Some(Fault::NotInstalled)
     } else {
@@ -236,17 +247,25 @@ fn fault(text: &str) -> Option<Fault> {
 
 /// Under WSL this replaces the `fault`, since what would mend that on Linux does not exist there.
 fn wsl_fault(text: &str, fault: Option<&Fault>, lacks_gpus: bool) -> Option<Fault> {
-    let has = |pattern: &str| regex(&pattern.replace(' ', r"\s*")).is_match(text);
-    let says_so = has("WSL environment detected|No WDDM adapters");
+    let has = |pattern| mentions(text, pattern);
     let has_failed = match fault {
-        Some(Fault::NotInstalled | Fault::Windows) => false,
+        Some(Fault::NotInstalled | Fault::NotInstalledInWindows) => false,
         Some(_) => true,
         // A crash leaves nothing after that first line.
-        None => lacks_gpus || says_so && !has(r"Runtime Version|Agent|Name :|gfx"),
+        None => lacks_gpus || has(WSL_MESSAGES) && !has(r"Runtime Version|Agent|Name :|gfx"),
     };
     let fault =
         if has("ROCR : unsupported GPU") { Fault::UnsupportedInWsl } else { Fault::NoGpuInWsl };
-    (has_failed && (says_so || has("microsoft-standard-WSL"))).then_some(fault)
+    (has_failed && is_from_wsl(text)).then_some(fault)
+}
+
+fn is_from_wsl(text: &str) -> bool {
+    mentions(text, WSL_MESSAGES) || mentions(text, "microsoft-standard-WSL")
+}
+
+/// A space in the pattern stands for any white space, or none.
+fn mentions(text: &str, pattern: &str) -> bool {
+    regex(&pattern.replace(' ', r"\s*")).is_match(text)
 }
 
 /// The first group of the first match.

@@ -13,7 +13,7 @@ type Detected = LazyLock<Vec<Option<&'static dyn Kernels>>>;
 /// Kept apart, so that calls in other dtypes do not ask the system for a matrix unit.
 static WITH_MATRIX_UNITS: Detected = LazyLock::new(|| {
     vec![
-        #[cfg(all(target_arch = "x86_64", target_os = "linux"))]
+        #[cfg(target_arch = "x86_64")]
         detect_unit::<simd::amx::Amx>(),
     ]
 });
@@ -67,7 +67,7 @@ fn detect<S: Simd, F: Format<S>>() -> Option<&'static dyn Kernels> {
     Some(Box::leak(Box::new(Compiled::<S, F>::new(S::detect()?, None))))
 }
 
-#[cfg(all(target_arch = "x86_64", any(test, target_os = "linux")))]
+#[cfg(target_arch = "x86_64")]
 fn detect_unit<U: simd::squares::MatrixUnit>() -> Option<&'static dyn Kernels> {
     let unit = Box::leak(Box::new(U::detect()?));
     Some(Box::leak(Box::new(Compiled::<_, super::format::Pairs>::new(unit.simd(), Some(unit)))))

@@ -46,18 +46,12 @@ impl MatrixUnit for Amx {
 
     fn detect() -> Option<Self> {
         const BF16_AND_TILE: u32 = 1 << 22 | 1 << 24;
-        const ARCH_REQ_XCOMP_PERM: libc::c_long = 0x1023;
-        const XFEATURE_XTILEDATA: libc::c_long = 18;
         let simd = Avx512::detect()?;
         #[allow(unused_unsafe, reason = "older compilers need it")]
         // SAFETY: a processor with AVX-512 has this leaf.
         let features = unsafe { __cpuid_count(7, 0) }.edx;
-        // Linux hands out the registers only to a process that asks, since they enlarge the frames
-        // of its signals. It refuses if a thread's signal stack is too small for that.
-        let is_usable = features & BF16_AND_TILE == BF16_AND_TILE
-            // SAFETY: this request takes no pointer.
-            && unsafe { libc::syscall(libc::SYS_arch_prctl, ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA) }
-                == 0;
+        let is_usable =
+            features & BF16_AND_TILE == BF16_AND_TILE && crate::machine::process::may_use_amx();
         is_usable.then_some(Self(simd))
     }
 

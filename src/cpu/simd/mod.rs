@@ -1,6 +1,6 @@
 //! All that differs between instruction sets: a vector type and a few one-line operations on it.
 
-#[cfg(all(target_arch = "x86_64", target_os = "linux"))]
+#[cfg(target_arch = "x86_64")]
 pub mod amx;
 #[cfg(target_arch = "x86_64")]
 pub mod avx2;

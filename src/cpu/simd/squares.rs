@@ -7,7 +7,7 @@ use crate::cpu::matrix::{View, ViewMut};
 pub const SQUARE: usize = 16;
 
 /// A unit that multiplies squares of pairs. Holding a value proves that this process may use it.
-#[cfg_attr(not(all(target_arch = "x86_64", any(test, target_os = "linux"))), expect(dead_code))]
+#[cfg_attr(not(target_arch = "x86_64"), expect(dead_code))]
 pub trait MatrixUnit: Copy + Send + Sync + 'static {
     /// Its vectors are the rows of squares.
     type Simd: PairSimd;

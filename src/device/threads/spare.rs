@@ -6,27 +6,20 @@
 
 use std::sync::mpsc::{self, Sender};
 use std::thread::{self, JoinHandle};
-use std::{io, iter, ptr};
+use std::{io, iter};
 
 use rayon::{ThreadBuilder, ThreadPool, ThreadPoolBuildError, ThreadPoolBuilder};
 
-/// A thread's stack, by the default of Linux's C library. Rust's is smaller.
-const STACK_BYTES: usize = 8 << 20;
-/// The addresses that glibc's `malloc` reserves for a thread of its own accord.
-const HEAP_BYTES: usize = 64 << 20;
+use crate::machine::process;
 
 /// Threads that wait to become a pool. Not a part of the stable API.
 pub struct SpareThreads(Vec<(Sender<ThreadBuilder>, JoinHandle<()>)>);
 
 impl SpareThreads {
-    /// `wanted`, halved until so many threads would leave half of what `ulimit -v` and `ulimit -d`
-    /// still allow. Threads that took it all would make the next small allocation abort.
+    /// `wanted`, halved until so many threads would leave half of the memory that the process's
+    /// limits still allow. Threads that took it all would make the next small allocation abort.
     pub fn room_for(wanted: usize) -> usize {
-        let fits = |&count: &usize| {
-            let twice = |bytes| count.saturating_mul(2 * bytes);
-            can_map(twice(STACK_BYTES + HEAP_BYTES), libc::PROT_NONE)
-                && can_map(twice(STACK_BYTES), libc::PROT_READ | libc::PROT_WRITE)
-        };
+        let fits = |count: &usize| process::has_room_for_threads(count.saturating_mul(2));
         let counts = iter::successors(Some(wanted), |count| Some(count / 2));
         counts.take_while(|&count| count > 0).find(fits).unwrap_or(0)
     }
@@ -81,15 +74,5 @@ impl Drop for SpareThreads {
             // Such a thread has run nothing that could panic.
             let _ = thread.join();
         }
-    }
-}
-
-/// Whether the process may map so many more bytes. This uses no memory.
-fn can_map(bytes: usize, protection: libc::c_int) -> bool {
-    let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
-    // SAFETY: the system chooses addresses that nothing else uses, and only those are unmapped.
-    unsafe {
-        let address = libc::mmap(ptr::null_mut(), bytes, protection, flags, -1, 0);
-        address != libc::MAP_FAILED && libc::munmap(address, bytes) == 0
     }
 }

@@ -1,14 +1,14 @@
-//! The verdict on a machine that is known only from its `rocminfo`.
+//! The verdict on a machine that is known only from its `rocminfo` or `hipInfo`.
 
 use std::io::ErrorKind;
 
 use super::{Finding, Gpu, Report};
 use crate::DeviceId;
-use crate::gpu::machine::driver;
 use crate::gpu::table::{self, Family};
 use crate::gpu::{catalog, chip};
+use crate::machine::{System, Trouble, advice};
 
-/// A GPU as `rocminfo` lists it.
+/// A GPU as either program lists it.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Agent {
     /// Without features, as `gfx90a`.
@@ -53,29 +53,27 @@ pub enum Fault {
     NoGpuInWsl,
     /// Under WSL, the runtime says that it does not support the GPU.
     UnsupportedInWsl,
-    /// A shell of Windows did not find `rocminfo`.
-    Windows,
-    /// The text is from `hipInfo`, which suggests Windows.
-    HipInfo,
+    /// A shell of Windows did not find `rocminfo`, or `hipInfo`.
+    NotInstalledInWindows,
+    /// `hipInfo` fails, most often for want of a GPU that its runtime knows.
+    HipInfoFails,
 }
 
 /// Judges this build against the GPUs of another machine, in the order of their listing.
-pub fn other_machine(agents: &[Agent], fault: Option<&Fault>) -> Report {
+pub fn other_machine(system: System, agents: &[Agent], fault: Option<&Fault>) -> Report {
     let describe = |(index, agent): (u32, &Agent)| {
         let Agent { arch, name, wave_size, compute_units, .. } = agent.clone();
         let gpu = Gpu::new(DeviceId::Hip(index), name, arch, compute_units);
         Gpu { wave_size: wave_size.unwrap_or(gpu.wave_size), ..gpu }
     };
     let mut report =
-        Report { gpus: (0..).zip(agents).map(describe).collect(), ..Report::default() };
+        Report { system, gpus: (0..).zip(agents).map(describe).collect(), ..Report::default() };
     report.default_device = match report.ranked().as_slice() {
         [] => fault.is_none().then_some(DeviceId::Cpu),
-        _ if fault == Some(&Fault::HipInfo) => None,
         gpus => gpus.iter().find(|gpu| gpu.kernels.is_some()).map(|gpu| gpu.id),
     };
     // Beside GPUs, the fault is that of another run in the same text, such as one without sudo.
-    let is_problem = agents.is_empty() || fault == Some(&Fault::HipInfo);
-    report.findings.extend(fault.map(|fault| explain(fault, is_problem)));
+    report.findings.extend(fault.map(|fault| explain(fault, agents.is_empty())));
     report.explain_missing_kernels();
 
     let unproven = report.gpus.iter().zip(agents).filter(|(_, agent)| !agent.lists_generic_target);
@@ -86,24 +84,28 @@ pub fn other_machine(agents: &[Agent], fault: Option<&Fault>) -> Report {
 
 fn doubt_generic(gpu: &Gpu, report: &Report) -> Option<Finding> {
     let target = gpu.kernels.filter(|target| table::is_generic(target))?;
+    // Only `rocminfo` lists the targets that the runtime loads, so only its silence is a bad sign.
+    let is_listed = report.system.has_rocr();
+    let doubt = match is_listed {
+        true => format!("the text does not list {target} among that GPU's ISAs"),
+        false => "the text does not give HIP's version".into(),
+    };
     let what = format!(
-        "this build serves {} with {target} code, which needs ROCm 6.4 or later, and the text does \
-         not list {target} among that GPU's ISAs",
+        "this build serves {} with {target} code, which needs ROCm 6.4 or later, and {doubt}",
         gpu.arch
     );
     let fix = catalog::rebuild_advice(&report.archs_to_build()?, Family::of(target)?);
-    Some(Finding { is_problem: report.matters(gpu), what, fix })
+    Some(Finding { is_problem: is_listed && report.matters(gpu), what, fix })
 }
 
 fn explain(fault: &Fault, is_problem: bool) -> Finding {
-    const USE_LINUX: &str = "use Linux, or WSL 2 with ROCm installed by AMD's instructions for WSL";
-    let in_wsl = |what| Finding::of(driver::wsl_error(what), is_problem);
-    let of_driver = |kind| Finding::of(driver::driver_error(kind), is_problem);
+    let of_trouble = |Trouble { what, fix }| Finding::note(what, fix);
+    let of_driver = |kind| of_trouble(advice::unopened_driver(kind));
     let finding = match fault {
         Fault::DriverMissing => of_driver(ErrorKind::NotFound),
         Fault::DriverForbidden => of_driver(ErrorKind::PermissionDenied),
         Fault::DriverFails(reason) => Finding {
-            what: format!("{} does not open ({reason})", driver::AMD_DRIVER),
+            what: format!("{} does not open ({reason})", advice::AMD_DRIVER),
             ..of_driver(ErrorKind::Other)
         },
         Fault::ModuleNotLoaded => Finding::note(
@@ -128,19 +130,18 @@ fn explain(fault: &Fault, is_problem: bool) -> Finding {
              amdgpu's errors in `dmesg`; in a container, pass --device /dev/kfd --device /dev/dri; \
              and use a rocminfo and a runtime of one ROCm release that knows the GPU",
         ),
-        Fault::NoGpuInWsl => in_wsl("ROCm reaches no GPU"),
+        Fault::NoGpuInWsl => of_trouble(advice::no_gpu_in_wsl()),
         Fault::UnsupportedInWsl => Finding::note(
             "this ROCm release does not support the GPU under WSL",
             "use a release whose list of GPUs for WSL has it, or run Linux itself on that machine",
         ),
-        Fault::Windows => Finding::note(
-            "that machine runs Windows, and this library runs only on Linux",
-            USE_LINUX,
+        Fault::NotInstalledInWindows => Finding::note(
+            "that machine runs Windows, which has no rocminfo, and hipInfo only in AMD's HIP SDK",
+            r"run `flash-attn-hip doctor` there, which needs neither, or the SDK's bin\hipInfo.exe",
         ),
-        Fault::HipInfo => Finding::note(
-            "the text is from hipInfo, which lists the GPUs on Windows, and this library runs only \
-             on Linux",
-            format!("{USE_LINUX}; if that machine runs Linux already, disregard this"),
+        Fault::HipInfoFails => Finding::note(
+            "hipInfo fails, so the HIP runtime beside it reaches no GPU",
+            System::Windows.reach_amd_gpu(),
         ),
     };
     Finding { is_problem, ..finding }

@@ -3,10 +3,11 @@
 use std::env;
 
 use super::Finding;
-use crate::gpu::machine::installed::{self, OVERRIDE};
-use crate::gpu::machine::library::library_variable;
-use crate::gpu::machine::visibility::filters;
+use crate::gpu::runtime::library::library_variable;
 use crate::gpu::table::{Family, Vendor};
+use crate::gpu::visibility::filters;
+use crate::machine::System;
+use crate::machine::arch_override::{self, VARIABLE as OVERRIDE};
 
 /// Those that are set, by name.
 pub fn read() -> Vec<(String, String)> {
@@ -26,6 +27,7 @@ pub fn read() -> Vec<(String, String)> {
 
 /// What a variable does to the driver's `nodes`, if it is an override of their architecture.
 pub fn judge_override<'a>(
+    system: System,
     name: &str,
     value: &str,
     nodes: impl IntoIterator<Item = (&'a u32, &'a String)>,
@@ -34,9 +36,14 @@ pub fn judge_override<'a>(
         "" => None,
         suffix => Some(suffix.strip_prefix('_')?.parse::<u32>().ok()?),
     };
-    let Some(posed) = installed::overridden(value) else {
+    let unset = system.unset(name);
+    if !system.has_rocr() {
+        let what = format!("{name}={value} is set, but has no effect on Windows");
+        return Some(Finding::note(what, format!("run {unset}; this library does not need it")));
+    }
+    let Some(posed) = arch_override::chip(value) else {
         let what = format!("{name} is {value:?}, which is no version, so ROCm does not start");
-        return Some(Finding::problem(what, format!("run `unset {name}`, or write it as 11.0.0")));
+        return Some(Finding::problem(what, format!("run {unset}, or write it as 11.0.0")));
     };
     let whom = only_node.map_or("every AMD GPU".into(), |node| format!("the GPU of node {node}"));
     let what = format!("{name}={value} is set, so the runtime takes {whom} for {posed}");
@@ -49,7 +56,7 @@ pub fn judge_override<'a>(
     let is_foreign =
         |chip: &&str| Family::of(chip).is_some_and(|own| Family::of(&posed) != Some(own));
     let fix = format!(
-        "run `unset {name}`, unless another library needs it; this one takes each supported chip \
+        "run {unset}, unless another library needs it; this one takes each supported chip \
          by its own name"
     );
     Some(match (chips.iter().find(|chip| is_foreign(chip)), chips.is_empty()) {
@@ -74,7 +81,9 @@ mod tests {
     fn an_override_is_a_problem_where_it_crosses_families_or_is_malformed() {
         let nodes = BTreeMap::from([(1, "gfx1103".into()), (2, "gfx90a".into())]);
         let judge = |suffix, value| {
-            let finding = judge_override(&format!("{OVERRIDE}{suffix}"), value, &nodes).unwrap();
+            let finding =
+                judge_override(System::Linux, &format!("{OVERRIDE}{suffix}"), value, &nodes)
+                    .unwrap();
             (finding.is_problem, finding.what)
         };
         let (is_problem, what) = judge("_1", "11.0.0");
@@ -83,6 +92,6 @@ mod tests {
         assert!(is_problem && what.ends_with("does not run on this machine's gfx90a"), "{what}");
         let (is_problem, what) = judge("", "gfx1100");
         assert!(is_problem && what.contains("no version"), "{what}");
-        assert_eq!(judge_override("ROCM_PATH", "11.0.0", &nodes), None);
+        assert_eq!(judge_override(System::Linux, "ROCM_PATH", "11.0.0", &nodes), None);
     }
 }

@@ -1,21 +1,21 @@
 //! The examination of this machine.
 
-use std::fs;
-
 use super::{Finding, Gpu, Report, Runtime, environment};
-use crate::gpu::machine::library::named_library;
-use crate::gpu::machine::{driver, installed, visibility};
+use crate::gpu::runtime::library::named_library;
 use crate::gpu::table::Vendor;
-use crate::gpu::{chip, runtime};
+use crate::gpu::{chip, runtime, visibility};
+use crate::machine::{System, gpus};
 use crate::{Device, DeviceInfo, Error, Result};
 
 const OLDEST_HIP: [i32; 2] = [5, 7];
 
 /// Finds the runtimes and GPUs of this machine, and loads this build's kernels on each GPU.
 pub fn this_machine() -> Report {
-    let mut report = Report { environment: environment::read(), ..Report::default() };
-    let nodes = installed::amd_nodes();
-    let judge = |(name, value): &(String, String)| environment::judge_override(name, value, &nodes);
+    let system = gpus::system();
+    let mut report = Report { system, environment: environment::read(), ..Report::default() };
+    let nodes = gpus::amd_nodes();
+    let judge =
+        |(name, value): &(String, String)| environment::judge_override(system, name, value, &nodes);
     report.findings.extend(report.environment.iter().filter_map(judge));
 
     let stacks = [Vendor::Amd, Vendor::Nvidia].map(|vendor| Stack::probe(vendor, &mut report));
@@ -44,7 +44,7 @@ fn load_kernels(report: &mut Report) {
         let opened = gpu.kernels.map(|_| Device::open(gpu.id));
         let (loads, matters) = (opened.as_ref().map(Result::is_ok), report.matters(gpu));
         if let Some(Err(error)) = opened {
-            report.add(Finding::of(error, matters));
+            report.add(Finding::of(error, report.system, matters));
         }
         report.gpus[index].loads = loads;
     }
@@ -52,6 +52,7 @@ fn load_kernels(report: &mut Report) {
 
 /// One vendor's layers, from the hardware up.
 struct Stack {
+    system: System,
     vendor: Vendor,
     has_hardware: bool,
     /// Whether the user has named the runtime's library.
@@ -74,20 +75,26 @@ impl Stack {
             path: identity.and_then(|identity| identity.path),
             version: version.map(|[major, minor]| format!("{major}.{minor}")),
         });
-        let (driver, listed) = match vendor {
-            Vendor::Amd => (driver::check_amd_driver(), installed::amd_archs()),
-            Vendor::Nvidia if installed::has_nvidia_gpu() => (Ok(()), Vec::new()),
-            Vendor::Nvidia => {
-                let fix = "install NVIDIA's driver, or start the container with --gpus all";
-                (Err(Error::unavailable("/dev/nvidiactl is missing", fix)), Vec::new())
-            }
+        let driver = gpus::check_driver(vendor.into()).map_err(Error::of_trouble);
+        let listed: Vec<_> = match vendor {
+            Vendor::Amd => gpus::amd_nodes().into_values().collect(),
+            Vendor::Nvidia => Vec::new(),
         };
-        let has_hardware = driver.is_ok() && vendor == Vendor::Nvidia
+        let has_hardware = gpus::is_driven(vendor.into())
             || !listed.is_empty()
-            || is_on_the_bus(vendor);
+            || gpus::is_on_the_bus(vendor.into());
         let gpus = runtime::Runtime::get(vendor).and_then(runtime::Runtime::gpus);
         let is_named = named_library(vendor).is_some();
-        Self { vendor, has_hardware, is_named, driver, listed, version, gpus }
+        Self {
+            system: report.system,
+            vendor,
+            has_hardware,
+            is_named,
+            driver,
+            listed,
+            version,
+            gpus,
+        }
     }
 
     fn reached(&self) -> usize {
@@ -103,10 +110,12 @@ impl Stack {
         let mut findings = Vec::new();
         // WSL and the simulator have GPUs without the driver's file.
         if let (Err(error), 0) = (&self.driver, self.reached()) {
-            findings.push(Finding::of(error.clone(), self.has_hardware));
+            findings.push(Finding::of(error.clone(), self.system, self.has_hardware));
         }
         match &self.gpus {
-            Err(error) => findings.push(Finding::of(error.clone(), self.is_expected())),
+            Err(error) => {
+                findings.push(Finding::of(error.clone(), self.system, self.is_expected()))
+            }
             Ok(gpus) if self.driver.is_ok() && self.has_hardware => {
                 findings.extend(self.explain_unseen(gpus, environment));
             }
@@ -117,7 +126,7 @@ impl Stack {
         findings.extend(too_old.map(|[major, minor]| Finding {
             is_problem: self.has_hardware,
             what: format!("HIP {major}.{minor} is older than any that this library supports"),
-            fix: "install ROCm 5.7 or later, or set ROCM_PATH to such a release".into(),
+            fix: self.system.install_hip().into(),
         }));
         findings
     }
@@ -146,9 +155,7 @@ impl Stack {
             (Some((name, value)), _) => {
                 format!("{name}={value} selects the GPUs; unset it to see all")
             }
-            (None, Vendor::Amd) => "let this user or container open /dev/dri/renderD*, and use a \
-                ROCm release and a driver that know the chip (see `dmesg | grep -i kfd`)"
-                .into(),
+            (None, Vendor::Amd) => self.system.reach_amd_gpu().into(),
             (None, Vendor::Nvidia) => "see what `nvidia-smi` says".into(),
         };
         Some(Finding { is_problem: seen.is_empty(), what, fix })
@@ -159,24 +166,17 @@ fn runtime_name(vendor: Vendor) -> &'static str {
     if vendor == Vendor::Amd { "HIP" } else { "CUDA" }
 }
 
-/// Whether the PCI bus has a display controller or an accelerator of this vendor.
-fn is_on_the_bus(vendor: Vendor) -> bool {
-    let maker = if vendor == Vendor::Amd { "0x1002" } else { "0x10de" };
-    fs::read_dir("/sys/bus/pci/devices").into_iter().flatten().flatten().any(|device| {
-        let read = |name| fs::read_to_string(device.path().join(name)).unwrap_or_default();
-        read("vendor").trim() == maker && matches!(read("class").get(..4), Some("0x03" | "0x12"))
-    })
-}
-
 #[cfg(test)]
 mod tests {
     use std::io::ErrorKind;
 
     use super::*;
+    use crate::machine::advice;
 
     /// A machine with one card, of which the runtime sees nothing.
     fn unseen_card(driver: Result<()>) -> Stack {
         Stack {
+            system: System::Linux,
             vendor: Vendor::Amd,
             has_hardware: true,
             is_named: false,
@@ -196,7 +196,8 @@ mod tests {
 
     #[test]
     fn each_reason_for_an_unseen_card_has_its_own_fix() {
-        let without_driver = |kind| unseen_card(Err(driver::driver_error(kind))).findings(&[]);
+        let without_driver =
+            |kind| unseen_card(Err(Error::of_trouble(advice::unopened_driver(kind)))).findings(&[]);
         assert_one_problem(&without_driver(ErrorKind::NotFound), "is missing", "--device /dev/kfd");
         assert_one_problem(&without_driver(ErrorKind::PermissionDenied), "may not open", "usermod");
 
@@ -208,7 +209,10 @@ mod tests {
     #[test]
     fn a_missing_driver_and_a_missing_runtime_are_both_reported() {
         let gpus = Err(Error::unavailable("no runtime", "install it"));
-        let stack = Stack { gpus, ..unseen_card(Err(driver::driver_error(ErrorKind::NotFound))) };
+        let stack = Stack {
+            gpus,
+            ..unseen_card(Err(Error::of_trouble(advice::unopened_driver(ErrorKind::NotFound))))
+        };
         let findings = stack.findings(&[]);
         assert_one_problem(&findings[..1], "/dev/kfd is missing", "modprobe");
         assert_one_problem(&findings[1..], "no runtime", "install it");

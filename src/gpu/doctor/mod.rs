@@ -9,6 +9,7 @@ use std::path::PathBuf;
 
 use super::table::Family;
 use super::{catalog, chip};
+use crate::machine::System;
 use crate::{DeviceId, DeviceInfo, Error};
 pub use elsewhere::{Agent, Fault, other_machine};
 pub use here::this_machine;
@@ -16,6 +17,8 @@ pub use here::this_machine;
 /// What will work on a machine, and what to do about the rest.
 #[derive(Debug, Default)]
 pub struct Report {
+    /// Whose fixes the findings give.
+    pub system: System,
     /// HIP and CUDA. Empty for another machine.
     pub runtimes: Vec<Runtime>,
     /// The variables that are set and change which runtime or GPUs are found.
@@ -100,7 +103,7 @@ impl Report {
     fn explain_missing_kernels(&mut self) {
         let explain = |gpu: &Gpu| {
             let error = catalog::for_gpu(&gpu.info()).err()?;
-            let mut finding = Finding::of(error, self.matters(gpu));
+            let mut finding = Finding::of(error, self.system, self.matters(gpu));
             if let (Some(family), Some(archs)) = (Family::of(&gpu.arch), self.archs_to_build()) {
                 // With this GPU alone, the next build would lose the others.
                 finding.fix = catalog::rebuild_advice(&archs, family);
@@ -136,16 +139,12 @@ impl Finding {
         Self { is_problem: true, ..Self::note(what, fix) }
     }
 
-    fn of(error: Error, is_problem: bool) -> Self {
+    fn of(error: Error, system: System, is_problem: bool) -> Self {
         let (what, fix) = match error {
             Error::InvalidArgument { reason, fix, .. }
             | Error::Unsupported { reason, fix, .. }
             | Error::DeviceUnavailable { reason, fix } => (reason, fix),
-            other => {
-                let fix = "look for the driver's errors in `dmesg`, and check with `rocminfo` or \
-                    `nvidia-smi` that the driver and the runtime belong together";
-                (other.to_string(), fix.into())
-            }
+            other => (other.to_string(), system.inspect_driver()),
         };
         Self { is_problem, what, fix }
     }

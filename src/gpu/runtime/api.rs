@@ -4,9 +4,9 @@
 
 use std::ffi::{c_char, c_int, c_uint, c_void};
 
+pub use super::library::Function;
+use super::library::Library;
 use crate::Result;
-pub use crate::gpu::machine::library::Function;
-use crate::gpu::machine::library::Library;
 
 /// An allocation, stream, event, module, function or context.
 pub type Handle = *mut c_void;

@@ -6,13 +6,11 @@ use std::ptr::{null, null_mut, with_exposed_provenance_mut};
 use std::sync::{Mutex, PoisonError};
 
 use super::api::{Api, ExchangeCaptureMode, Function, Handle, Status};
+use super::library::{self, Library};
 use super::{Runtime, call};
-use crate::gpu::machine::library::{self, Library};
 use crate::gpu::table::Vendor;
+use crate::machine::{gpus, libraries};
 use crate::{DeviceId, DeviceInfo, Error, Result};
-
-/// The driver's own name. `libcuda.so` may be the toolkit's stub.
-const LIBRARY: &str = "libcuda.so.1";
 
 const ATTRIBUTE_MULTIPROCESSORS: c_int = 16;
 const ATTRIBUTE_CAPABILITY_MAJOR: c_int = 75;
@@ -34,10 +32,11 @@ pub struct Cuda {
 
 impl Cuda {
     pub fn load() -> Result<(Api, Self)> {
-        let path = library::named_library(Vendor::Nvidia).unwrap_or(LIBRARY.into());
+        let path = library::named_library(Vendor::Nvidia).unwrap_or(libraries::CUDA.into());
         let library = Library::open(path, "NVIDIA's driver 450").map_err(|reason| {
             let variable = library::library_variable(Vendor::Nvidia);
-            let fix = format!("install NVIDIA's driver, or set {variable} to its {LIBRARY}");
+            let install = gpus::system().install_nvidia_driver();
+            let fix = format!("{install}, or set {variable} to its {}", libraries::CUDA);
             Error::unavailable(reason, fix)
         })?;
         // SAFETY: each type is the function's signature in `cuda.h`.

@@ -4,7 +4,6 @@ use std::ffi::{CStr, c_char, c_int};
 
 use super::api::{Api, ExchangeCaptureMode, Function, Status};
 use super::{Runtime, call};
-use crate::gpu::machine;
 use crate::gpu::table::{self, Vendor};
 use crate::{DeviceId, DeviceInfo, Result};
 
@@ -30,7 +29,7 @@ impl Hip {
     #[cfg(not(feature = "link-hip"))]
     pub fn load() -> Result<(Api, Self)> {
         const HIP_6_ARCH_NAME_OFFSET: usize = 1160;
-        let library = machine::locate_hip::load()?;
+        let library = super::locate_hip::load()?;
         // SAFETY: each type is the function's signature in `hip_runtime_api.h`.
         let hip = unsafe {
             let (properties, arch_name_offset) =
@@ -60,8 +59,8 @@ impl Hip {
             fn hipThreadExchangeStreamCaptureMode(mode: *mut c_int) -> Status;
         }
 
-        if let Some(path) = machine::library::named_library(Vendor::Amd) {
-            let variable = machine::library::library_variable(Vendor::Amd);
+        if let Some(path) = super::library::named_library(Vendor::Amd) {
+            let variable = super::library::library_variable(Vendor::Amd);
             let reason = format!("{variable} is {path:?}, but HIP was linked in");
             let fix = "unset it, or build without the `link-hip` feature";
             return Err(crate::Error::unavailable(reason, fix));

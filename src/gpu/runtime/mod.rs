@@ -3,6 +3,9 @@
 pub mod api;
 mod cuda;
 mod hip;
+pub mod library;
+#[cfg(not(feature = "link-hip"))]
+mod locate_hip;
 mod object;
 
 use std::ffi::{CStr, c_int, c_void};
@@ -90,7 +93,7 @@ impl Runtime {
     #[cfg(feature = "cli")]
     pub fn identify(vendor: Vendor) -> Result<Identity> {
         let runtime = Self::load(vendor)?;
-        let path = super::machine::library::holding(runtime.api.init.call as *const c_void);
+        let path = crate::machine::libraries::holding(runtime.api.init.call as *const c_void);
         Ok(Identity { path, version: runtime.version() })
     }
 

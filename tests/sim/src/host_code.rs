@@ -63,7 +63,7 @@ impl HostCode {
         let entry = unsafe { self.library.get::<Entry>(symbol) };
         let entry = *entry.map_err(|error| fault!(MissingSymbol, "{error}"))?;
         let (symbol, chip, argument) = (symbol.into(), self.chip.clone(), argument.into());
-        Ok(Launch { symbol, entry, chip, grid, threads, lds_bytes, argument })
+        Ok(Launch { symbol, entry: Some(entry), chip, grid, threads, lds_bytes, argument })
     }
 }
 

@@ -44,8 +44,9 @@ thread_local! {
 pub(crate) unsafe fn run(thread: u16, block: &Block, yielder: &Yielder<(), Pause>) {
     let lane = Lane { thread, block, yielder };
     RUNNING.set(ptr::from_ref(&lane).cast());
+    let entry = block.launch.entry.expect("only launches with a kernel run");
     // SAFETY: the caller vouches for the kernel, and `RUNNING` is set whenever it runs.
-    unsafe { (block.launch.entry)(block.launch.argument.as_ptr().cast()) }
+    unsafe { entry(block.launch.argument.as_ptr().cast()) }
 }
 
 impl Lane<'_> {

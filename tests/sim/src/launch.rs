@@ -13,8 +13,9 @@ use crate::{Chip, Memory, block};
 
 const CONFLICTS_LOG: &str = "FLASH_SIM_CONFLICTS";
 
-/// For tests of the plan, whose calls are too large to simulate.
-pub(crate) static SKIPS_KERNELS: AtomicBool = AtomicBool::new(false);
+/// For tests of the plan, whose calls are too large to simulate; and for Windows, where the kernels
+/// are not built for the host.
+pub(crate) static SKIPS_KERNELS: AtomicBool = AtomicBool::new(cfg!(windows));
 
 /// Mapping a stack costs more than a small block's whole run.
 static SPARE_STACKS: Mutex<Vec<Vec<LaneStack>>> = Mutex::new(Vec::new());
@@ -22,7 +23,8 @@ static SPARE_STACKS: Mutex<Vec<Vec<LaneStack>>> = Mutex::new(Vec::new());
 /// One launch of a kernel that was built for the host.
 pub struct Launch {
     pub(crate) symbol: String,
-    pub(crate) entry: Entry,
+    /// `None` if the launch is only logged.
+    pub(crate) entry: Option<Entry>,
     pub(crate) chip: Chip,
     pub(crate) grid: [u32; 3],
     pub(crate) threads: u32,
@@ -36,7 +38,7 @@ impl Launch {
         let name = format!("{} on {}", self.symbol, self.chip.arch);
         let blocks = self.grid.iter().map(|&size| u64::from(size)).product::<u64>();
         log("FLASH_SIM_LAUNCHES", format_args!("{name}, {blocks} blocks"));
-        if SKIPS_KERNELS.load(Ordering::Relaxed) {
+        if self.entry.is_none() {
             return Ok(());
         }
         let cores = thread::available_parallelism().map_or(1, |cores| cores.get() as u64);

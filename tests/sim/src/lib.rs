@@ -18,6 +18,9 @@ mod instructions;
 mod lane;
 mod launch;
 mod lds;
+#[path = "../../../src/machine/mod.rs"]
+#[allow(dead_code, unused_imports, reason = "the library uses the rest")]
+mod machine;
 mod matrix;
 mod memory;
 mod mma;
@@ -25,6 +28,7 @@ mod module;
 mod runtime;
 #[path = "../../../build/sources.rs"]
 mod sources;
+#[cfg_attr(windows, path = "sparse_windows.rs")]
 mod sparse;
 mod stack;
 #[path = "../../../src/gpu/table/mod.rs"]

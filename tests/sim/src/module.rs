@@ -1,9 +1,11 @@
 //! Real code objects. Their records decide which launches are valid, and their source runs.
 
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, OnceLock};
 
 use crate::code_object::{self, Kernel};
 use crate::fault::{Result, fault};
+use crate::launch::SKIPS_KERNELS;
 use crate::table::{Family, Unit, Vendor};
 use crate::{Chip, HostCode, Launch};
 
@@ -107,6 +109,18 @@ impl Function {
         }
         let is_static = self.module.chip.vendor == Vendor::Amd;
         let lds_bytes = dynamic_lds_bytes + if is_static { *lds_bytes } else { 0 };
+        if SKIPS_KERNELS.load(Ordering::Relaxed) {
+            let (symbol, chip, argument) = (symbol.clone(), self.module.chip.clone(), Vec::new());
+            return Ok(Launch {
+                symbol,
+                entry: None,
+                chip,
+                grid,
+                threads: *threads,
+                lds_bytes,
+                argument,
+            });
+        }
         let code = self.module.host_code.get_or_init(|| self.module.build(symbol)).clone()?;
         // SAFETY: both builds of the source assert the argument's size.
         unsafe { code.launch(symbol, grid, *threads, lds_bytes, argument) }

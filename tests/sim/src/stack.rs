@@ -34,4 +34,14 @@ unsafe impl Stack for LaneStack {
     fn limit(&self) -> StackPointer {
         self.memory.limit()
     }
+
+    #[cfg(windows)]
+    fn teb_fields(&self) -> corosensei::stack::StackTebFields {
+        self.memory.teb_fields()
+    }
+
+    #[cfg(windows)]
+    fn update_teb_fields(&mut self, stack_limit: usize, guaranteed_bytes: usize) {
+        self.memory.update_teb_fields(stack_limit, guaranteed_bytes);
+    }
 }

@@ -5,6 +5,7 @@ use std::ffi::{c_char, c_int};
 
 use super::{Call, Failure, IS_HIP_5, LAST_ERROR, Outcome, Status, last_message, write_text};
 use crate::fault::fault;
+use crate::machine::libraries;
 
 const NO_BINARY_FOR_GPU: Status = 209;
 
@@ -20,8 +21,7 @@ pub(super) fn current_device() -> usize {
 pub(super) fn check_image(image: &[u8]) -> Outcome {
     const ABI_VERSION_OFFSET: usize = 8;
     const CODE_OBJECT_V5: u8 = 3;
-    // SAFETY: the record is all pointers, which may be null, and `dladdr` takes any address.
-    if unsafe { libc::dladdr(image.as_ptr().cast(), &mut std::mem::zeroed()) } != 0 {
+    if libraries::holding(image.as_ptr().cast()).is_some() {
         let why = "HIP would open that file again, and fail if its path had a space";
         return Err(fault!(WrongCodeObject, "the image is static data: {why}").into());
     }

@@ -75,13 +75,19 @@ struct Call<'a> {
 
 fn lock(vendor: Vendor) -> MutexGuard<'static, Runtime> {
     static RUNTIMES: LazyLock<[Mutex<Runtime>; 2]> = LazyLock::new(|| {
-        let archs = env::var("FLASH_SIM_ARCHS").unwrap_or_default();
+        let archs = env::var("FLASH_SIM_ARCHS").ok().filter(|_| !is_blind()).unwrap_or_default();
         [Vendor::Amd, Vendor::Nvidia].map(|vendor| {
             let chips = archs.split(',').filter_map(Chip::new).filter(|chip| chip.vendor == vendor);
             Mutex::new(Runtime::new(chips.collect()))
         })
     });
     RUNTIMES[vendor as usize].lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// A copy of this library in a folder named `blind` sees no device, as a wrong release of HIP does.
+fn is_blind() -> bool {
+    let own = crate::machine::libraries::holding(is_blind as *const _);
+    own.is_some_and(|file| file.iter().any(|folder| folder == "blind"))
 }
 
 fn call(vendor: Vendor, name: &'static CStr, body: impl FnOnce(Call) -> Outcome) -> Status {

@@ -4,6 +4,7 @@ use std::mem::ManuallyDrop;
 use std::path::PathBuf;
 
 use crate::gpu::table::Vendor;
+use crate::machine::libraries;
 use crate::{Error, Result};
 
 /// The environment variable that names a vendor's library.
@@ -38,7 +39,7 @@ impl Library {
     pub fn open(path: PathBuf, oldest: &'static str) -> Result<Self, String> {
         // SAFETY: loading runs the library's initialisers, and it is a GPU's runtime by its name
         // or by the user's word.
-        match unsafe { libloading::Library::new(&path) } {
+        match unsafe { libraries::open(&path) } {
             Ok(library) => Ok(Self { library: ManuallyDrop::new(library), path, oldest }),
             Err(error) => {
                 let cause = std::error::Error::source(&error).unwrap_or(&error);
@@ -58,25 +59,4 @@ impl Library {
             Error::unavailable(reason, format!("use {} or later", self.oldest))
         })
     }
-}
-
-/// The file that the code at `address` was loaded from, behind any links.
-#[cfg(all(feature = "cli", unix))]
-pub fn holding(address: *const std::ffi::c_void) -> Option<PathBuf> {
-    use std::ffi::{CStr, OsStr};
-    use std::os::unix::ffi::OsStrExt;
-
-    // SAFETY: the record is all pointers, which may be null, and `dladdr` takes any address. A name
-    // that it gives is a C string, which lives as long as its library.
-    let name = unsafe {
-        let mut info: libc::Dl_info = std::mem::zeroed();
-        let found = libc::dladdr(address, &mut info) != 0 && !info.dli_fname.is_null();
-        found.then(|| CStr::from_ptr(info.dli_fname))?
-    };
-    std::fs::canonicalize(OsStr::from_bytes(name.to_bytes())).ok()
-}
-
-#[cfg(all(feature = "cli", not(unix)))]
-pub fn holding(_: *const std::ffi::c_void) -> Option<PathBuf> {
-    None
 }

@@ -3,21 +3,26 @@
 use std::env;
 
 use crate::gpu::table::Vendor;
+use crate::machine::gpus;
 
 const CUDA: &str = "CUDA_VISIBLE_DEVICES";
 const HIP: &str = "HIP_VISIBLE_DEVICES";
+const ORDINAL: &str = "GPU_DEVICE_ORDINAL";
 const ROCR: &str = "ROCR_VISIBLE_DEVICES";
 
 /// Those that can hide a vendor's GPUs.
-#[cfg(feature = "cli")]
 pub fn filters(vendor: Vendor) -> &'static [&'static str] {
-    if vendor == Vendor::Amd { &[CUDA, HIP, ROCR, "GPU_DEVICE_ORDINAL"] } else { &[CUDA] }
+    match vendor {
+        Vendor::Amd if gpus::system().has_rocr() => &[CUDA, HIP, ROCR, ORDINAL],
+        Vendor::Amd => &[CUDA, HIP, ORDINAL],
+        Vendor::Nvidia => &[CUDA],
+    }
 }
 
 /// Whether the user wants none of a vendor's GPUs. It is not enough that a filter is set, since
 /// schedulers set one for every job.
 pub fn hides_all(vendor: Vendor) -> bool {
-    hides_all_in(vendor, |name| env::var(name).ok())
+    hides_all_in(vendor, |name| env::var(name).ok().filter(|_| filters(vendor).contains(&name)))
 }
 
 fn hides_all_in(vendor: Vendor, read: impl Fn(&str) -> Option<String>) -> bool {

@@ -1,0 +1,8 @@
+//! 64-bit Windows.
+
+#[allow(dead_code, reason = "only the build uses it")]
+pub mod compilers;
+pub mod files;
+pub mod gpus;
+pub mod libraries;
+pub mod process;
