@@ -13,6 +13,8 @@ type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>
 
 /// No vendor's headers or libraries, and no fusing: the kernels say `fma` where they mean it.
 const FLAGS: &[&str] = &[
+    // Device code follows the host's ABI, and Microsoft's evaluates arguments from right to left.
+    "--target=x86_64-unknown-linux-gnu",
     "-std=c++20",
     "-O3",
     "-ffp-contract=off",

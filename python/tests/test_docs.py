@@ -22,6 +22,7 @@ RUN_ELSEWHERE = {
     r"\S+ cargo install .*": ("tests/package.rs", "cargo install --locked --path ."),
     r".* -m flash_attn_hip.launch .*": ("python/tests/test_launch.py", "flash_attn_hip.launch"),
     r"scripts/test": (".ci/run", "scripts/test"),
+    r"scripts/test-windows": ("scripts/test", "scripts/test-windows"),
     r"scripts/test-neon|cargo test --lib cpu::": ("scripts/test", "scripts/test-neon"),
     r"(scripts/sim sm_80 )?scripts/gpu-check": ("tests/gpu_check.rs", "scripts/gpu-check"),
     r".* scripts/wheel": ("scripts/test", "scripts/wheel"),

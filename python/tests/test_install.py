@@ -11,7 +11,7 @@ import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
 IS_FULL = os.environ.get("FLASH_ATTN_HIP_TEST_FULL", "") not in ("", "0")
-SOURCES = {"folder": str(ROOT)} | ({"git": f"git+{ROOT.as_uri()}"} if IS_FULL else {})
+SOURCES = {"folder": str(ROOT)} | ({"git": f"git+{ROOT.as_uri()}", "sdist": ""} if IS_FULL else {})
 
 
 @pytest.mark.parametrize("source", SOURCES)
@@ -32,8 +32,14 @@ def test_pip_brings_the_kernel_compiler(source, tmp_path):
     def run(*command):
         return subprocess.check_output(command, cwd=tmp_path, env=environment)
 
+    package = SOURCES[source]
+    if source == "sdist":
+        subprocess.run(
+            [sys.executable, "-m", "maturin", "sdist", "-o", tmp_path], cwd=ROOT, check=True
+        )
+        [package] = tmp_path.glob("*.tar.gz")
     run(sys.executable, "-m", "venv", venv)
-    run(venv / "bin/pip", "install", "--no-compile", SOURCES[source])
+    run(venv / "bin/pip", "install", "--no-compile", package)
     kernels = json.loads(run(venv / "bin/flash-attn-hip", "kernels", "--json"))
     assert {kernel["arch"] for kernel in kernels["kernels"]} == {"gfx950"}
     script = (
