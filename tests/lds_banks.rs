@@ -6,7 +6,7 @@ use std::process::Command;
 
 #[test]
 fn no_access_to_lds_has_a_bank_conflict() {
-    for arch in ["gfx90a", "gfx942", "gfx950", "gfx1101", "gfx1201"] {
+    for arch in ["gfx908", "gfx90a", "gfx942", "gfx950", "gfx1101", "gfx1201"] {
         let Some(gpu) = common::simulated(arch) else { continue };
         let log = tempfile::NamedTempFile::new().unwrap();
         let cases = if common::runs_bucket(&gpu, 64) { "random,causal" } else { "random" };

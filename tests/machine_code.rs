@@ -45,9 +45,10 @@ impl Product {
         let dtype =
             ["fp8", "fp16", "bf16", "fp32"].into_iter().find(|dtype| symbol.contains(dtype))?;
         Some(match (Family::of(arch).unwrap().name, dtype) {
-            ("gfx90a", "fp16") => Self::Matrix("v_mfma_f32_32x32x8f16"),
+            ("gfx908", "bf16") => Self::Matrix("v_mfma_f32_32x32x4bf16"),
+            ("gfx908" | "gfx90a", "fp16") => Self::Matrix("v_mfma_f32_32x32x8f16"),
             ("gfx90a", "bf16") => Self::Matrix("v_mfma_f32_32x32x8bf16_1k"),
-            ("gfx90a", "fp32") => Self::Matrix("v_mfma_f32_16x16x4f32"),
+            ("gfx908" | "gfx90a", "fp32") => Self::Matrix("v_mfma_f32_16x16x4f32"),
             ("gfx942", "fp16") => Self::Matrix("v_mfma_f32_32x32x8_f16"),
             ("gfx942", "bf16") => Self::Matrix("v_mfma_f32_32x32x8_bf16"),
             ("gfx950", "fp16") => Self::Matrix("v_mfma_f32_32x32x16_f16"),

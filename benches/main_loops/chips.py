@@ -61,6 +61,8 @@ RDNA = Chip(
     load_latency=320,
 )
 CHIPS = {
+    # Its count of registers is the larger of its two files. It was not validated.
+    "gfx908": Chip(flops=256, registers=256, granule=4, most_waves=10, result_wait=8),
     "gfx90a": Chip(flops=256),  # Only `flops` is its own, and it was not validated.
     "gfx942": Chip(),
     "gfx950": Chip(

@@ -85,6 +85,7 @@ def decode(address: int, name: str, text: str, word: int, family: str, chip: Chi
         bits = 8 * source * chip.lanes // (m * k) // (2 if family == "gfx11" else 1)
         rate = 64 if bits == 32 else chip.flops * 16 // bits
         rate //= 2 if family == "gfx950" and bits < 32 and source < 16 else 1  # Older shapes.
+        rate //= 2 if name.endswith("x4bf16") else 1  # gfx908's.
         op.cycles = 2 * m * n * k // rate
         op.hold = 4 + source // 16 * 4 if chip.overlaps and bits < 32 else op.cycles  # [coexec]
     elif op.kind in ("lds", "load"):

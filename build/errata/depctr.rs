@@ -13,6 +13,8 @@ pub struct Counter {
 
 /// Writes of scalar instructions to scalar registers.
 pub const SA_SDST: Counter = Counter { awaited: "depctr_sa_sdst(0)", bits: 0x0001 };
+/// Reads of their registers by loads and stores.
+pub const VM_VSRC: Counter = Counter { awaited: "depctr_vm_vsrc(0)", bits: 0x001c };
 /// Writes of vector instructions to VCC, to the other scalar registers, and to vector registers.
 pub const VA_VCC: Counter = Counter { awaited: "depctr_va_vcc(0)", bits: 0x0002 };
 pub const VA_SDST: Counter = Counter { awaited: "depctr_va_sdst(0)", bits: 0x0e00 };

@@ -18,7 +18,7 @@ pub const RULES: &[Rule] = &[
     Rule { name: "mode-to-mode", chips: ALL, check: mode_to_mode },
     Rule { name: "wide-store-data", chips: ALL, check: wide_store_data },
     Rule { name: "m0-to-lds-load", chips: &["gfx9"], check: m0_to_lds_load },
-    Rule { name: "replayed-clause", chips: &["gfx9"], check: replayed_clause },
+    Rule { name: "replayed-clause", chips: &["gfx9", "gfx101", "gfx10-1"], check: replayed_clause },
     Rule { name: "last-register-shift", chips: &["gfx90a"], check: last_register_shift },
     Rule { name: "scalar-to-vector", chips: CDNA_3_AND_4, check: scalar_to_vector },
     Rule { name: "vector-to-lane-read", chips: CDNA_3_AND_4, check: vector_to_lane_read },
@@ -135,14 +135,16 @@ fn m0_to_lds_load(kernel: &Kernel) -> Vec<Breach> {
 }
 
 /// After a page fault the chip runs a whole sequence of memory instructions again. So none of them
-/// may overwrite what any of them reads, and no store may follow a load.
+/// may overwrite what any of them reads, and no store may follow a load. On RDNA 1 that holds
+/// for scalar loads alone.
 fn replayed_clause(kernel: &Kernel) -> Vec<Breach> {
+    let is_rdna = kernel.arch.starts_with("gfx1");
     let (mut breaches, mut clause) = (Vec::new(), Vec::<&Instruction>::new());
     for next in &kernel.instructions {
         if clause.last().is_some_and(|last| last.unit != next.unit) {
             clause.clear();
         }
-        if !matches!(next.unit, Unit::ScalarMemory | Unit::VectorMemory) {
+        if next.unit != Unit::ScalarMemory && (next.unit != Unit::VectorMemory || is_rdna) {
             continue;
         }
         let has_load = clause.iter().any(|member| !member.writes.is_empty());

@@ -21,10 +21,10 @@ pub const RULES: &[Rule] = &[
 ];
 
 /// The operands of an MFMA.
-const D: usize = 0;
-const A: usize = 1;
-const B: usize = 2;
-const C: usize = 3;
+pub const D: usize = 0;
+pub const A: usize = 1;
+pub const B: usize = 2;
+pub const C: usize = 3;
 
 /// The wait states after an MFMA before another instruction may do each of these.
 #[derive(Default)]
@@ -51,7 +51,7 @@ fn waits(arch: &str, instruction: &Instruction) -> Option<Waits> {
     Some(Waits { use_result, accumulate, overwrite_input })
 }
 
-fn is_mfma(instruction: &Instruction) -> bool {
+pub fn is_mfma(instruction: &Instruction) -> bool {
     instruction.is("v_mfma")
 }
 

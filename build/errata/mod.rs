@@ -1,6 +1,7 @@
 //! Holds a compiler's assembly to the rules of the silicon; `docs/errata.md` lists them.
 
 mod absent;
+mod cdna1;
 mod depctr;
 mod gcn;
 mod instruction;
@@ -8,6 +9,7 @@ mod kernel;
 mod loads;
 mod mfma;
 mod rdna;
+mod rdna1;
 mod rule;
 mod scalar_forwarding;
 
@@ -19,6 +21,7 @@ pub use rule::Rule;
 /// For the key of cached code, which is stale once a rule changes.
 pub const SOURCES: &[&str] = &[
     include_str!("absent.rs"),
+    include_str!("cdna1.rs"),
     include_str!("depctr.rs"),
     include_str!("gcn.rs"),
     include_str!("instruction.rs"),
@@ -27,12 +30,15 @@ pub const SOURCES: &[&str] = &[
     include_str!("mfma.rs"),
     include_str!("mod.rs"),
     include_str!("rdna.rs"),
+    include_str!("rdna1.rs"),
     include_str!("rule.rs"),
     include_str!("scalar_forwarding.rs"),
 ];
 
 pub fn rules() -> impl Iterator<Item = &'static Rule> {
-    [gcn::RULES, mfma::RULES, rdna::RULES, loads::RULES, absent::RULES].into_iter().flatten()
+    [gcn::RULES, cdna1::RULES, mfma::RULES, rdna1::RULES, rdna::RULES, loads::RULES, absent::RULES]
+        .into_iter()
+        .flatten()
 }
 
 /// A place where a listing breaks a rule.

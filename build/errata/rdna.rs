@@ -1,4 +1,5 @@
-//! The errata of RDNA 3 and 4 in waves of 32. LLVM knows none for RDNA 2 that our code can meet.
+//! The errata of RDNA 3 and 4 in waves of 32, one of which RDNA 1 has too. LLVM knows none for
+//! RDNA 2 that our code can meet.
 
 use super::depctr::VA_VDST;
 use super::instruction::Unit;
@@ -8,6 +9,7 @@ use super::scalar_forwarding;
 
 const RDNA_3: &[&str] = &["gfx11"];
 const RDNA_3_AND_4: &[&str] = &["gfx11", "gfx12"];
+const ALL_BUT_RDNA_2: &[&str] = &["gfx101", "gfx10-1", "gfx11", "gfx12"];
 /// The generic target has to keep the rules of every chip that it runs on.
 const BEFORE_RDNA_3_5: &[&str] = &["gfx110", "gfx11-generic"];
 const NAVI_31_AND_33: &[&str] = &["gfx1100", "gfx1102", "gfx11-generic"];
@@ -18,7 +20,7 @@ pub const RULES: &[Rule] = &[
     Rule { name: "wide-multiply-overlap", chips: BEFORE_RDNA_3_5, check: wide_multiply_overlap },
     Rule { name: "sixteen-initial-scalars", chips: NAVI_31_AND_33, check: initial_scalars },
     Rule { name: "release-without-nop", chips: RDNA_3_AND_4, check: release_without_nop },
-    Rule { name: "exec-to-permlane", chips: RDNA_3_AND_4, check: exec_to_permlane },
+    Rule { name: "exec-to-permlane", chips: ALL_BUT_RDNA_2, check: exec_to_permlane },
     Rule { name: "wmma-result", chips: RDNA_3_AND_4, check: wmma_result },
     Rule { name: "long-clause", chips: RDNA_3_AND_4, check: long_clause },
     Rule { name: "scalar-forwarding", chips: &["gfx12"], check: scalar_forwarding::check },

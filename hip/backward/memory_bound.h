@@ -9,6 +9,7 @@ template <class Family>
 constexpr Policy memory_bound_policy(Pass pass, int head_dim, bool is_fp16) {
   constexpr int kBuffers = requires { Family::kLoadsStraightIntoLds; } ? 2 : 1;
   constexpr bool kIsWave64 = Family::kWaveSize == 64;
+  constexpr bool kHalvesRegisters = requires { Family::kHasSeparateAgprs; };
   const bool recomputes_work = Family::policy(Pass::kDq, head_dim, false).recomputes_work;
   if (pass == Pass::kPrepare && head_dim > kWidestOrdinaryHead) {
     // Its scores must have the bits of the others, and so it needs their teams.
@@ -48,7 +49,7 @@ constexpr Policy memory_bound_policy(Pass pass, int head_dim, bool is_fp16) {
           .has_whole_tile_loop = !recomputes_work || kHasAsyncProducts,
           .recomputes_work = recomputes_work,
           .steps_per_sample = kIsWave64 ? 32 : 4,
-          .waves_per_simd = 2};
+          .waves_per_simd = kHalvesRegisters && head_dim > 64 ? 1 : 2};
 }
 
 }  // namespace flash

@@ -61,10 +61,10 @@ struct DropoutParams {
   u32 threshold;  // 0 keeps every weight.
 };
 
-// The grid is one line of blocks, folded into two dimensions to fit the launch limits. Its last row
-// may have blocks past `blocks`, which do nothing.
+// A line of blocks, which may be cut into several launches of one size. The last of those may have
+// blocks past `blocks`, which do nothing.
 struct Grid {
-  u32 width;
+  u32 first;  // The number of this launch's first block.
   u32 blocks;
 };
 

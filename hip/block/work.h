@@ -62,7 +62,7 @@ FLASH_INLINE bool has_none_of(const Work& work, int result_columns) {
          (C::kSlices > 1 && work.slice_begin > 0 && work.slice_begin >= result_columns);
 }
 
-FLASH_INLINE u32 block_index(Grid grid) { return block_y() * grid.width + block_x(); }
+FLASH_INLINE u32 block_index(Grid grid) { return grid.first + block_x(); }
 
 template <class C>
 FLASH_INLINE u32 owned_heads_per_kv_head(const Params& p) {

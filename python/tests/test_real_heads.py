@@ -14,7 +14,11 @@ sys.path.append(str(Path(__file__).parents[2] / "benches"))
 from compare_accuracy import MODELS, Case, model_inputs, ours, pytorch, worst_head
 
 IS_FULL = bool(os.environ.get("FLASH_ATTN_HIP_TEST_FULL"))
-ARCHS = ["gfx90a", "gfx942", "gfx950", "gfx1101", "gfx1201", "sm_80"] if IS_FULL else ["gfx950"]
+ARCHS = (
+    ["gfx908", "gfx90a", "gfx942", "gfx950", "gfx1101", "gfx1201", "sm_80"]
+    if IS_FULL
+    else ["gfx950"]
+)
 
 
 @functools.cache

@@ -18,6 +18,10 @@ pub fn wave_size(arch: &str) -> usize {
     if amd_number(arch).is_some_and(|number| number < 0x1000) { 64 } else { 32 }
 }
 
+pub fn is_cdna(arch: &str) -> bool {
+    matches!(amd_number(arch), Some(0x908 | 0x90a | 0x940..0x1000))
+}
+
 pub fn is_rdna(arch: &str) -> bool {
     matches!(amd_number(arch), Some(0x1000..0x1250))
 }
@@ -34,7 +38,7 @@ pub fn compute_units(gpu: &DeviceInfo) -> usize {
 /// The greatest is the default device: a card, with matrix instructions, with the most units.
 pub fn rank(arch: &str, compute_units: usize) -> impl Ord + use<> {
     let has_matrix_instructions =
-        matches!(amd_number(arch), None | Some(0x908 | 0x90a | 0x940..0x1000 | 0x1100..));
+        is_cdna(arch) || matches!(amd_number(arch), None | Some(0x1100..));
     (!INTEGRATED.contains(&arch), has_matrix_instructions, compute_units)
 }
 

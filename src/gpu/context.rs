@@ -7,7 +7,7 @@ use super::runtime::api::Handle;
 use super::runtime::{Kind, Object, Runtime};
 use super::table::speeds::Speeds;
 use super::table::{Family, HEAD_DIM_BUCKETS, Unit, Utility, Vendor};
-use super::{catalog, discover};
+use super::{catalog, discover, watchdog};
 use crate::{DeviceId, DeviceInfo, Error, Result, Workload};
 
 /// A GPU. There is one context for each, and it lives as long as the process.
@@ -17,6 +17,8 @@ pub(crate) struct Context {
     pub(super) index: u32,
     pub(super) memory_bytes: usize,
     pub speeds: Option<&'static Speeds>,
+    /// The seconds that one launch may take.
+    pub(super) launch_limit: Option<f64>,
     /// Or why this build has none for this GPU.
     units: Result<Vec<BuiltUnit>>,
     /// Held while a call orders its stream after others and queues its work.
@@ -36,6 +38,7 @@ impl Context {
         let units = BuiltUnit::all_for(&info);
         let (memory_bytes, speeds) = (runtime.memory(index)?, catalog::speeds_of(&info));
         let context = Arc::new(Self {
+            launch_limit: watchdog::launch_limit(runtime, &info)?,
             info,
             runtime,
             index,

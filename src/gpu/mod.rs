@@ -14,6 +14,7 @@ mod stream;
 #[allow(missing_docs, reason = "it is public only for the tests and the Python module")]
 pub mod table;
 mod visibility;
+mod watchdog;
 
 pub use catalog::{CodeObject, KernelInfo, code_objects};
 pub(crate) use context::Context;

@@ -154,6 +154,11 @@ impl Stream {
         unsafe { call!(self.context().runtime, stream_wait(self.handle(), event.handle(), 0)) }
     }
 
+    /// Has the runtime hand the driver what is queued, without waiting for it.
+    pub(super) fn submit(&self) -> Result<()> {
+        self.record(api::EVENT_UNTIMED).map(drop)
+    }
+
     /// An event at the present end of the stream.
     fn record(&self, flags: c_uint) -> Result<Object> {
         let context = self.context();
@@ -168,16 +173,18 @@ impl Stream {
     /// # Safety
     ///
     /// This must run inside [`queue`](Self::queue). `params` must be the kernel's argument, and
-    /// all that the kernel touches under this grid must be valid until it has run.
-    pub(super) unsafe fn launch<P: Pod>(
+    /// all that the kernel touches in these blocks must be valid until it has run.
+    pub(super) unsafe fn launch_blocks<P: Pod>(
         &self,
         kernel: Kernel,
-        grid: [u32; 2],
+        blocks: u32,
         mut params: P,
     ) -> Result<()> {
         let (runtime, argument) = (self.context().runtime, bytemuck::bytes_of_mut(&mut params));
         // SAFETY: `queue` has made the device current, and the caller vouches for the rest.
-        unsafe { runtime.launch(self.handle(), kernel.entry, grid, kernel.info.threads, argument) }
+        unsafe {
+            runtime.launch(self.handle(), kernel.entry, blocks, kernel.info.threads, argument)
+        }
     }
 }
 

@@ -147,6 +147,63 @@ pub const EXAMPLES: &[(&str, &str, &[&str])] = &[
         "v_wmma_f32_16x16x16_f16 v[0:7], v[8:15], v[16:23], v[0:7]", "s_nop 7", "+v_nop",
         "v_wmma_f32_16x16x16_f16 v[24:31], v[8:15], v[0:7], v[24:31]",
     ]),
+    ("vector-to-agpr", "gfx908", &[
+        "v_mov_b32 v0, 0", "s_nop 0", "+s_nop 0", "v_accvgpr_write_b32 a0, v0",
+    ]),
+    ("vector-to-agpr", "gfx908", &[
+        "v_cmpx_eq_u32 vcc, v4, v5", "s_nop 2", "+s_nop 0",
+        "v_mfma_f32_32x32x8f16 a[0:15], v[0:1], v[2:3], a[0:15]",
+    ]),
+    ("mfma-to-agpr-move", "gfx908", &[
+        "v_mfma_f32_32x32x8f16 a[0:15], v[0:1], v[2:3], a[0:15]", "s_nop 7", "s_nop 7", "s_nop 0",
+        "+s_nop 0", "v_accvgpr_read_b32 v4, a15",
+    ]),
+    ("mfma-to-agpr-move", "gfx908", &[
+        "v_mfma_f32_16x16x4f32 a[0:3], v0, v1, a[4:7]", "s_nop 5", "+s_nop 0",
+        "v_accvgpr_write_b32 a3, v2",
+    ]),
+    ("mfma-to-agpr-move", "gfx908", &[
+        "v_mfma_f32_16x16x4f32 a[0:3], v0, v1, a[4:7]", "s_nop 3", "+s_nop 0",
+        "v_accvgpr_write_b32 a4, v2",
+    ]),
+    ("mfma-to-mfma", "gfx908", &[
+        "v_mfma_f32_32x32x8f16 a[0:15], v[0:1], v[2:3], a[0:15]", "s_nop 2", "+s_nop 0",
+        "v_mfma_f32_32x32x4bf16 a[16:31], v0, a1, a[16:31]",
+    ]),
+    ("agpr-write-result", "gfx908", &[
+        "v_accvgpr_write_b32 a0, v0", "s_nop 1", "+s_nop 0", "v_accvgpr_read_b32 v1, a0",
+    ]),
+    ("agpr-write-result", "gfx908", &[
+        "v_accvgpr_write_b32 a0, v4", "+s_nop 0",
+        "v_mfma_f32_32x32x8f16 a[0:15], v[0:1], v[2:3], a[0:15]",
+    ]),
+    ("agpr-move-to-memory", "gfx908", &[
+        "v_accvgpr_read_b32 v1, a0", "s_nop 0", "+s_nop 0", "ds_write_b32 v0, v1",
+    ]),
+    ("agpr-move-to-memory", "gfx908", &[
+        "v_mov_b32 v0, 0", "v_accvgpr_read_b32 v2, a0", "+s_nop 0", "ds_write_b32 v0, v1",
+    ]),
+    ("unknown-mfma", "gfx908", &["-v_mfma_f32_4x4x1f32 a[0:3], v0, v1, a[0:3]"]),
+    ("memory-input-overwritten", "gfx1010", &[
+        "buffer_store_dword v0, off, s[4:7], 0", "+s_waitcnt_depctr 0xffe3", "s_mov_b32 s5, 0",
+    ]),
+    ("memory-input-overwritten", "gfx10-1-generic", &[
+        "ds_write_b32 v0, v1", "+v_mov_b32 v2, 0", "s_or_b32 exec_lo, exec_lo, s0",
+    ]),
+    ("scalar-load-input-overwritten", "gfx1012", &[
+        "s_load_dword s4, s[0:1], 0", "s_nop 0", "+s_mov_b32 null, 0", "v_readfirstlane_b32 s1, v0",
+    ]),
+    ("exec-overwritten", "gfx1010", &[
+        "s_mov_b32 s0, exec_lo", "+s_waitcnt_depctr 0xfffe", "v_cmpx_eq_u32 v2, v3",
+    ]),
+    ("lds-branch-memory", "gfx1011", &[
+        "ds_write_b32 v0, v1", "s_cbranch_scc1 .Ljoin", ".Ljoin:", "+s_waitcnt_vscnt null, 0",
+        "global_store_dword v[2:3], v1, off",
+    ]),
+    ("flat-offset", "gfx1010", &[
+        "-flat_store_dword v[0:1], v2 offset:4", "+flat_store_dword v[0:1], v2",
+    ]),
+    ("instruction-prefetch", "gfx1010", &["-s_inst_prefetch 1"]),
     ("long-clause", "gfx1201", &["-s_clause 32", "+s_clause 31"]),
     ("scalar-forwarding", "gfx1201", &[
         "v_mov_b32 v0, s4", "s_mov_b32 s5, 0", "+s_wait_alu 0xfffe", "s_mov_b32 s6, s5",

@@ -74,6 +74,26 @@ fn amd_objects() -> Vec<&'static CodeObject> {
     objects
 }
 
+/// RDNA 1 gets such a branch wrong. Only the assembler knows the distance, and it adds an `s_nop`.
+fn has_branch_of_63_words(listing: &str) -> bool {
+    let mut branches = listing.lines().filter(|line| line.contains("branch"));
+    branches
+        .any(|line| line.split(' ').any(|word| word.starts_with("BF8") && word.ends_with("003F")))
+}
+
+#[test]
+fn the_assembler_keeps_rdna_1_from_a_branch_of_63_words() {
+    let (Some(mc), Some(objdump)) = (llvm("mc"), llvm("objdump")) else { return };
+    let source = format!("s_cbranch_scc1 .Lend\n{}.Lend: s_endpgm", "s_nop 0\n".repeat(63));
+    for (chip, has_one) in [("gfx1030", true), ("gfx1010", false)] {
+        let object = tempfile::NamedTempFile::new().unwrap();
+        let (cpu, path) = (format!("-mcpu={chip}"), object.path().to_str().unwrap());
+        mc(&["-triple=amdgcn", &cpu, "-filetype=obj", "-o", path], source.as_bytes());
+        let listing = objdump(&["-d"], &fs::read(path).unwrap());
+        assert_eq!(has_branch_of_63_words(&listing), has_one, "{listing}");
+    }
+}
+
 /// The build has checked its compiler's text. This checks the bytes that came of it.
 #[test]
 fn the_shipped_code_keeps_every_rule() {
@@ -82,7 +102,10 @@ fn the_shipped_code_keeps_every_rule() {
         let listing = disassemble(&objdump, object);
         let has = |symbol| listing.contains(&format!("<{symbol}>:"));
         assert!(object.kernels.iter().all(|kernel| has(kernel.symbol)));
-        let broken = broken_rules(object.arch, &listing);
+        let mut broken = broken_rules(object.arch, &listing);
+        if Family::of(object.arch).unwrap().name == "gfx101x" && has_branch_of_63_words(&listing) {
+            broken.insert("offset-3f-bug");
+        }
         (!broken.is_empty()).then(|| format!("{}: {broken:?}", object.file_name))
     };
     let faults: Vec<_> = amd_objects().into_par_iter().filter_map(faults).collect();
@@ -100,6 +123,8 @@ fn the_shipped_code_breaks_rules_without_its_waits() {
         };
         let (wait, rule) = match Family::of(arch).unwrap().name {
             "gfx90a" | "gfx942" | "gfx950" => ("s_nop", "mfma-result"),
+            "gfx908" => ("s_nop", "mfma-to-agpr-move"),
+            "gfx101x" => ("s_waitcnt_vscnt", "lds-branch-memory"),
             "gfx11" if !arch.starts_with("gfx115") => ("s_waitcnt_depctr", "transcendental-use"),
             "gfx12" => ("s_wait_alu", "scalar-forwarding"),
             _ => ("s_wait", "unfinished-load"),

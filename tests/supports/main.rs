@@ -61,7 +61,7 @@ fn is_built(family: &Family) -> bool {
 fn on_gpus_without_kernels() {
     let unbuilt = FAMILIES.iter().filter(|family| !is_built(family)).map(|family| family.chips[0]);
     let archs: Vec<_> =
-        ["gfx701", "gfx908", "gfx1010", "sm_75"].into_iter().chain(unbuilt).collect();
+        ["gfx701", "gfx802", "gfx1250", "sm_75"].into_iter().chain(unbuilt).collect();
     common::rerun::simulating(&archs.join(","), |_| {
         let gpus: Vec<_> =
             Device::list().unwrap().into_iter().filter(|gpu| gpu.id != DeviceId::Cpu).collect();

@@ -3,6 +3,6 @@
 #![allow(non_snake_case, reason = "the program has that name")]
 
 fn main() {
-    print!("{:34}0\r\n{:34}AMD Radeon RX 580\r\n", "device#", "Name:");
-    print!("{:34}gfx803:xnack-\r\n", "gcnArchName:");
+    print!("{:34}0\r\n{:34}AMD Radeon RX 5700 XT\r\n", "device#", "Name:");
+    print!("{:34}gfx1010:xnack-\r\n", "gcnArchName:");
 }

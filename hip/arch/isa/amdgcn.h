@@ -25,6 +25,7 @@ typedef _Float16 f16x2 __attribute__((ext_vector_type(2)));
 typedef _Float16 f16x4 __attribute__((ext_vector_type(4)));
 typedef _Float16 f16x8 __attribute__((ext_vector_type(8)));
 typedef _Float16 f16x16 __attribute__((ext_vector_type(16)));
+typedef short i16x2 __attribute__((ext_vector_type(2)));
 typedef short i16x4 __attribute__((ext_vector_type(4)));
 typedef short i16x8 __attribute__((ext_vector_type(8)));
 typedef short i16x16 __attribute__((ext_vector_type(16)));
@@ -49,7 +50,6 @@ constexpr int kLanesPerWave = FLASH_GENERATION <= 9 ? 64 : 32;
 
 FLASH_INLINE int thread_index() { return __builtin_amdgcn_workitem_id_x(); }
 FLASH_INLINE u32 block_x() { return __builtin_amdgcn_workgroup_id_x(); }
-FLASH_INLINE u32 block_y() { return __builtin_amdgcn_workgroup_id_y(); }
 
 // Moves a value that all lanes agree on to a scalar register.
 FLASH_INLINE int uniform(int value) { return __builtin_amdgcn_readfirstlane(value); }
@@ -108,7 +108,7 @@ FLASH_INLINE const T& read_here(const T& argument) {
   return (&argument)[zero];
 }
 
-#if defined(__gfx90a__) || defined(__gfx942__) || defined(__gfx950__)
+#if defined(__gfx908__) || defined(__gfx90a__) || defined(__gfx942__) || defined(__gfx950__)
 FLASH_INLINE Chunk in_accumulation_registers(Chunk chunk) {
   asm("" : "+a"(chunk));
   return chunk;

@@ -23,7 +23,6 @@ constexpr int kLanesPerWave = 32;
 
 FLASH_INLINE int thread_index() { return __nvvm_read_ptx_sreg_tid_x(); }
 FLASH_INLINE u32 block_x() { return __nvvm_read_ptx_sreg_ctaid_x(); }
-FLASH_INLINE u32 block_y() { return __nvvm_read_ptx_sreg_ctaid_y(); }
 
 // The shuffle tells ptxas that all lanes agree, so that branches on it need no reconvergence.
 FLASH_INLINE int wave_index() { return __nvvm_shfl_sync_idx_i32(~0u, thread_index() / 32, 0, 31); }

@@ -1,4 +1,4 @@
-//! The environment variables that change which runtime and GPUs are found.
+//! The environment variables that change which runtime and GPUs are found, and how those are used.
 
 use std::env;
 
@@ -6,6 +6,7 @@ use super::Finding;
 use crate::gpu::runtime::library::library_variable;
 use crate::gpu::table::{Family, Vendor};
 use crate::gpu::visibility::filters;
+use crate::gpu::watchdog;
 use crate::machine::System;
 use crate::machine::arch_override::{self, VARIABLE as OVERRIDE};
 
@@ -15,7 +16,7 @@ pub fn read() -> Vec<(String, String)> {
     let matters = |name: &str| {
         name.starts_with(OVERRIDE)
             || filters(Vendor::Amd).contains(&name)
-            || [hip, cuda, "ROCM_PATH", "HIP_PATH"].contains(&name)
+            || [hip, cuda, watchdog::VARIABLE, "ROCM_PATH", "HIP_PATH"].contains(&name)
     };
     let mut set: Vec<(String, String)> = env::vars_os()
         .map(|(name, value)| (name.to_string_lossy().into(), value.to_string_lossy().into()))

@@ -9,6 +9,7 @@ use super::five_products::{Choice, FiveProducts};
 use super::grid::{Grid, tile_count};
 use super::params::{CHUNK, Params, Splits, or_null};
 use super::parts::{Of, Parts};
+use super::pieces::BlockTime;
 use super::routes::{RoutePlan, Router};
 use super::staging::Staging;
 use crate::gpu::modules::Kernel;
@@ -35,6 +36,7 @@ pub(super) struct AttentionPlan<'a> {
 struct Launch {
     kernel: Kernel,
     grid: Grid,
+    block_time: BlockTime,
     /// If it is split.
     parts: Option<Parts>,
     routes: Option<RoutePlan>,
@@ -80,12 +82,12 @@ impl<'a> AttentionPlan<'a> {
             self.staging.around(stream, || {
                 self.five_products.iter().try_for_each(|pass| pass.launch(stream, call))?;
                 self.router.iter_mut().try_for_each(|router| router.survey(stream, workspace))?;
-                for &Launch { kernel, grid, ref parts, routes } in &self.launches {
+                for &Launch { kernel, grid, block_time, ref parts, routes } in &self.launches {
                     let mut params = parts.as_ref().map_or(*call, |parts| parts.redirect(call));
                     if let Some((router, routes)) = self.router.as_ref().zip(routes) {
                         params.routes = router.find(stream, routes, call, workspace)?;
                     }
-                    stream.launch(kernel, grid.dimensions(), Params { grid, ..params })?;
+                    stream.launch_long(kernel, Params { grid, ..params }, block_time)?;
                     parts.iter().try_for_each(|parts| parts.add_up(stream, call))?;
                 }
                 self.decoding.iter().try_for_each(|decoding| {
@@ -220,7 +222,7 @@ impl<'a> AttentionPlan<'a> {
         let Some(dsinks) = &results.dsinks else { return Ok(()) };
         self.params.dsinks = dsinks.into();
         let kernel = self.context.utility(Utility::SinkGradient)?;
-        self.add_launch(kernel, dsinks, dsinks.shape, None, None)
+        self.add_launch(kernel, dsinks, dsinks.shape, BlockTime::NEGLIGIBLE, None, None)
     }
 
     fn add_bias_gradient(&mut self, dbias: &Strided) -> Result<()> {
@@ -239,7 +241,12 @@ impl<'a> AttentionPlan<'a> {
         let factors = [splits.count() * sequences, heads, tiles, keys.div_ceil(patch_keys)];
         // Asking for this gradient adds no more than the caller's limit, of which splits have a third.
         let routes = self.plan_routes(kernel, false, self.problem.outline.workspace_limit / 2)?;
-        self.add_launch(kernel, dbias, factors, parts, routes)
+        // A block sums its patch over all the sequences and heads that share the bias.
+        let sharing =
+            self.problem.sequences.count * self.problem.heads / (sequences * heads).max(1);
+        let scores = kernel.info.rows_per_block as f64 * patch_keys as f64 * sharing as f64;
+        let block_time = BlockTime::of_scores(self.problem, self.context, kernel, scores);
+        self.add_launch(kernel, dbias, factors, block_time.split(splits.count()), parts, routes)
     }
 
     /// Adds a launch whose blocks own the rows of `result`, as `hip/block/work.h` deals them out.
@@ -255,7 +262,12 @@ impl<'a> AttentionPlan<'a> {
         let tiles = tile_count(self.problem, rows, kernel);
         let per_tile = kernel.info.slices as usize * splits.count();
         let routes = self.plan_routes(kernel, matches!(of, Of::Dkv), usize::MAX)?;
-        self.add_launch(kernel, result, [batch, heads, tiles, per_tile], parts, routes)
+        let block_time = match of {
+            Of::Dkv => BlockTime::owning_keys(self.problem, self.context, kernel, usize::MAX),
+            _ => BlockTime::owning_queries(self.problem, self.context, kernel),
+        };
+        let factors = [batch, heads, tiles, per_tile];
+        self.add_launch(kernel, result, factors, block_time.split(splits.count()), parts, routes)
     }
 
     fn plan_routes(
@@ -276,11 +288,12 @@ impl<'a> AttentionPlan<'a> {
         kernel: Kernel,
         result: &Strided,
         factors: [usize; 4],
+        block_time: BlockTime,
         parts: Option<Parts>,
         routes: Option<RoutePlan>,
     ) -> Result<()> {
         let grid = Grid::of(self.context, factors, result)?;
-        self.launches.extend(grid.map(|grid| Launch { kernel, grid, parts, routes }));
+        self.launches.extend(grid.map(|grid| Launch { kernel, grid, block_time, parts, routes }));
         Ok(())
     }
 }

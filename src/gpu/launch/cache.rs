@@ -66,7 +66,7 @@ impl<'a> CachePlan<'a> {
             // First, since a staged cache must hold the new tokens.
             if let Some((kernel, mut params)) = self.append {
                 params.rotated_q.relocate(workspace);
-                stream.launch(kernel, params.grid.dimensions(), params)?;
+                stream.launch(kernel, params)?;
             }
             let decode = |attention| DecodeParams { attention, cache: self.layout };
             let latent = |attention| LatentParams::new(decode(attention), self.problem, self.cache);

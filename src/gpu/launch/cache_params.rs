@@ -7,6 +7,7 @@ use bytemuck::{Pod, Zeroable};
 
 use super::grid::Grid;
 use super::params::{Elements, Format, Indices, Params, Rows, or_null};
+use super::pieces::arguments;
 use crate::problem::{self, Cache, GRANULE, Latent, Lengths, MAX_SEQUENCE, Problem};
 
 #[repr(C)]
@@ -164,6 +165,13 @@ pub struct CombineParams {
     pub format: Format,
     pub padding: u32,
 }
+
+arguments!(
+    DecodeParams => attention.grid,
+    LatentParams => decode.attention.grid,
+    AppendParams => grid,
+    CombineParams => call.grid,
+);
 
 const _: () = {
     assert!(size_of::<CacheLayout>() == 112 && size_of::<DecodeParams>() == 1528);

@@ -1,10 +1,11 @@
 //! The launches of the decode kernels, with or without a cache.
 
-use bytemuck::{Pod, Zeroable};
+use bytemuck::Zeroable;
 
 use super::cache_params::CombineParams;
 use super::grid::{Grid, tile_count, too_large};
 use super::params::{CHUNK, Elements, Params, Splits};
+use super::pieces::{Argument, BlockTime};
 use super::staging::Staging;
 use crate::gpu::modules::Kernel;
 use crate::gpu::table::{DecodeRole, Utility};
@@ -100,7 +101,7 @@ impl Decoding {
     ///
     /// As for [`Stream::launch`], with the workspace and the tensors of `call`, which must have been
     /// relocated to it. `P` must be the kernel's argument.
-    pub unsafe fn launch<P: Pod>(
+    pub unsafe fn launch<P: Argument>(
         &self,
         stream: &Stream,
         call: &Params,
@@ -108,7 +109,9 @@ impl Decoding {
         workspace: u64,
     ) -> Result<()> {
         for (launch, takes_few) in [(&self.most, 0), (&self.few, 1)] {
-            let Some(DecodeLaunch { kernel, grid, splits, combine }) = *launch else { continue };
+            let Some(DecodeLaunch { kernel, grid, block_time, splits, combine }) = *launch else {
+                continue;
+            };
             let call = Params { splits, few_queries: self.few_queries(), takes_few, ..*call };
             let mut attention = Params { grid, ..call };
             let combine = combine.map(|(kernel, mut params)| {
@@ -124,9 +127,9 @@ impl Decoding {
             // SAFETY: the caller's promise. The kernels check every index that they read from the
             // device.
             unsafe {
-                stream.launch(kernel, grid.dimensions(), argument(attention))?;
+                stream.launch_long(kernel, argument(attention), block_time)?;
                 if let Some((kernel, params)) = combine {
-                    stream.launch(kernel, params.call.grid.dimensions(), params)?;
+                    stream.launch(kernel, params)?;
                 }
             }
         }
@@ -138,6 +141,7 @@ impl Decoding {
 struct DecodeLaunch {
     kernel: Kernel,
     grid: Grid,
+    block_time: BlockTime,
     splits: Splits,
     /// Of its `call`, only the grid is known yet.
     combine: Option<(Kernel, CombineParams)>,
@@ -185,7 +189,8 @@ impl DecodeLaunch {
                 .expect("there are blocks, and so rows");
             combine = Some((context.utility(Utility::Combine)?, params));
         }
-        Ok(Some(Self { kernel, grid, splits: Splits::of_rows(splits), combine }))
+        let block_time = BlockTime::owning_queries(problem, context, kernel).split(splits);
+        Ok(Some(Self { kernel, grid, block_time, splits: Splits::of_rows(splits), combine }))
     }
 }
 

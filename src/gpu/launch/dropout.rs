@@ -39,5 +39,5 @@ pub(crate) unsafe fn write_dropout_mask(
     };
     // SAFETY: the kernel reads the seed and the starts, and writes within the mask's shape whatever
     // they hold.
-    stream.queue(uses, |_| unsafe { stream.launch(kernel, params.grid.dimensions(), params) })
+    stream.queue(uses, |_| unsafe { stream.launch(kernel, params) })
 }

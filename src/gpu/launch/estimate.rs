@@ -373,7 +373,8 @@ impl<'a> Estimate<'a> {
 
     fn flops(&self, busy: u8) -> f64 {
         let exponent = if self.speeds.is_power_limited { POWER_LIMITED } else { 1.0 };
-        f64::from(self.speeds.gflops) * 1e9 * (f64::from(busy) / 100.0).powf(exponent)
+        let is_bf16 = self.outline.workload.dtype == DType::BF16;
+        self.speeds.flops(is_bf16) * (f64::from(busy) / 100.0).powf(exponent)
     }
 
     fn kv_heads(&self) -> f64 {

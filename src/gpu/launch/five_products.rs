@@ -1,10 +1,11 @@
 //! The five-product backward pass: whether a call takes it, and its launches, band by band.
 
-use super::bands::Bands;
+use super::bands::{Bands, TILE_ROWS};
 use super::estimate::{Estimate, Timed, workspace_limit_of};
 use super::grid::{Grid, tile_count};
 use super::params::{BandParams, CHUNK, Params, Rows, Splits};
 use super::parts::{Of, Parts};
+use super::pieces::BlockTime;
 use super::staging::Staging;
 use crate::gpu::modules::Kernel;
 use crate::gpu::table::{FiveProductRole, Role};
@@ -104,6 +105,8 @@ pub(super) struct FiveProducts<'a> {
     kv_heads: usize,
     /// The blocks of the dK/dV kernel for one key head.
     key_blocks: usize,
+    /// Of the dK/dV kernel, and of the dQ kernel.
+    block_times: [BlockTime; 2],
     prepare: Grid,
     first_key: Grid,
     /// If the dK/dV kernel is split.
@@ -154,7 +157,13 @@ impl<'a> FiveProducts<'a> {
         let slices = problem
             .head_dim
             .div_ceil(kernel(FiveProductRole::FirstKey).info.rows_per_block as usize);
+        let dq = kernel(FiveProductRole::BandDq);
+        let band_queries = bands.size[1] * TILE_ROWS;
         Ok(Self {
+            block_times: [
+                BlockTime::owning_keys(problem, context, dkv, band_queries).split(splits.count()),
+                BlockTime::owning_queries(problem, context, dq),
+            ],
             choice,
             query_blocks,
             kv_heads,
@@ -171,8 +180,13 @@ impl<'a> FiveProducts<'a> {
     pub unsafe fn launch(&self, stream: &Stream, call: &Params) -> Result<()> {
         let launch = |role: FiveProductRole, grid: Grid, params: Params| {
             let kernel = self.choice.kernels[role as usize];
+            let block_time = match role {
+                FiveProductRole::BandDkv => self.block_times[0],
+                FiveProductRole::BandDq => self.block_times[1],
+                _ => BlockTime::NEGLIGIBLE,
+            };
             // SAFETY: the caller's promise, and a band lies within what `new` took for one.
-            unsafe { stream.launch(kernel, grid.dimensions(), Params { grid, ..params }) }
+            unsafe { stream.launch_long(kernel, Params { grid, ..params }, block_time) }
         };
         launch(FiveProductRole::Prepare, self.prepare, *call)?;
         let bands = self.choice.bands;

@@ -7,23 +7,22 @@ use crate::gpu::modules::Kernel;
 use crate::problem::{Problem, Strided};
 use crate::{Error, Result};
 
-/// A line of blocks, folded into two dimensions to stay within HIP's launch limits.
+/// A line of blocks, and the first one of a launch of some of them.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct Grid {
-    width: u32,
+    first: u32,
     blocks: u32,
 }
 
 impl Grid {
     const MAX_BLOCKS: usize = 1 << 31;
     /// Times the largest block of 1,024 threads, this stays below HIP's 2^32.
-    const MAX_WIDTH: usize = 1 << 21;
+    const MAX_LAUNCH: usize = 1 << 21;
 
     /// `blocks` is from 1 to [`MAX_BLOCKS`](Self::MAX_BLOCKS).
     pub fn new(blocks: usize) -> Self {
-        let height = blocks.div_ceil(Self::MAX_WIDTH);
-        Self { width: blocks.div_ceil(height) as u32, blocks: blocks as u32 }
+        Self { first: 0, blocks: blocks as u32 }
     }
 
     /// As many blocks as the product of `factors`, to compute `result`. `None` if that is 0.
@@ -40,8 +39,10 @@ impl Grid {
         Self::new(rows.div_ceil(rows_per_block as usize).min(1 << 20))
     }
 
-    pub fn dimensions(self) -> [u32; 2] {
-        [self.width, self.blocks.div_ceil(self.width)]
+    /// Launches of one size, at most `most`, that cover the grid: that size, and each one's grid.
+    pub fn pieces(self, most: usize) -> (u32, impl Iterator<Item = Self> + use<>) {
+        let size = (self.blocks as usize).min(most).min(Self::MAX_LAUNCH);
+        (size as u32, (0..self.blocks).step_by(size).map(move |first| Self { first, ..self }))
     }
 }
 
@@ -64,11 +65,19 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_folded_grid_covers_its_blocks_within_the_launch_limits() {
-        for blocks in [1, 65_536, Grid::MAX_WIDTH, Grid::MAX_WIDTH + 1, Grid::MAX_BLOCKS] {
-            let [x, y] = Grid::new(blocks).dimensions().map(|size| size as usize);
-            assert!(x * y >= blocks && x * y < blocks + y, "{blocks}: {x} x {y}");
-            assert!(x * 1024 < 1 << 32 && y <= 65_535, "{blocks}: {x} x {y}");
+    fn the_pieces_of_a_grid_have_each_block_once_within_the_launch_limits() {
+        for blocks in [1, 65_536, Grid::MAX_LAUNCH, Grid::MAX_LAUNCH + 1, Grid::MAX_BLOCKS] {
+            for most in [20_000, usize::MAX] {
+                let (size, grids) = Grid::new(blocks).pieces(most);
+                assert!(size as usize <= most && size.checked_mul(1024).is_some());
+                let end = grids.fold(0, |next, grid| {
+                    assert!(
+                        grid.first == next && next < grid.blocks && grid.blocks as usize == blocks
+                    );
+                    next + size
+                });
+                assert!(end as usize >= blocks, "{blocks} in pieces of {most}");
+            }
         }
     }
 }

@@ -6,6 +6,7 @@ use bytemuck::{Pod, Zeroable};
 
 use super::grid::Grid;
 use super::params::{Elements, Format, or_null};
+use super::pieces::arguments;
 use crate::Result;
 use crate::gpu::table::Utility;
 use crate::gpu::{Stream, Use};
@@ -42,6 +43,8 @@ struct MergeParams {
     padding: u32,
     parts: [MergePart; MAX_PARTS],
 }
+
+arguments!(MergeParams => grid);
 
 const _: () = {
     assert!(size_of::<MergePart>() == 96 && offset_of!(MergeParams, parts) == 168);
@@ -85,5 +88,5 @@ pub(crate) unsafe fn merge(stream: &Stream, merger: &Merger, uses: &[Use]) -> Re
         parts,
     };
     // SAFETY: the kernel stays within the shape of each tensor.
-    stream.queue(uses, |_| unsafe { stream.launch(kernel, params.grid.dimensions(), params) })
+    stream.queue(uses, |_| unsafe { stream.launch(kernel, params) })
 }

@@ -12,6 +12,7 @@ mod grid;
 mod merge;
 mod params;
 mod parts;
+mod pieces;
 mod route_params;
 mod routes;
 mod split_params;

@@ -5,6 +5,7 @@ use std::mem::offset_of;
 use bytemuck::{Pod, Zeroable};
 
 use super::grid::Grid;
+use super::pieces::arguments;
 use crate::DType;
 use crate::problem::{self, Problem, Seed, Strided, logit_scale_log2};
 
@@ -460,6 +461,8 @@ pub struct DropoutMaskParams {
     pub packed_sequences: u32,
     pub starts: Indices,
 }
+
+arguments!(Params => grid, CopyParams => grid, DropoutMaskParams => grid);
 
 const _: () = {
     assert!(size_of::<Rows>() == 40 && size_of::<Elements>() == 40 && size_of::<Side>() == 40);

@@ -123,7 +123,7 @@ impl Parts {
                     logit_scale_log2,
                 };
                 // SAFETY: the caller's promise, and the kernel stays within `shape`.
-                return unsafe { stream.launch(adder, shape.grid.dimensions(), params) };
+                return unsafe { stream.launch(adder, params) };
             }
             Of::Dq => [call.dq, call.mean_key],
             Of::Dkv => [call.dk, call.dv],
@@ -132,6 +132,6 @@ impl Parts {
         let params =
             SumSplitsParams { shape, parts, sums, part_terms: numbers, row_terms: call.row_terms };
         // SAFETY: as above.
-        unsafe { stream.launch(adder, shape.grid.dimensions(), params) }
+        unsafe { stream.launch(adder, params) }
     }
 }

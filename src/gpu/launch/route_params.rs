@@ -5,6 +5,7 @@ use bytemuck::{Pod, Zeroable};
 
 use super::grid::Grid;
 use super::params::{Elements, Params};
+use super::pieces::arguments;
 
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -40,5 +41,7 @@ pub struct RouteSizes {
     pub route_count: u32,
     pub spare_runs: u32,
 }
+
+arguments!(SurveyParams => grid, RouteParams => call.grid);
 
 const _: () = assert!(size_of::<SurveyParams>() == 112 && size_of::<RouteParams>() == 1520);

@@ -143,7 +143,7 @@ impl<'a> Router<'a> {
         self.surveys.iter_mut().flatten().try_for_each(|params| {
             params.survey.relocate(workspace);
             // SAFETY: the caller's promise, and the kernel stays within the shapes in `params`.
-            unsafe { stream.launch(kernel, params.grid.dimensions(), *params) }
+            unsafe { stream.launch(kernel, *params) }
         })
     }
 
@@ -166,7 +166,7 @@ impl<'a> Router<'a> {
             let params = RouteParams { call: Params { grid, routes, ..*call }, surveys, sizes };
             // SAFETY: the caller's promise. The kernels clamp every index that they read from the
             // lists, and give no route more runs than it has room for.
-            unsafe { stream.launch(self.kernels[role as usize], grid.dimensions(), params) }
+            unsafe { stream.launch(self.kernels[role as usize], params) }
         };
         if self.problem.block_lists.is_some() {
             launch(RouteRole::Count, sizes.route_count)?;

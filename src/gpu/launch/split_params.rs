@@ -5,6 +5,7 @@ use bytemuck::{Pod, Zeroable};
 
 use super::grid::Grid;
 use super::params::{Elements, Format, Rows};
+use super::pieces::arguments;
 
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -41,5 +42,7 @@ pub struct SumSplitsParams {
     pub part_terms: Elements,
     pub row_terms: Elements,
 }
+
+arguments!(MergeSplitsParams => shape.grid, SumSplitsParams => shape.grid);
 
 const _: () = assert!(size_of::<MergeSplitsParams>() == 280 && size_of::<SumSplitsParams>() == 272);

@@ -55,8 +55,7 @@ impl<'a> Staging<'a> {
     /// As for [`Stream::launch`], with the staged tensors and the workspace.
     pub unsafe fn around(&self, stream: &Stream, work: impl FnOnce() -> Result<()>) -> Result<()> {
         // SAFETY: the caller's promise, and a copy stays within the shapes of its two tensors.
-        let copy =
-            |copy: &CopyParams| unsafe { stream.launch(self.copy, copy.grid.dimensions(), *copy) };
+        let copy = |copy: &CopyParams| unsafe { stream.launch(self.copy, *copy) };
         self.copies_in.iter().try_for_each(copy)?;
         work()?;
         self.copies_out.iter().try_for_each(copy)

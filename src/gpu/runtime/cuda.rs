@@ -13,6 +13,7 @@ use crate::machine::{gpus, libraries};
 use crate::{DeviceId, DeviceInfo, Error, Result};
 
 const ATTRIBUTE_MULTIPROCESSORS: c_int = 16;
+pub const ATTRIBUTE_KERNEL_TIMEOUT: c_int = 17;
 const ATTRIBUTE_CAPABILITY_MAJOR: c_int = 75;
 const ATTRIBUTE_CAPABILITY_MINOR: c_int = 76;
 const FUNCTION_MAX_DYNAMIC_SHARED_BYTES: c_int = 8;

@@ -151,6 +151,12 @@ impl Runtime {
         Ok(bytes)
     }
 
+    /// Whether the runtime says that the GPU `index` limits the time of a launch.
+    pub fn reports_a_watchdog(&self, index: u32) -> Result<bool> {
+        let Own::Cuda(cuda) = &self.own else { return Ok(false) };
+        Ok(self.attribute(cuda::ATTRIBUTE_KERNEL_TIMEOUT, cuda.device(self, index)?)? != 0)
+    }
+
     /// Runs `work` with `index` as the thread's current device, then restores the caller's.
     pub fn on_device<T>(&self, index: u32, work: impl FnOnce() -> Result<T>) -> Result<T> {
         self.check_process()?;
@@ -195,12 +201,12 @@ impl Runtime {
     /// # Safety
     ///
     /// The stream and the kernel must be of the current device. `argument` must be the kernel's,
-    /// and all that the kernel touches under this grid must be valid until it has run.
+    /// and all that the kernel touches in these blocks must be valid until it has run.
     pub unsafe fn launch(
         &self,
         stream: Handle,
         entry: Entry,
-        [x, y]: [u32; 2],
+        blocks: u32,
         threads: u32,
         argument: &mut [u8],
     ) -> Result<()> {
@@ -217,7 +223,10 @@ impl Runtime {
         let (Entry { function, dynamic_lds_bytes: lds }, extra) = (entry, extra.as_mut_ptr());
         // SAFETY: the runtime copies the argument during the call; the caller vouches for the rest.
         unsafe {
-            call!(self, launch(function, x, y, 1, threads, 1, 1, lds, stream, null_mut(), extra))
+            call!(
+                self,
+                launch(function, blocks, 1, 1, threads, 1, 1, lds, stream, null_mut(), extra)
+            )
         }
     }
 

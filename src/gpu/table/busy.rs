@@ -24,6 +24,21 @@ pub(super) const fn busy(percent: [u8; 6]) -> Busy {
 /// There is no model of NVIDIA's cycles, so its kernels all count as equally busy.
 pub const SM80: BusyTable = [busy([60; 6]); _];
 
+pub const GFX908: BusyTable = [
+    busy([52, 50, 42, 40, 36, 44]), // gfx908, fp16, 32
+    busy([78, 75, 75, 62, 56, 38]), // gfx908, fp16, 64
+    busy([86, 84, 84, 76, 72, 62]), // gfx908, fp16, 128
+    busy([86, 84, 84, 77, 74, 50]), // gfx908, fp16, 192
+    busy([85, 84, 85, 71, 73, 58]), // gfx908, fp16, 256
+    busy([69, 69, 37, 32, 35, 62]), // gfx908, fp16, 512
+    busy([81, 75, 79, 57, 53, 76]), // gfx908, bf16, 32
+    busy([88, 87, 96, 80, 74, 86]), // gfx908, bf16, 64
+    busy([92, 92, 95, 89, 86, 80]), // gfx908, bf16, 128
+    busy([92, 92, 94, 90, 88, 90]), // gfx908, bf16, 192
+    busy([92, 92, 94, 89, 86, 77]), // gfx908, bf16, 256
+    busy([82, 82, 53, 44, 55, 80]), // gfx908, bf16, 512
+];
+
 pub const GFX90A: BusyTable = [
     busy([85, 76, 77, 70, 71, 56]), // gfx90a, fp16, 32
     busy([99, 90, 94, 92, 92, 63]), // gfx90a, fp16, 64

@@ -9,6 +9,8 @@ use super::busy::{self, BusyTable, busy};
 pub struct Speeds {
     /// GFLOP/s of one of the runtime's processors whose matrix units are never idle.
     pub gflops: u32,
+    /// Whether bf16 has only half of that rate.
+    pub has_slow_bf16: bool,
     /// GB/s of memory for each processor: 70% of the peak of the family's most starved chip.
     pub gbps: u32,
     /// Whether the chips run at their power limit, where a busier kernel gets a lower clock.
@@ -19,23 +21,64 @@ pub struct Speeds {
     pub busy: BusyTable,
 }
 
+impl Speeds {
+    /// FLOP/s of one processor.
+    pub fn flops(&self, is_bf16: bool) -> f64 {
+        f64::from(self.gflops) * if is_bf16 && self.has_slow_bf16 { 0.5e9 } else { 1e9 }
+    }
+}
+
 const ANY: [usize; 2] = [usize::MAX; 2];
 
 /// Stands for fp32 on any chip, and for any dtype without matrix instructions.
-pub const VECTOR: Speeds =
-    Speeds { gflops: 400, gbps: 10, is_power_limited: false, most_keys: ANY, busy: busy::SM80 };
+pub const VECTOR: Speeds = Speeds {
+    gflops: 400,
+    has_slow_bf16: false,
+    gbps: 10,
+    is_power_limited: false,
+    most_keys: ANY,
+    busy: busy::SM80,
+};
+/// An MI100.
+pub const GFX908: Speeds = Speeds {
+    gflops: 1540,
+    has_slow_bf16: true,
+    gbps: 7,
+    is_power_limited: false,
+    most_keys: ANY,
+    busy: busy::GFX908,
+};
 /// One die of an MI250X.
-pub const GFX90A: Speeds =
-    Speeds { gflops: 1740, gbps: 10, is_power_limited: false, most_keys: ANY, busy: busy::GFX90A };
+pub const GFX90A: Speeds = Speeds {
+    gflops: 1740,
+    has_slow_bf16: false,
+    gbps: 10,
+    is_power_limited: false,
+    most_keys: ANY,
+    busy: busy::GFX90A,
+};
 /// An MI300X.
-pub const GFX942: Speeds =
-    Speeds { gflops: 1820, gbps: 12, is_power_limited: true, most_keys: ANY, busy: busy::GFX942 };
+pub const GFX942: Speeds = Speeds {
+    gflops: 1820,
+    has_slow_bf16: false,
+    gbps: 12,
+    is_power_limited: true,
+    most_keys: ANY,
+    busy: busy::GFX942,
+};
 /// An MI355X.
-pub const GFX950: Speeds =
-    Speeds { gflops: 5140, gbps: 22, is_power_limited: true, most_keys: ANY, busy: busy::GFX950 };
+pub const GFX950: Speeds = Speeds {
+    gflops: 5140,
+    has_slow_bf16: false,
+    gbps: 22,
+    is_power_limited: true,
+    most_keys: ANY,
+    busy: busy::GFX950,
+};
 /// A processor is a pair of compute units. The memory is Strix Halo's.
 pub const GFX11: Speeds = Speeds {
     gflops: 1500,
+    has_slow_bf16: false,
     gbps: 9,
     is_power_limited: false,
     most_keys: [2048, 16_384],
@@ -44,6 +87,7 @@ pub const GFX11: Speeds = Speeds {
 /// A processor is a pair of compute units, of an RX 9070 XT.
 pub const GFX12: Speeds = Speeds {
     gflops: 3580,
+    has_slow_bf16: false,
     gbps: 14,
     is_power_limited: false,
     most_keys: [4096, 32_768],
@@ -52,6 +96,7 @@ pub const GFX12: Speeds = Speeds {
 /// An A100.
 pub const SM80: Speeds = Speeds {
     gflops: 2890,
+    has_slow_bf16: false,
     gbps: 10,
     is_power_limited: false,
     most_keys: [512, 8192],
@@ -60,6 +105,7 @@ pub const SM80: Speeds = Speeds {
 /// An H100 SXM.
 pub const SM90: Speeds = Speeds {
     gflops: 7490,
+    has_slow_bf16: false,
     gbps: 18,
     is_power_limited: false,
     most_keys: [512, 8192],

@@ -26,7 +26,7 @@ pub fn is_driven(maker: Maker) -> bool {
 /// Whether the machine has a display controller or an accelerator of this maker, driven or not.
 pub fn is_on_the_bus(maker: Maker) -> bool {
     entries("/sys/bus/pci/devices").any(|device| {
-        read(device.join("vendor")).trim() == format!("{:#x}", maker as u16)
+        is_of(maker, &device)
             && matches!(read(device.join("class")).get(..4), Some("0x03" | "0x12"))
     })
 }
@@ -42,6 +42,23 @@ pub fn check_driver(maker: Maker) -> Result<(), Trouble> {
             fix: system().install_nvidia_driver(),
         }),
     }
+}
+
+/// Whether the system may reset an AMD GPU that is busy with one launch for seconds. Linux does when
+/// that holds up a desktop, and so when a screen is connected to one.
+pub fn watches_amd_gpus() -> bool {
+    system() == System::Wsl || has_a_screen(Path::new("/sys/class/drm"))
+}
+
+fn has_a_screen(connectors: &Path) -> bool {
+    entries(connectors).any(|connector| {
+        is_of(Maker::Amd, &connector.join("device/device"))
+            && read(connector.join("status")).trim() == "connected"
+    })
+}
+
+fn is_of(maker: Maker, pci_device: &Path) -> bool {
+    read(pci_device.join("vendor")).trim() == format!("{:#x}", maker as u16)
 }
 
 /// The true architecture of each AMD GPU, by the driver's number for it, if the driver tells.
@@ -96,6 +113,22 @@ mod tests {
         assert_eq!(node(90500).as_deref(), Some("gfx950"));
         assert_eq!(node(110001).as_deref(), Some("gfx1101"));
         assert_eq!(node(0), None);
+    }
+
+    #[test]
+    fn only_a_screen_on_a_gpu_of_amds_counts() {
+        let folder = tempfile::tempdir().unwrap();
+        for (name, vendor, status, expected) in [
+            ("card0-VGA-1", "0x1a03", "connected", false),
+            ("card1-DP-1", "0x1002", "disconnected", false),
+            ("card1-DP-2", "0x1002", "connected", true),
+        ] {
+            let connector = folder.path().join(name);
+            fs::create_dir_all(connector.join("device/device")).unwrap();
+            fs::write(connector.join("device/device/vendor"), format!("{vendor}\n")).unwrap();
+            fs::write(connector.join("status"), format!("{status}\n")).unwrap();
+            assert_eq!(has_a_screen(folder.path()), expected, "{name}");
+        }
     }
 
     #[test]

@@ -36,6 +36,10 @@ pub fn check_driver(maker: Maker) -> Result<(), Trouble> {
     if is_driven(maker) { Ok(()) } else { Err(Trouble { what, fix }) }
 }
 
+pub fn watches_amd_gpus() -> bool {
+    true
+}
+
 /// Only the HIP runtime knows a GPU's architecture.
 pub fn amd_nodes() -> BTreeMap<u32, String> {
     BTreeMap::new()

@@ -84,6 +84,8 @@ inline u32 exact_pair(u32 (*round)(float, float), std::array<float, 2> values) {
 #define __builtin_amdgcn_permlanex16(old, value, low, high, fetch_inactive, bound) \
   SIM_EXECUTE(uint32_t, kPermuteAcrossRows, uint32_t(value), (flash::u32x2{low, high}))
 
+#define __builtin_amdgcn_mfma_f32_32x32x4bf16(a, b, c, ...) \
+  SIM_EXECUTE(flash::f32x16, kMfma32x32x4Bf16, a, b, c)
 #define __builtin_amdgcn_mfma_f32_32x32x8f16(a, b, c, ...) \
   SIM_EXECUTE(flash::f32x16, kMfma32x32x8F16, a, b, c)
 #define __builtin_amdgcn_mfma_f32_32x32x8bf16_1k(a, b, c, ...) \

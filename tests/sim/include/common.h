@@ -27,6 +27,9 @@ Result execute(Instruction instruction, A a, B b = {}, C c = {}) {
   return result;
 }
 
+// Of the block that this thread of the host is running.
+inline thread_local SharedLds shared_lds;
+
 inline float flushed(float x) { return std::fabs(x) < __FLT_MIN__ ? std::copysign(0.0f, x) : x; }
 
 inline float from_f16(u32 bits) { return flash::bit_cast<_Float16>(flash::u16(bits)); }
@@ -40,6 +43,7 @@ inline float from_bf16(u32 bits) { return flash::bit_cast<float>(bits << 16); }
 #define FLASH_KERNEL(name, Argument, threads, waves_per_simd, ...)                    \
   static void name##_body(const Argument& p);                                         \
   extern "C" __attribute__((visibility("default"))) void name(const void* argument) { \
+    sim::shared_lds = *sim::hooks.shared_lds();                                       \
     Argument p;                                                                       \
     std::memcpy(&p, argument, sizeof p);                                              \
     name##_body(p);                                                                   \
@@ -53,7 +57,6 @@ constexpr int kLanesPerWave = SIM_WAVE_SIZE;
 // Constant within a fiber, which lets the compiler drop most calls.
 __attribute__((const, noinline)) inline int thread_index() { return sim::hooks.thread_index(); }
 inline u32 block_x() { return sim::hooks.block_index(0); }
-inline u32 block_y() { return sim::hooks.block_index(1); }
 
 inline int uniform(int value) { return SIM_EXECUTE(int, kUniform, (u32x4{u32(value)})); }
 
@@ -176,7 +179,17 @@ Lds lds_allocate() {
 
 template <class T>
 T lds_load(Lds address) {
+  constexpr u32 kWords = sizeof(T) / 4;
+  constexpr bool kAllShared[4] = {true, true, true, true};
+  static_assert(kWords <= 4);
+  const sim::SharedLds& lds = sim::shared_lds;
+  const u32 first = address / 4;
   T value;
+  if (address % sizeof(T) == 0 && first + kWords <= lds.count &&
+      std::memcmp(lds.is_shared + first, kAllShared, kWords) == 0) {
+    std::memcpy(&value, lds.words + first, sizeof value);
+    return value;
+  }
   sim::hooks.lds_read(address, sizeof value, &value);
   return value;
 }

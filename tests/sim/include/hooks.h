@@ -11,6 +11,7 @@ enum class Instruction : uint32_t {
   kBallot,
   kPermuteAcrossRows,
   kTranspose,
+  kMfma32x32x4Bf16,
   kMfma32x32x8F16,
   kMfma32x32x8Bf16,
   kMfma32x32x16F16,
@@ -36,6 +37,13 @@ struct Registers {
   uint32_t a[8], b[8], c[16];
 };
 
+// A block's LDS, as far as a lane may read it without asking. src/lds.rs mirrors this.
+struct SharedLds {
+  const uint32_t* words;
+  const bool* is_shared;  // For each word.
+  uint64_t count;
+};
+
 struct Hooks {
   uint32_t (*thread_index)();
   uint32_t (*block_index)(uint32_t axis);
@@ -43,6 +51,7 @@ struct Hooks {
   void (*execute)(Instruction, Registers*);
   void (*check_global)(uint64_t address, uint32_t bytes, uint32_t alignment);
   void (*lds_allocate)(uint32_t bytes);
+  const SharedLds* (*shared_lds)();
   void (*lds_read)(uint32_t offset, uint32_t bytes, void* to);
   void (*lds_write)(uint32_t offset, uint32_t bytes, const void* from);
   void (*lds_write_async)(uint32_t offset, const void* chunk);

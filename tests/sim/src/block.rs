@@ -11,7 +11,7 @@ use crate::banks::{self, Cycles};
 use crate::fault::{Result, fault};
 use crate::instructions::Instruction;
 use crate::lane::{self, Pause, Stop};
-use crate::lds::Lds;
+use crate::lds::{Lds, SharedLds};
 use crate::stack::LaneStack;
 use crate::{Fault, Launch, Memory, instructions};
 
@@ -28,6 +28,9 @@ pub(crate) struct Block<'a> {
     pub memory: &'a Memory,
     pub index: [u32; 3],
     pub lds: RefCell<Lds>,
+    pub shared_lds: SharedLds,
+    /// The allocations of the last few accesses, which are searched first.
+    recent: [Cell<(usize, usize)>; 4],
     pub fault: Cell<Option<Fault>>,
     pub global_accesses: Cell<u64>,
     lds_cycles: RefCell<Cycles>,
@@ -43,11 +46,14 @@ pub(crate) fn run(
 ) -> Result<Cycles> {
     let threads = launch.threads as usize;
     let lds = RefCell::new(Lds::new(launch.lds_bytes, threads, counts_conflicts));
+    let shared_lds = lds.borrow().shared();
     let block = Block {
         launch,
         memory,
         index,
         lds,
+        shared_lds,
+        recent: Default::default(),
         fault: Cell::new(None),
         global_accesses: Cell::new(0),
         lds_cycles: RefCell::default(),
@@ -71,6 +77,17 @@ pub(crate) fn run(
 }
 
 impl Block<'_> {
+    /// Fails unless one allocation holds the whole access.
+    #[inline(always)]
+    pub fn check_global(&self, address: usize, bytes: usize) -> Result<()> {
+        let holds = |(start, end)| start <= address && address.saturating_add(bytes) <= end;
+        if !self.recent.iter().any(|range| holds(range.get())) {
+            let found = self.memory.holding(address, bytes)?;
+            self.recent.iter().fold((found.start, found.end), |newer, range| range.replace(newer));
+        }
+        Ok(())
+    }
+
     fn run_waves(&self, fibers: &mut [Fiber]) -> Result<()> {
         loop {
             let waves = fibers.chunks_mut(self.launch.chip.wave_size);

@@ -32,10 +32,13 @@ impl Chip {
         };
         let (lds_kb, processors) = match arch {
             "gfx803" | "gfx900" | "gfx906" => (64, 64),
+            "gfx908" => (64, 120),
             "gfx90a" => (64, 110),
             "gfx942" => (64, 304),
             "gfx950" => (160, 256),
+            "gfx1010" => (64, 20),
             "gfx1036" => (64, 1),
+            "gfx1152" => (64, 2),
             "sm_80" => (163, 108),
             "sm_90" => (227, 132),
             _ if capability > 80 => (99, 84),
@@ -63,7 +66,7 @@ impl Chip {
     pub(crate) fn arch_with_features(&self) -> String {
         let features = match self.arch.as_str() {
             "gfx906" | "gfx908" | "gfx90a" | "gfx942" | "gfx950" => ":sramecc+:xnack-",
-            arch if arch.starts_with("gfx9") => ":xnack-",
+            arch if arch.starts_with("gfx9") || arch.starts_with("gfx101") => ":xnack-",
             _ => "",
         };
         format!("{}{features}", self.arch)

@@ -1,13 +1,14 @@
 //! The instructions that a whole wave executes together, as the makers' manuals define them.
 
 use crate::arithmetic::{
-    AMPERE, Cdna2, Cdna3, Cdna3Fp8, FusedMultiplyAdd, HOPPER, RDNA4, RDNA4_FP8, Rdna3,
+    AMPERE, CDNA1_BF16, CDNA1_F16, Cdna2, Cdna3, Cdna3Fp8, FusedMultiplyAdd, HOPPER, RDNA4,
+    RDNA4_FP8, Rdna3,
 };
 use crate::fault::{Result, fault};
 use crate::format::{Bf16, F16, F32, Fp8};
 use crate::matrix::{
-    Mfma16x16x4, Mfma32x32x8, Mfma32x32x16, Mfma32x32x64, Wmma16x16x16, WmmaGfx12, WmmaGfx12Fp8,
-    multiply,
+    Mfma16x16x4, Mfma32x32x4, Mfma32x32x8, Mfma32x32x16, Mfma32x32x64, Wmma16x16x16, WmmaGfx12,
+    WmmaGfx12Fp8, multiply,
 };
 use crate::{Chip, mma};
 
@@ -20,6 +21,7 @@ pub(crate) enum Instruction {
     Ballot,
     PermuteAcrossRows,
     Transpose,
+    Mfma32x32x4Bf16,
     Mfma32x32x8F16,
     Mfma32x32x8Bf16,
     Mfma32x32x16F16,
@@ -63,6 +65,10 @@ pub(crate) fn execute(instruction: Instruction, chip: &Chip, wave: Wave) -> Resu
         Instruction::TransposeMatrices => mma::transpose_matrices(wave),
 
         Instruction::Mfma16x16x4F32 => multiply(Mfma16x16x4, F32, FusedMultiplyAdd, wave)?,
+        Instruction::Mfma32x32x4Bf16 => multiply(Mfma32x32x4, Bf16, CDNA1_BF16, wave)?,
+        Instruction::Mfma32x32x8F16 if chip.arch == "gfx908" => {
+            multiply(Mfma32x32x8, F16, CDNA1_F16, wave)?
+        }
         Instruction::Mfma32x32x8F16 if is_cdna2 => multiply(Mfma32x32x8, F16, Cdna2, wave)?,
         Instruction::Mfma32x32x8Bf16 if is_cdna2 => multiply(Mfma32x32x8, Bf16, Cdna2, wave)?,
         Instruction::Mfma32x32x8F16 => multiply(Mfma32x32x8, F16, Cdna3, wave)?,

@@ -10,6 +10,7 @@ use crate::Fault;
 use crate::block::Block;
 use crate::fault::{Result, fault};
 use crate::instructions::{Instruction, Registers};
+use crate::lds::SharedLds;
 
 /// Why a lane stopped.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -83,6 +84,7 @@ pub(crate) struct Hooks {
     execute: extern "C" fn(Instruction, *mut Registers),
     check_global: extern "C" fn(u64, u32, u32),
     lds_allocate: extern "C" fn(u32),
+    shared_lds: extern "C" fn() -> *const SharedLds,
     lds_read: unsafe extern "C" fn(u32, u32, *mut c_void),
     lds_write: unsafe extern "C" fn(u32, u32, *const c_void),
     lds_write_async: extern "C" fn(u32, &[u32; 4]),
@@ -98,6 +100,7 @@ pub(crate) static HOOKS: Hooks = Hooks {
     execute,
     check_global,
     lds_allocate,
+    shared_lds,
     lds_read,
     lds_write,
     lds_write_async,
@@ -125,7 +128,7 @@ extern "C" fn execute(instruction: Instruction, registers: *mut Registers) {
 extern "C" fn check_global(address: u64, bytes: u32, alignment: u32) {
     let lane = Lane::running();
     lane.block.global_accesses.update(|count| count + 1);
-    lane.require(lane.block.memory.check(address as usize, bytes as usize));
+    lane.require(lane.block.check_global(address as usize, bytes as usize));
     if !address.is_multiple_of(alignment.into()) {
         lane.fail(fault!(Misaligned, "{bytes} bytes at {address:#x}"));
     }
@@ -135,6 +138,10 @@ extern "C" fn lds_allocate(bytes: u32) {
     let lane = Lane::running();
     let check = lane.block.lds.borrow().check_size(bytes);
     lane.require(check);
+}
+
+extern "C" fn shared_lds() -> *const SharedLds {
+    &Lane::running().block.shared_lds
 }
 
 /// # Safety

@@ -11,10 +11,21 @@ const NAN: u32 = u32::from_ne_bytes([NAN_BYTE; 4]);
 const NOBODY: u16 = u16::MAX;
 const SEVERAL: u16 = u16::MAX - 1;
 
+/// Mirrors `include/hooks.h`.
+#[repr(C)]
+pub(crate) struct SharedLds {
+    words: *const u32,
+    is_shared: *const bool,
+    count: u64,
+}
+
 pub(crate) struct Lds {
     words: Vec<u32>,
     writers: Vec<u16>,
     readers: Vec<u16>,
+    /// The dwords that several threads have read, and none has written. Another read of those can
+    /// neither be a race nor change the record, so kernels do it by themselves. Most reads are such.
+    is_shared: Vec<bool>,
     /// The dwords that an asynchronous load has yet to fill.
     poisoned: Vec<bool>,
     /// Each thread's asynchronous loads in flight.
@@ -33,12 +44,20 @@ impl Lds {
             words: vec![NAN; words],
             writers: vec![NOBODY; words],
             readers: vec![NOBODY; words],
+            is_shared: vec![false; words],
             poisoned: vec![false; words],
             in_flight: vec![Vec::new(); threads],
             last_writes: vec![(NOBODY, 0); words],
             publications: vec![0; threads],
             accesses: counts_conflicts.then(Vec::new),
         }
+    }
+
+    /// Valid as long as `self`, whose vectors never grow.
+    pub fn shared(&self) -> SharedLds {
+        // Reads that are not seen here could not be counted.
+        let count = if self.accesses.is_some() { 0 } else { self.words.len() as u64 };
+        SharedLds { words: self.words.as_ptr(), is_shared: self.is_shared.as_ptr(), count }
     }
 
     pub fn check_size(&self, bytes: u32) -> Result<()> {
@@ -64,8 +83,11 @@ impl Lds {
         self.record(Access { thread, offset, words: to.len(), is_write: false });
         let (first, words) = (self.first_word(offset, to.len())?, to.len());
         only_by(thread, &self.writers[first..][..words], offset, ["reads", "wrote"])?;
-        for reader in &mut self.readers[first..][..words] {
+        let records =
+            self.readers[first..][..words].iter_mut().zip(&mut self.is_shared[first..][..words]);
+        for ((reader, is_shared), &writer) in records.zip(&self.writers[first..][..words]) {
             *reader = if is_other(*reader, thread) { SEVERAL } else { thread };
+            *is_shared = (*reader == SEVERAL) & (writer == NOBODY);
         }
         to.copy_from_slice(&self.words[first..][..words]);
         Ok(())
@@ -130,6 +152,7 @@ impl Lds {
     pub fn pass_barrier(&mut self) {
         self.writers.fill(NOBODY);
         self.readers.fill(NOBODY);
+        self.is_shared.fill(false);
     }
 
     /// A load still in flight would land in the next block's LDS.

@@ -20,6 +20,18 @@ pub(crate) trait Shape<const SIZE: usize, const DEPTH: usize> {
     fn i(lane: usize, element: usize) -> usize;
 }
 
+pub(crate) struct Mfma32x32x4;
+impl Shape<32, 4> for Mfma32x32x4 {
+    const LANES: usize = 64;
+    const INPUTS: usize = 2;
+    fn k(lane: usize, element: usize) -> usize {
+        2 * (lane / 32) + element
+    }
+    fn i(lane: usize, element: usize) -> usize {
+        Mfma32x32x8::i(lane, element)
+    }
+}
+
 pub(crate) struct Mfma32x32x8;
 impl Shape<32, 8> for Mfma32x32x8 {
     const LANES: usize = 64;

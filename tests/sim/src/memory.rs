@@ -2,6 +2,7 @@
 
 use std::alloc::{self, Layout};
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 use crate::fault::{Result, fault};
 use crate::sparse;
@@ -64,9 +65,14 @@ impl Memory {
 
     /// Fails unless one allocation holds the whole access.
     pub(crate) fn check(&self, address: usize, bytes: usize) -> Result<()> {
+        self.holding(address, bytes).map(drop)
+    }
+
+    /// That allocation.
+    pub(crate) fn holding(&self, address: usize, bytes: usize) -> Result<Range<usize>> {
         let below = self.allocations.range(..=address).next_back();
         match below.map(|(&start, layout)| start..start + layout.size()) {
-            Some(range) if address.saturating_add(bytes) <= range.end => Ok(()),
+            Some(range) if address.saturating_add(bytes) <= range.end => Ok(range),
             Some(range) => Err(fault!(
                 OutOfBounds,
                 "{bytes} bytes at offset {} of an allocation of {}",

@@ -20,6 +20,28 @@ impl Arithmetic<1> for FusedMultiplyAdd {
     }
 }
 
+/// 16 bits on gfx908: `STEP` products and the sum are added exactly, and rounded once. Here float64
+/// stands for exact, which it is unless the terms lie more than about 2^29 apart.
+pub(crate) struct Cdna1<const STEP: usize>;
+
+pub(crate) const CDNA1_F16: Cdna1<4> = Cdna1;
+pub(crate) const CDNA1_BF16: Cdna1<2> = Cdna1;
+
+impl<const STEP: usize> Arithmetic<STEP> for Cdna1<STEP> {
+    #[inline(always)]
+    fn step(products: &[Product; STEP], sum: f32) -> f32 {
+        let mut dot = 0.0;
+        for product in products {
+            dot += product.exact();
+        }
+        (dot + f64::from(sum)) as f32
+    }
+
+    fn non_finite(products: &[Product; STEP], sum: f32) -> Option<f32> {
+        if_non_finite(Self::step(products, sum).into(), NAN)
+    }
+}
+
 /// 16 bits on gfx90a: a tree of fp32 additions over four products, with no subnormals anywhere.
 pub(crate) struct Cdna2;
 

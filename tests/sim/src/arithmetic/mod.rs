@@ -15,7 +15,7 @@ mod rdna;
 #[cfg(test)]
 mod tests;
 
-pub(crate) use cdna::{Cdna2, Cdna3, Cdna3Fp8, FusedMultiplyAdd};
+pub(crate) use cdna::{CDNA1_BF16, CDNA1_F16, Cdna2, Cdna3, Cdna3Fp8, FusedMultiplyAdd};
 use fixed_point::{Factor, Term};
 pub(crate) use nvidia::{AMPERE, HOPPER};
 pub(crate) use rdna::{RDNA4, RDNA4_FP8, Rdna3};

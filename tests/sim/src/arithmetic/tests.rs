@@ -63,6 +63,15 @@ fn each_chip_has_its_own_arithmetic() {
 }
 
 #[test]
+fn cdna_1_rounds_once_a_step_and_keeps_subnormals() {
+    let (tie, nudge) = (two_to(-24), two_to(-50));
+    assert_sum!(CDNA1_BF16, Bf16, terms [tie, nudge], 1.0 => 1.0 + two_to(-23));
+    assert_sum!(CDNA1_BF16, Bf16, terms [tie, 0.0, nudge], 1.0 => 1.0);
+    assert_sum!(CDNA1_F16, F16, [(tie, 1.0), (0.0, 0.0), (0.0, 0.0), (tie, tie)], 1.0 => 1.0 + two_to(-23));
+    assert_sum!(CDNA1_F16, F16, terms [two_to(-24)], 0.0 => two_to(-24));
+}
+
+#[test]
 fn nvidia_truncates_each_term_to_24_or_25_bits() {
     assert_sum!(AMPERE, Bf16, terms [two_to(-24); 8], 1.0 => 1.0 + two_to(-21));
     assert_sum!(AMPERE, Bf16, terms [two_to(-25); 8], 1.0 => 1.0);

@@ -41,6 +41,7 @@ export! {
         let chip = call.chip(device)?;
         *value = match (call.vendor, attribute) {
             (Amd, 63) | (Nvidia, 16) => chip.processors,
+            (Nvidia, 17) => 0,
             (Nvidia, 75) => chip.capability / 10,
             (Nvidia, 76) => chip.capability % 10,
             _ => return Err(Failure::Status(INVALID_VALUE)),

@@ -8,6 +8,7 @@ namespace flash {
 // Only their sizes matter here.
 using f16x2 = u32;
 using bf16x2 = u32;
+using i16x2 = u32;
 using f16x4 = u32x2;
 using i16x4 = u32x2;
 using f16x8 = u32x4;
