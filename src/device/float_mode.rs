@@ -1,8 +1,8 @@
 //! Keeps the threads' floating-point modes out of the results.
 //!
 //! Each thread has a register that can change the rounding, and make subnormal numbers count as
-//! zero. Programs set it, as `torch.set_flush_denormal` does, and a thread inherits it when it
-//! starts. So the threads of one pool may differ, and a result's bits would depend on which thread
+//! zero. Programs set it, as `torch.set_flush_denormal` does, and on Linux a thread inherits it when
+//! it starts. So the threads of one pool may differ, and a result's bits would depend on which thread
 //! took which rows. Whatever computes for a call therefore switches to IEEE 754's default first.
 
 use std::hint::black_box;

@@ -66,7 +66,7 @@ impl From<Vendor> for Maker {
 fn sees_no_device(vendor: Vendor) -> Error {
     match vendor {
         Vendor::Amd => gpus::check_driver(Maker::Amd).map_or_else(Error::of_trouble, |()| {
-            let filters = visibility::filters(vendor).join(", ");
+            let filters = visibility::filters(vendor, gpus::system()).join(", ");
             let fix = format!("check {filters}; {}", gpus::system().reach_amd_gpu());
             Error::unavailable("the HIP runtime sees no device", fix)
         }),

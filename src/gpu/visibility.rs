@@ -3,7 +3,7 @@
 use std::env;
 
 use crate::gpu::table::Vendor;
-use crate::machine::gpus;
+use crate::machine::{System, gpus};
 
 const CUDA: &str = "CUDA_VISIBLE_DEVICES";
 const HIP: &str = "HIP_VISIBLE_DEVICES";
@@ -11,9 +11,9 @@ const ORDINAL: &str = "GPU_DEVICE_ORDINAL";
 const ROCR: &str = "ROCR_VISIBLE_DEVICES";
 
 /// Those that can hide a vendor's GPUs.
-pub fn filters(vendor: Vendor) -> &'static [&'static str] {
+pub fn filters(vendor: Vendor, system: System) -> &'static [&'static str] {
     match vendor {
-        Vendor::Amd if gpus::system().has_rocr() => &[CUDA, HIP, ROCR, ORDINAL],
+        Vendor::Amd if system.has_rocr() => &[CUDA, HIP, ROCR, ORDINAL],
         Vendor::Amd => &[CUDA, HIP, ORDINAL],
         Vendor::Nvidia => &[CUDA],
     }
@@ -22,7 +22,9 @@ pub fn filters(vendor: Vendor) -> &'static [&'static str] {
 /// Whether the user wants none of a vendor's GPUs. It is not enough that a filter is set, since
 /// schedulers set one for every job.
 pub fn hides_all(vendor: Vendor) -> bool {
-    hides_all_in(vendor, |name| env::var(name).ok().filter(|_| filters(vendor).contains(&name)))
+    hides_all_in(vendor, |name| {
+        env::var(name).ok().filter(|_| filters(vendor, gpus::system()).contains(&name))
+    })
 }
 
 fn hides_all_in(vendor: Vendor, read: impl Fn(&str) -> Option<String>) -> bool {

@@ -76,6 +76,7 @@ fn small_calls_on_gpus() {
 
 /// These are only checked and planned. The tests' profile makes any overflow panic.
 #[test]
+#[cfg_attr(windows, ignore = "Windows grants no more memory than it has")]
 fn huge_calls_are_sized_or_refused() {
     const ROOM: usize = 1 << 41;
     let mapping = Mapping::new(32 * ROOM);

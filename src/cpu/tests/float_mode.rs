@@ -48,9 +48,10 @@ impl Threads for Pool {
     }
 
     fn run(&self, _: usize, work: &(dyn Fn() + Sync)) {
+        assert_eq!(set_mode(self.callers), self.callers, "new threads may inherit this mode");
         thread::scope(|scope| {
             scope.spawn(|| {
-                assert_eq!(set_mode(self.own), self.callers, "a new thread inherits the caller's");
+                set_mode(self.own);
                 work();
                 assert_eq!(set_mode(MODES[0]), self.own, "the pool's thread keeps its own");
             });

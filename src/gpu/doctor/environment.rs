@@ -15,7 +15,7 @@ pub fn read() -> Vec<(String, String)> {
     let [hip, cuda] = [Vendor::Amd, Vendor::Nvidia].map(library_variable);
     let matters = |name: &str| {
         name.starts_with(OVERRIDE)
-            || filters(Vendor::Amd).contains(&name)
+            || filters(Vendor::Amd, System::Linux).contains(&name)
             || [hip, cuda, watchdog::VARIABLE, "ROCM_PATH", "HIP_PATH"].contains(&name)
     };
     let mut set: Vec<(String, String)> = env::vars_os()

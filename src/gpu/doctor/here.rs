@@ -149,7 +149,7 @@ impl Stack {
                 listed.join(", ")
             ),
         };
-        let filters = visibility::filters(self.vendor);
+        let filters = visibility::filters(self.vendor, self.system);
         let filter = environment.iter().find(|(name, _)| filters.contains(&name.as_str()));
         let fix = match (filter, self.vendor) {
             (Some((name, value)), _) => {
