@@ -41,7 +41,9 @@ fn it_names_the_runtime_and_prefers_the_card_to_the_integrated_gpu() {
         return;
     }
     let report = examine(&[("FLASH_SIM_ARCHS", "gfx1036,gfx1101,gfx701")]);
-    let library = fs::canonicalize(env::var_os("FLASH_ATTN_HIP_RUNTIME").unwrap()).unwrap();
+    let library = report["runtimes"][0]["path"].as_str().unwrap();
+    let named = env::var("FLASH_ATTN_HIP_RUNTIME").unwrap();
+    assert_eq!(fs::canonicalize(library).unwrap(), fs::canonicalize(named).unwrap());
     let hip = json!({ "name": "HIP", "found": true, "path": library, "version": "6.4" });
     assert_eq!(report["runtimes"][0], hip);
     assert_eq!(report["default_device"], "hip:1");
