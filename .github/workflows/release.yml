@@ -22,7 +22,7 @@ jobs:
     runs-on: ${{ matrix.os }}
     timeout-minutes: 120
     env:
-      # The runners' own clangs change without notice. The tests check the code of this one.
+      # The runners' own clangs change without notice. This one is pinned.
       FLASH_ATTN_HIP_CLANG: python-zig
     steps:
       - uses: actions/checkout@v4
