@@ -30,7 +30,9 @@ fn values(stream: &Stream, Gradients { dq, dk, dv, .. }: Gradients) -> [ArrayD<f
 fn the_plan_takes_five_products_for_long_plain_calls_and_not_for_tiny_ones() {
     for arch in ["gfx908", "gfx90a", "gfx942", "gfx950", "gfx1101", "gfx1201", "sm_80", "sm_90"] {
         let Some(stream) = stream_on(arch) else { continue };
-        let [long, tiny] = [4096, 64].map(|seq| zeros(&stream, DType::BF16, [1, seq, 32, 128]));
+        // At the half rate of gfx908's bf16, even 64 tokens outweigh three more launches.
+        let dtype = if arch == "gfx908" { DType::F16 } else { DType::BF16 };
+        let [long, tiny] = [4096, 64].map(|seq| zeros(&stream, dtype, [1, seq, 32, 128]));
         let takes = |attention: Attention| attention.residual_shape(&stream).unwrap();
         let plain = Attention::new(&long, &long, &long);
         for causal in [false, true] {

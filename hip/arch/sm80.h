@@ -94,7 +94,7 @@ struct Arch : Layout16x8 {
     // Otherwise ptxas spills a few registers of these for sm_90.
     if (!is_fp16 || head_dim != 128) return;
     if (pass == Pass::kSparseDq) policy.read_ahead = 0;
-    if (pass == Pass::kSparseDkv) policy.read_ahead = 2;
+    if (pass == Pass::kSparseDkv || pass == Pass::kBandDkv) policy.read_ahead = 2;
   }
 
  private:

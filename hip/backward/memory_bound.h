@@ -36,6 +36,8 @@ constexpr Policy memory_bound_policy(Pass pass, int head_dim, bool is_fp16) {
   // for the reference key. Where that leaves the registers, longer tiles keep more dS in flight.
   const int stacked = head_dim == 32 ? 32 / Family::kMatrixRows : 1;
   const bool has_room = head_dim <= 64 || (head_dim == 128 && (!is_fp16 || kBuffers == 2));
+  // With slices of 128, ptxas spills a few registers of NVIDIA's widest kernel in bf16.
+  const int slice_dim = recomputes_work && head_dim > kWidestOrdinaryHead && !is_fp16 ? 64 : 128;
   const int hopper_rows = head_dim == 64 ? 128 : is_fp16 ? 64 : 96;
   return {.waves = 128 / (stacked * Family::kMatrixRows),
           .stacked = stacked,
@@ -44,7 +46,7 @@ constexpr Policy memory_bound_policy(Pass pass, int head_dim, bool is_fp16) {
                                                : 32,
           .step_rows = 32,
           .buffers = kBuffers,
-          .slices = ceil_div(head_dim, 128),
+          .slices = ceil_div(head_dim, slice_dim),
           .read_ahead = kIsWave64 ? 2 : 1,
           .has_whole_tile_loop = !recomputes_work || kHasAsyncProducts,
           .recomputes_work = recomputes_work,
