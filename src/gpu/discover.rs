@@ -66,8 +66,9 @@ impl From<Vendor> for Maker {
 fn sees_no_device(vendor: Vendor) -> Error {
     match vendor {
         Vendor::Amd => gpus::check_driver(Maker::Amd).map_or_else(Error::of_trouble, |()| {
-            let filters = visibility::filters(vendor, gpus::system()).join(", ");
-            let fix = format!("check {filters}; {}", gpus::system().reach_amd_gpu());
+            let system = gpus::system();
+            let filters = visibility::filters(vendor, system).join(", ");
+            let fix = format!("check {filters}; {}", system.reach_amd_gpu());
             Error::unavailable("the HIP runtime sees no device", fix)
         }),
         Vendor::Nvidia => {

@@ -22,9 +22,8 @@ pub fn filters(vendor: Vendor, system: System) -> &'static [&'static str] {
 /// Whether the user wants none of a vendor's GPUs. It is not enough that a filter is set, since
 /// schedulers set one for every job.
 pub fn hides_all(vendor: Vendor) -> bool {
-    hides_all_in(vendor, |name| {
-        env::var(name).ok().filter(|_| filters(vendor, gpus::system()).contains(&name))
-    })
+    let filters = filters(vendor, gpus::system());
+    hides_all_in(vendor, |name| env::var(name).ok().filter(|_| filters.contains(&name)))
 }
 
 fn hides_all_in(vendor: Vendor, read: impl Fn(&str) -> Option<String>) -> bool {

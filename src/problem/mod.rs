@@ -123,6 +123,11 @@ impl Problem<'_> {
         self.heads / self.kv_heads
     }
 
+    /// The most keys that one sequence can have.
+    pub fn longest_keys(&self) -> usize {
+        if self.cache.is_some() { self.keys } else { self.keys.min(self.sequences.keys.longest) }
+    }
+
     pub fn workload(&self) -> Workload {
         let workload = Workload::new(self.dtype, self.head_dim).value_dim(self.value_dim);
         match self.cache {

@@ -197,9 +197,8 @@ impl DecodeLaunch {
 /// `filling` splits would fill the device. The lengths play no part, so that one workspace and one
 /// captured graph serve them all.
 fn split_count(problem: &Problem, filling: usize) -> usize {
-    let Problem { band, queries, keys, sequences, .. } = *problem;
-    let longest = if problem.cache.is_some() { keys } else { keys.min(sequences.keys.longest) };
-    let seen = longest.min(band.left + band.right + queries);
+    let Problem { band, queries, .. } = *problem;
+    let seen = problem.longest_keys().min(band.left + band.right + queries);
     let chosen = problem.cache.and_then(|cache| cache.splits).or(problem.outline.splits);
     let may_hide = problem.logits.mask.or(problem.logits.bias).is_some();
     let least = if may_hide { seen.div_ceil(SURVEYED_KEYS) } else { 1 };

@@ -105,8 +105,8 @@ pub(super) struct FiveProducts<'a> {
     kv_heads: usize,
     /// The blocks of the dK/dV kernel for one key head.
     key_blocks: usize,
-    /// Of the dK/dV kernel, and of the dQ kernel.
-    block_times: [BlockTime; 2],
+    dkv_time: BlockTime,
+    dq_time: BlockTime,
     prepare: Grid,
     first_key: Grid,
     /// If the dK/dV kernel is split.
@@ -160,10 +160,9 @@ impl<'a> FiveProducts<'a> {
         let dq = kernel(FiveProductRole::BandDq);
         let band_queries = bands.size[1] * TILE_ROWS;
         Ok(Self {
-            block_times: [
-                BlockTime::owning_keys(problem, context, dkv, band_queries).split(splits.count()),
-                BlockTime::owning_queries(problem, context, dq),
-            ],
+            dkv_time: BlockTime::owning_keys(problem, context, dkv, band_queries)
+                .split(splits.count()),
+            dq_time: BlockTime::owning_queries(problem, context, dq),
             choice,
             query_blocks,
             kv_heads,
@@ -178,17 +177,12 @@ impl<'a> FiveProducts<'a> {
     ///
     /// As for [`Stream::launch`], with the parts and the tensors of `call`, all relocated.
     pub unsafe fn launch(&self, stream: &Stream, call: &Params) -> Result<()> {
-        let launch = |role: FiveProductRole, grid: Grid, params: Params| {
+        let launch = |role: FiveProductRole, grid: Grid, params: Params, block_time| {
             let kernel = self.choice.kernels[role as usize];
-            let block_time = match role {
-                FiveProductRole::BandDkv => self.block_times[0],
-                FiveProductRole::BandDq => self.block_times[1],
-                _ => BlockTime::NEGLIGIBLE,
-            };
             // SAFETY: the caller's promise, and a band lies within what `new` took for one.
             unsafe { stream.launch_long(kernel, Params { grid, ..params }, block_time) }
         };
-        launch(FiveProductRole::Prepare, self.prepare, *call)?;
+        launch(FiveProductRole::Prepare, self.prepare, *call, BlockTime::NEGLIGIBLE)?;
         let bands = self.choice.bands;
         let for_dkv = self.parts.as_ref().map_or(*call, |parts| parts.redirect(call));
         for kv_heads in (0..bands.count(0)).map(|index| bands.range(0, index)) {
@@ -207,15 +201,15 @@ impl<'a> FiveProducts<'a> {
                     ..call.band
                 };
                 let grid = Grid::new(kv_heads.len() * self.key_blocks);
-                launch(FiveProductRole::BandDkv, grid, Params { band, ..for_dkv })?;
+                launch(FiveProductRole::BandDkv, grid, Params { band, ..for_dkv }, self.dkv_time)?;
                 let grid = Grid::new(kv_heads.len() * self.query_blocks * tiles.len());
-                launch(FiveProductRole::BandDq, grid, Params { band, ..*call })?;
+                launch(FiveProductRole::BandDq, grid, Params { band, ..*call }, self.dq_time)?;
             }
         }
         if let Some(parts) = &self.parts {
             // SAFETY: the caller's promise.
             unsafe { parts.add_up(stream, call)? };
         }
-        launch(FiveProductRole::FirstKey, self.first_key, *call)
+        launch(FiveProductRole::FirstKey, self.first_key, *call, BlockTime::NEGLIGIBLE)
     }
 }

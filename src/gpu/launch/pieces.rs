@@ -43,14 +43,7 @@ impl BlockTime {
     pub const NEGLIGIBLE: Self = Self(0.0);
 
     pub fn owning_queries(problem: &Problem, context: &Context, kernel: Kernel) -> Self {
-        let longest =
-            if problem.cache.is_some() { usize::MAX } else { problem.sequences.keys.longest };
-        Self::of_scores(
-            problem,
-            context,
-            kernel,
-            scores(problem, kernel, problem.keys.min(longest)),
-        )
+        Self::of_scores(problem, context, kernel, scores(problem, kernel, problem.longest_keys()))
     }
 
     /// For blocks that stream at most `most_queries` of each head of their group.
