@@ -135,6 +135,22 @@ fn no_runtime_is_taken_from_the_current_folder() {
 }
 
 #[test]
+fn no_runtime_is_taken_from_above_the_program_unless_that_is_site_packages() {
+    let Some(machine) = Machine::new() else { return };
+    let report_in = |folder: &str| {
+        let runtime = machine.install(&format!(r"{folder}\_rocm_sdk_core\bin\amdhip64_7.dll"));
+        let program = machine.shell.path(&format!(r"{folder}\tools\flash-attn-hip.exe"));
+        fs::create_dir(program.parent().unwrap()).unwrap();
+        fs::copy(env!("CARGO_BIN_EXE_flash-attn-hip"), &program).unwrap();
+        (report_of(machine.prepare(Command::new(program)).args(["doctor", "--json"])), runtime)
+    };
+    let (report, _) = report_in("drive");
+    assert_eq!(report["runtimes"][0]["found"], false, "{report}");
+    let (report, runtime) = report_in("site-packages");
+    assert_runs_on(&report, &runtime);
+}
+
+#[test]
 fn a_runtime_can_be_named_by_a_relative_path_with_any_letters_and_slashes() {
     let Some(machine) = Machine::new() else { return };
     let runtime = machine.install(r"mes données\hip.dll");

@@ -48,9 +48,7 @@ pub fn installed_hip() -> Vec<PathBuf> {
 /// The folders of PyTorch's copy of HIP, and of AMD's SDKs. Beside its DLL, an SDK has `hipInfo`
 /// and clang.
 pub(super) fn hip_folders() -> Vec<PathBuf> {
-    // If this code is Python's module, it lies in a folder of `site-packages`.
-    let module = holding(hip_folders as *const c_void);
-    let beside = module.and_then(|module| Some(module.parent()?.parent()?.to_owned()));
+    let beside = own_site_packages();
     let environments =
         ["VIRTUAL_ENV", "CONDA_PREFIX"].map(|name| below(name, r"Lib\site-packages"));
     let packages = beside.into_iter().chain(environments.into_iter().flatten());
@@ -58,6 +56,14 @@ pub(super) fn hip_folders() -> Vec<PathBuf> {
     let named = ["HIP_PATH", "ROCM_PATH"].into_iter().filter_map(|name| below(name, "bin"));
     let sdks = below("ProgramFiles", r"AMD\ROCm").into_iter().flat_map(|x| newest_first(&x, ""));
     pytorch.chain(named).chain(sdks.map(|sdk| sdk.join("bin"))).collect()
+}
+
+/// If this code is Python's module, it lies in a folder of `site-packages`. What lies two folders
+/// above a program is not to be trusted: it may be the root of a drive, where any user can write.
+fn own_site_packages() -> Option<PathBuf> {
+    let module = holding(own_site_packages as *const c_void)?;
+    let packages = module.parent()?.parent()?;
+    packages.file_name()?.eq_ignore_ascii_case("site-packages").then(|| packages.to_owned())
 }
 
 pub fn loaded_hip() -> Vec<PathBuf> {
