@@ -9,12 +9,11 @@ use crate::{Result, depend_on, setting};
 
 /// `FLASH_ATTN_HIP_ARCHS`, else the machine's GPUs, else the default families.
 pub fn choose() -> Result<Vec<Target>> {
-    let list = setting("FLASH_ATTN_HIP_ARCHS");
+    if let Some(list) = setting("FLASH_ATTN_HIP_ARCHS") {
+        return requested(&list);
+    }
     if setting("DOCS_RS").is_some() {
         return Ok(Vec::new());
-    }
-    if let Some(list) = list {
-        return requested(&list);
     }
     depend_on(arch_override::VARIABLE);
     let mut present = BTreeSet::from_iter(gpus::amd_archs());

@@ -1,5 +1,7 @@
 //! Why a call failed.
 
+use std::fmt::{Debug, Display};
+
 use super::Input;
 
 /// Why a call failed.
@@ -29,6 +31,14 @@ pub enum Error {
         /// The shape of the result.
         shape: Vec<usize>,
     },
+
+    /// The framework failed to allocate on its GPU, or reported a failure of its earlier work there.
+    #[error("the framework's GPU failed: {message}")]
+    #[non_exhaustive]
+    Framework {
+        /// The framework's own words.
+        message: String,
+    },
 }
 
 impl Error {
@@ -36,14 +46,26 @@ impl Error {
         Self::Tensor { argument: input.name(), reason, fix: fix.into() }
     }
 
-    pub(crate) fn dtype(input: Input, dtype: impl std::fmt::Debug) -> Self {
-        let fix = match input {
-            Input::Query | Input::Key | Input::Value | Input::Bias => "make it F16, BF16 or F32",
-            Input::Sinks | Input::AlibiSlopes => "make it F32",
-            Input::Visible => "give it one byte for each element",
-            _ => "make it I32 or U32",
-        };
-        Self::tensor(input, format!("it is {dtype:?}"), fix)
+    pub(crate) fn dtype(input: Input, dtype: impl Debug) -> Self {
+        Self::tensor(input, format!("it is {dtype:?}"), &format!("make it {}", input.dtypes()))
+    }
+
+    pub(crate) fn elsewhere(input: Input, device: impl Debug, of_queries: impl Debug) -> Self {
+        let reason = format!("it is on {device:?}, and `q` is on {of_queries:?}");
+        Self::tensor(input, reason, "move them to one device")
+    }
+
+    pub(crate) fn gradient_with_cache(input: Input) -> Self {
+        let reason = "it requires a gradient, and a cache has no backward pass".into();
+        Self::tensor(input, reason, "detach it, or train without the cache")
+    }
+
+    pub(crate) fn out_of_memory(shape: &[usize]) -> Self {
+        Self::OutOfMemory { shape: shape.into() }
+    }
+
+    pub(crate) fn framework(error: impl Display) -> Self {
+        Self::Framework { message: error.to_string() }
     }
 
     pub(crate) fn learned_slopes() -> Self {

@@ -2,6 +2,7 @@
 
 use flash_attn_hip::{Alignment, Dropout};
 
+use super::Input;
 use crate::Attention;
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -13,6 +14,16 @@ pub struct Settings {
     softcap: Option<f32>,
     dropout: Option<(f32, u64)>,
     is_batch_invariant: bool,
+    pub block_size: usize,
+    pub latent_value_dim: Option<usize>,
+    /// `None` unless the keys and values are in a cache.
+    pub cache: Option<CacheSettings>,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct CacheSettings {
+    pub length: Option<usize>,
+    pub is_interleaved: bool,
 }
 
 impl Attention {
@@ -59,6 +70,19 @@ impl Attention {
     pub fn batch_invariant(mut self, is_invariant: bool) -> Self {
         self.call.settings.is_batch_invariant = is_invariant;
         self
+    }
+
+    /// Says that every sequence has filled `length` slots of its cache before this call. Unlike
+    /// [`cache_lengths`](Self::cache_lengths), that needs no tensor, and is checked on any device.
+    pub fn common_length(mut self, length: usize) -> Self {
+        self.call.tensors.remove(&Input::CacheLengths);
+        self.cache_settings().length = Some(length);
+        self
+    }
+
+    /// Any option of a cache says that there is one.
+    pub(crate) fn cache_settings(&mut self) -> &mut CacheSettings {
+        self.call.settings.cache.get_or_insert_default()
     }
 }
 

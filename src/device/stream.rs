@@ -30,7 +30,9 @@ impl Stream {
     /// [`Attention::run`](crate::Attention::run) neither allocates nor synchronises on such a
     /// stream, so a call that needs a workspace must be given one. Before you capture a graph
     /// of calls on [`Tensor`](crate::Tensor)s, [`synchronize`](Self::synchronize) the streams that have used
-    /// them. The per-thread stream is refused.
+    /// them.
+    ///
+    /// The per-thread stream is that of whichever thread makes a call. It takes only raw views.
     ///
     /// # Safety
     ///
@@ -46,7 +48,7 @@ impl Stream {
             ));
         };
         // SAFETY: the caller's promise is the same.
-        Ok(Self::on(device, Some(unsafe { gpu::Stream::borrow(context, handle)? })))
+        Ok(Self::on(device, Some(unsafe { gpu::Stream::borrow(context, handle) })))
     }
 
     /// The runtime's handle of a GPU stream, to queue other work in order with this library's.

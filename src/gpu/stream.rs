@@ -61,17 +61,10 @@ impl Stream {
     /// # Safety
     ///
     /// `handle` must be a stream of this context's device for as long as any clone lives.
-    pub unsafe fn borrow(context: &Arc<Context>, handle: Handle) -> Result<Self> {
-        match handle.addr() {
-            // Another name of the default stream, which HIP 6.3 and older take for an address.
-            api::STREAM_LEGACY => Ok(Self::wrap(context, null_mut(), None)),
-            api::STREAM_PER_THREAD => Err(Error::invalid(
-                "handle",
-                "it is the per-thread stream, which is another one on each thread",
-                "pass a stream that was created, or null",
-            )),
-            _ => Ok(Self::wrap(context, handle, None)),
-        }
+    pub unsafe fn borrow(context: &Arc<Context>, handle: Handle) -> Self {
+        // Another name of the default stream, which HIP 6.3 and older take for an address.
+        let handle = if handle.addr() == api::STREAM_LEGACY { null_mut() } else { handle };
+        Self::wrap(context, handle, None)
     }
 
     fn wrap(context: &Arc<Context>, handle: Handle, owned: Option<Object>) -> Self {
@@ -128,6 +121,14 @@ impl Stream {
         takes_tickets: bool,
         work: impl FnOnce(&Runtime) -> Result<()>,
     ) -> Result<()> {
+        // Another thread could not wait for such a ticket.
+        if takes_tickets && self.handle().addr() == api::STREAM_PER_THREAD {
+            return Err(Error::invalid(
+                "stream",
+                "it is the per-thread stream, on which the uses of a `Tensor` cannot be ordered",
+                "use raw views and `run_with_workspace`, or a stream that was created",
+            ));
+        }
         self.context().enter(|runtime| {
             let _queueing = takes_tickets.then(|| {
                 let queueing = self.lock_queueing();

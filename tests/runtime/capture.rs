@@ -62,12 +62,13 @@ fn dropping_other_tensors_and_streams_spares_a_capture_and_leaks_nothing() {
 }
 
 #[test]
-fn the_legacy_handle_is_the_default_stream_and_the_per_thread_one_is_refused() {
+fn the_legacy_handle_is_the_default_stream_and_the_per_thread_one_takes_no_tensor() {
     for gpu in common::gpus() {
         // SAFETY: both runtimes reserve these handles.
         let [legacy, per_thread] =
             [1, 2].map(|handle| unsafe { Stream::from_raw(&gpu, without_provenance_mut(handle)) });
-        assert!(matches!(per_thread, Err(Error::InvalidArgument { argument: "handle", .. })));
+        let refused = Tensor::zeros(&per_thread.unwrap(), DType::F32, &[1]);
+        assert!(matches!(refused, Err(Error::InvalidArgument { argument: "stream", .. })));
         let legacy = legacy.unwrap();
         assert_eq!(legacy.as_raw(), Some(std::ptr::null_mut()));
         let zeros = Tensor::zeros(&legacy, DType::F32, &[1]).unwrap();

@@ -11,68 +11,92 @@ use burn::backend::autodiff::checkpoint::base::Checkpointer;
 use burn::backend::autodiff::checkpoint::strategy::NoCheckpointing;
 use burn::backend::autodiff::grads::Gradients;
 use burn::backend::autodiff::ops::{Backward, Ops, OpsKind};
-use burn::backend::flex::FlexTensor;
-use burn::backend::ops::FloatTensorOps;
 use burn::backend::tensor::FloatTensor;
 use burn::backend::{
-    Autodiff, AutodiffBackend, BackendTensor, DispatchAutodiffContext, DispatchTensor,
-    DispatchTensorKind, Flex, TensorMetadata,
+    Autodiff, AutodiffBackend, Backend, BackendTensor, DispatchAutodiffContext, DispatchTensor,
+    DispatchTensorKind, TensorMetadata,
 };
 use burn::tensor::TensorData;
-use flash_attn_hip::Saved;
 
-use crate::shared::{Buffer, Call, DIFFERENTIABLE, Error, Input};
-use crate::storage::{into_tensor, on_flex, view};
+use crate::backend::{Buffer, Dispatched, Reachable, beside, with_views};
+use crate::shared::{Call, DIFFERENTIABLE, Error, Input, Results};
 
-type Node = FloatTensor<Autodiff<Flex>>;
+type Node<B> = FloatTensor<Autodiff<B>>;
 
 /// Runs the forward pass, and returns the output and the log-sum-exp.
-pub fn record(call: &Call<DispatchTensor>) -> Result<[DispatchTensor; 2], Error> {
-    let node = |input| call.tensors.get(&input).and_then(|tensor| node_of(&tensor.kind));
-    let plain = call.try_map(|input, tensor| on_flex(input, &tensor.kind))?;
-    if node(Input::AlibiSlopes).is_some_and(|slopes| slopes.is_tracked()) {
-        return Err(Error::learned_slopes());
+pub fn record<B: Dispatched>(call: &Call<DispatchTensor>) -> Result<[DispatchTensor; 2], Error> {
+    let mut plain = unwrap::<B>(call)?;
+    let wants_gradients = DIFFERENTIABLE.into_iter().any(|input| is_tracked::<B>(call, input));
+    let Results { out, lse, saved } =
+        with_views(&plain, |place, views| views.forward(place, None, wants_gradients))?;
+    let context = context_of(call);
+    if !wants_gradients {
+        return Ok([out, lse].map(|result| constant::<B>(result, context)));
     }
-    let is_tracked = |input| node(input).is_some_and(|node| node.is_tracked());
-    let wants_gradients = DIFFERENTIABLE.into_iter().any(is_tracked);
-    let [out, lse, state] = plain.try_map(view)?.forward(wants_gradients)?;
-    let (out, lse) = (into_tensor(out), into_tensor(lse));
+    let [out, lse] = [out, lse].map(|result| B::adopt(result).float());
+    plain.tensors.extend(saved.into_iter().map(|(input, buffer)| (input, B::adopt(buffer))));
+    plain.tensors.insert(Input::Out, BackendTensor::Float(out.clone()));
+    let record = Arc::new(Record { call: plain, dlse: OnceLock::new() });
 
-    let mut contexts = call.tensors.values().map(|tensor| tensor.autodiff);
-    let Some(autodiff) = contexts.find(|&x| x != DispatchAutodiffContext::Disabled) else {
-        return Ok([out, lse].map(|result| DispatchTensor {
-            kind: DispatchTensorKind::Flex(BackendTensor::Float(result)),
-            autodiff: DispatchAutodiffContext::Disabled,
-        }));
-    };
     // A constant stands in for each input that is absent or outside the graph.
-    let constant = || Autodiff::<Flex>::from_inner(out.clone());
-    let inputs = DIFFERENTIABLE.map(|input| node(input).unwrap_or_else(constant));
-    let record = Arc::new(Record { call: plain, out: out.clone(), state, dlse: OnceLock::new() });
+    let node = |input| call.tensors.get(&input).and_then(|tensor| B::node(&tensor.kind));
+    let stand_in = || Autodiff::<B>::from_inner(out.clone());
+    let inputs = DIFFERENTIABLE.map(|input| node(input).unwrap_or_else(stand_in));
     let out = attach(FusedPass, inputs, &record, out);
     let lse = attach(LeaveGradient, [out.clone()], &record, lse);
-    Ok([out, lse].map(|result| {
-        let kind = DispatchTensorKind::Flex(BackendTensor::Autodiff(result));
-        DispatchTensor { kind: DispatchTensorKind::Autodiff(Box::new(kind)), autodiff }
-    }))
+    Ok([out, lse].map(|node| dispatch::<B>(node, context)))
 }
 
-fn node_of(kind: &DispatchTensorKind) -> Option<Node> {
-    match kind {
-        DispatchTensorKind::Autodiff(inner) => node_of(inner),
-        DispatchTensorKind::Flex(BackendTensor::Autodiff(node)) => Some(node.clone()),
-        _ => None,
+/// The tensors under burn's dispatch and its autodiff. It refuses those that would miss a gradient.
+pub fn unwrap<B: Dispatched>(call: &Call<DispatchTensor>) -> Result<Call<BackendTensor<B>>, Error> {
+    let q = &call.tensors[&Input::Query].kind;
+    let plain = call.try_map(|input, tensor| beside::<B>(q, input, &tensor.kind))?;
+    if is_tracked::<B>(call, Input::AlibiSlopes) {
+        return Err(Error::learned_slopes());
+    }
+    match call.tensors.keys().find(|&&input| is_tracked::<B>(call, input)) {
+        Some(&input) if call.settings.cache.is_some() => Err(Error::gradient_with_cache(input)),
+        _ => Ok(plain),
     }
 }
 
-fn attach<const N: usize>(
-    step: impl Backward<Flex, N, State = Arc<Record>>,
-    inputs: [Node; N],
-    record: &Arc<Record>,
-    result: FlexTensor,
-) -> Node {
+fn is_tracked<B: Dispatched>(call: &Call<DispatchTensor>, input: Input) -> bool {
+    let node = call.tensors.get(&input).and_then(|tensor| B::node(&tensor.kind));
+    node.is_some_and(|node| node.is_tracked())
+}
+
+/// Results have autodiff if any input has.
+pub fn context_of(call: &Call<DispatchTensor>) -> DispatchAutodiffContext {
+    let mut contexts = call.tensors.values().map(|tensor| tensor.autodiff);
+    contexts.find(|&context| context != DispatchAutodiffContext::Disabled).unwrap_or_default()
+}
+
+/// A tensor that no gradient flows through.
+pub fn constant<B: Dispatched>(
+    buffer: Buffer<B>,
+    autodiff: DispatchAutodiffContext,
+) -> DispatchTensor {
+    match (B::adopt(buffer), autodiff) {
+        (tensor, DispatchAutodiffContext::Disabled) => {
+            DispatchTensor { kind: B::wrap(tensor), autodiff }
+        }
+        (tensor, _) => dispatch::<B>(Autodiff::<B>::from_inner(tensor.float()), autodiff),
+    }
+}
+
+fn dispatch<B: Dispatched>(node: Node<B>, autodiff: DispatchAutodiffContext) -> DispatchTensor {
+    let kind = B::wrap(BackendTensor::Autodiff(node));
+    DispatchTensor { kind: DispatchTensorKind::Autodiff(Box::new(kind)), autodiff }
+}
+
+fn attach<B: Backend, const N: usize>(
+    step: impl Backward<B, N, State = Arc<Record<B>>>,
+    inputs: [Node<B>; N],
+    record: &Arc<Record<B>>,
+    result: FloatTensor<B>,
+) -> Node<B> {
     // No strategy of checkpointing recomputes an operation that is bound by compute.
-    let step = step.prepare::<NoCheckpointing>(inputs.each_ref().map(Node::node)).compute_bound();
+    let step = step.prepare::<NoCheckpointing>(inputs.each_ref().map(|x| x.node())).compute_bound();
     match step.stateful() {
         OpsKind::Tracked(step) => step.finish(record.clone(), result),
         OpsKind::UnTracked(step) => step.finish(result),
@@ -81,48 +105,55 @@ fn attach<const N: usize>(
 
 /// What the backward pass needs.
 #[derive(Debug)]
-struct Record {
-    call: Call<FlexTensor>,
-    out: FlexTensor,
-    state: Buffer,
+struct Record<B: Backend> {
+    call: Call<BackendTensor<B>>,
     /// burn goes back through a graph only once.
-    dlse: OnceLock<FlexTensor>,
+    dlse: OnceLock<FloatTensor<B>>,
 }
 
-impl Record {
-    fn run_backward(
+impl<B: Reachable> Record<B> {
+    /// The fused pass.
+    fn gradients(
         &self,
-        dout: &FlexTensor,
+        dout: FloatTensor<B>,
         wanted: impl Fn(Input) -> bool,
-    ) -> Result<BTreeMap<Input, Buffer>, Error> {
-        let result = |tensor| view(Input::Query, tensor);
-        let mut saved = Saved::new(result(&self.out)?, self.state.view(), result(dout)?);
-        if let Some(dlse) = self.dlse.get() {
-            saved = saved.dlse(result(dlse)?);
-        }
-        self.call.try_map(view)?.backward(saved, wanted)
+    ) -> Result<BTreeMap<Input, Buffer<B>>, Error> {
+        let mut call = self.call.clone();
+        call.tensors.insert(Input::OutGradient, BackendTensor::Float(dout));
+        let dlse = self.dlse.get().cloned().map(BackendTensor::Float);
+        call.tensors.extend(dlse.map(|dlse| (Input::LseGradient, dlse)));
+        with_views(&call, |place, views| views.backward(place, wanted))
+    }
+
+    /// It takes the memory of one element.
+    fn filled_like(&self, input: Input, value: f32) -> FloatTensor<B> {
+        let tensor = &self.call.tensors[&input];
+        let element = TensorData::from([value]).convert_dtype(tensor.dtype());
+        B::float_expand(B::float_from_data(element, &tensor.device()), tensor.shape())
     }
 }
 
 #[derive(Debug)]
 struct FusedPass;
 
-impl Backward<Flex, 5> for FusedPass {
-    type State = Arc<Record>;
+impl<B: Reachable> Backward<B, 5> for FusedPass {
+    type State = Arc<Record<B>>;
 
     fn backward(self, step: Ops<Self::State, 5>, gradients: &mut Gradients, _: &mut Checkpointer) {
         let parents = DIFFERENTIABLE.into_iter().zip(step.parents);
         let parents: BTreeMap<_, _> = parents.filter_map(|(x, node)| Some((x, node?))).collect();
-        let dout = gradients.consume::<Flex>(&step.node);
-        let mut results = step.state.run_backward(&dout, |input| parents.contains_key(&input));
+        let dout = gradients.consume::<B>(&step.node);
+        let mut results = step.state.gradients(dout, |input| parents.contains_key(&input));
         if let Err(error) = &results {
             // Unlike `eprintln`, this cannot panic.
             let _ = writeln!(io::stderr(), "flash-attn-hip: the gradients are NaN: {error}");
         }
         for (input, node) in parents {
-            let gradient = results.as_mut().ok().and_then(|results| results.remove(&input));
-            let failed = || filled_like(&step.state.call.tensors[&input], f32::NAN);
-            gradients.register::<Flex>(node.id, gradient.map_or_else(failed, into_tensor));
+            let gradient = match results.as_mut().ok().and_then(|results| results.remove(&input)) {
+                Some(gradient) => B::adopt(gradient).float(),
+                None => step.state.filled_like(input, f32::NAN),
+            };
+            gradients.register::<B>(node.id, gradient);
         }
     }
 }
@@ -130,20 +161,14 @@ impl Backward<Flex, 5> for FusedPass {
 #[derive(Debug)]
 struct LeaveGradient;
 
-impl Backward<Flex, 1> for LeaveGradient {
-    type State = Arc<Record>;
+impl<B: Reachable> Backward<B, 1> for LeaveGradient {
+    type State = Arc<Record<B>>;
 
     fn backward(self, step: Ops<Self::State, 1>, gradients: &mut Gradients, _: &mut Checkpointer) {
-        step.state.dlse.get_or_init(|| gradients.consume::<Flex>(&step.node));
+        step.state.dlse.get_or_init(|| gradients.consume::<B>(&step.node));
         // The output must have a gradient, even if nothing else reads it.
         if let [Some(out)] = step.parents {
-            gradients.register::<Flex>(out.id, filled_like(&step.state.out, 0.0));
+            gradients.register::<B>(out.id, step.state.filled_like(Input::Out, 0.0));
         }
     }
-}
-
-/// It takes the memory of one element.
-fn filled_like(tensor: &FlexTensor, value: f32) -> FlexTensor {
-    let element = TensorData::from([value]).convert_dtype(tensor.dtype());
-    Flex::float_expand(FlexTensor::from_data(element), tensor.shape())
 }

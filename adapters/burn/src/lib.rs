@@ -1,13 +1,34 @@
 #![doc = include_str!("../README.md")]
 
+/// Calls a function that is generic over the backend, for the one that holds the call's queries.
+/// For any other it is Flex, which refuses them.
+macro_rules! on_backend {
+    ($call:expr, $function:ident $arguments:tt) => {
+        match &$call.tensors[&Input::Query].kind {
+            #[cfg(any(feature = "cuda", feature = "rocm"))]
+            q if <burn::backend::Cube as crate::backend::Dispatched>::plain(q).is_some() => {
+                $function::<burn::backend::Cube> $arguments
+            }
+            _ => $function::<burn::backend::Flex> $arguments,
+        }
+    };
+}
+
+mod backend;
+mod cache;
+#[cfg(any(feature = "cuda", feature = "rocm"))]
+mod cube;
+mod flex;
+#[cfg(any(feature = "cuda", feature = "rocm"))]
+mod fusion;
 mod graph;
 #[path = "../../shared/mod.rs"]
 mod shared;
-mod storage;
 
 use burn::backend::DispatchTensor;
 use burn::tensor::{Bool, DType, FloatDType, Int, Tensor};
 pub use flash_attn_hip::{self, Alignment};
+use graph::record;
 pub use shared::Error;
 use shared::{Call, Input};
 
@@ -72,6 +93,27 @@ impl Attention {
         self.with(Input::UsedKeys, lengths.into_dispatch())
     }
 
+    /// Hides every block of keys that the lists do not name, at no cost in time. Blocks have 64 or
+    /// 128 tokens, and block `b` of the queries sees `indices[offsets[.., b]..offsets[.., b + 1]]`.
+    /// `offsets` is `(sequences, heads, blocks + 1)`; see [`flash_attn_hip::BlockLists`].
+    pub fn block_lists(
+        mut self,
+        block_size: usize,
+        offsets: Tensor<3, Int>,
+        indices: Tensor<1, Int>,
+    ) -> Self {
+        self.call.settings.block_size = block_size;
+        self.with(Input::BlockOffsets, offsets.into_dispatch())
+            .with(Input::BlockIndices, indices.into_dispatch())
+    }
+
+    /// Hides parts of the [listed blocks](Self::block_lists). `mask_indices` names each entry's bit
+    /// mask, or is -1 for a whole block. `bit_masks` is U8, `(masks, block_size, block_size / 8)`.
+    pub fn partial_blocks(self, mask_indices: Tensor<1, Int>, bit_masks: Tensor<3, Int>) -> Self {
+        self.with(Input::MaskIndices, mask_indices.into_dispatch())
+            .with(Input::BitMasks, bit_masks.into_dispatch())
+    }
+
     /// The output: contiguous, and like `q` but with the head dim of `v`.
     ///
     /// burn's backward pass cannot return an error. If it runs out of memory here, the gradients
@@ -83,7 +125,7 @@ impl Attention {
     /// The output, and each row's log-sum-exp: F32, `(batch, heads, queries)`. Both are
     /// differentiable.
     pub fn forward_with_lse(self) -> Result<(Tensor<4>, Tensor<3>), Error> {
-        let [out, lse] = graph::record(&self.call)?;
+        let [out, lse] = on_backend!(self.call, record(&self.call))?;
         Ok((Tensor::from_dispatch(out), Tensor::from_dispatch(lse)))
     }
 

@@ -1,16 +1,9 @@
 //! Memory, the graph, and what is refused.
 
-use burn::tensor::{DType, Device, FloatDType, Int, Tensor};
-use flash_attn_hip_burn::Attention;
+mod common;
 
-fn wave(shape: [usize; 4]) -> Tensor<4> {
-    let count = shape.iter().product::<usize>() as i64;
-    Tensor::<1, Int>::arange(0..count, &Device::flex()).float().sin().reshape(shape)
-}
-
-fn attention([q, k, v]: [&Tensor<4>; 3]) -> Attention {
-    Attention::new(q.clone(), k.clone(), v.clone())
-}
+use burn::tensor::{DType, Device, FloatDType, Tensor};
+use common::{attention, wave};
 
 #[test]
 fn nothing_as_large_as_a_tensor_is_allocated_but_the_output() {
@@ -70,7 +63,7 @@ fn errors_name_the_argument_the_value_and_the_fix() {
     }
 }
 
-/// The GPU backends take the same branch, but need their drivers.
+/// So is a GPU without its feature.
 #[test]
 fn another_backend_is_refused() {
     let (x, device) = (wave([1, 9, 2, 8]), Device::capture());

@@ -1,13 +1,24 @@
 #![doc = include_str!("../README.md")]
 
+mod cache;
+#[cfg_attr(not(feature = "cuda"), path = "no_cuda.rs")]
+mod cuda;
+mod flash_attn;
 mod graph;
+mod locks;
+mod node;
 #[path = "../../shared/mod.rs"]
 mod shared;
 mod storage;
 
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
 use candle_core::{DType, Result, Tensor};
+pub use flash_attn::*;
 pub use flash_attn_hip::Alignment;
 use shared::{Call, Error, Input};
+
+const NAME: &str = "flash-attn-hip";
 
 /// `softmax(scale · q·kᵀ) · v`, with options in any combination.
 ///
@@ -65,14 +76,32 @@ impl Attention {
         self.with(Input::UsedKeys, lengths)
     }
 
+    /// Hides every block of keys that the lists do not name, at no cost in time. Blocks have 64 or
+    /// 128 tokens, and block `b` of the queries sees `indices[offsets[.., b]..offsets[.., b + 1]]`.
+    /// `offsets` is `(sequences, heads, blocks + 1)`; see [`flash_attn_hip::BlockLists`].
+    pub fn block_lists(mut self, block_size: usize, offsets: &Tensor, indices: &Tensor) -> Self {
+        self.call.settings.block_size = block_size;
+        self.with(Input::BlockOffsets, offsets).with(Input::BlockIndices, indices)
+    }
+
+    /// Hides parts of the [listed blocks](Self::block_lists). `mask_indices` names each entry's bit
+    /// mask, or is -1 for a whole block. `bit_masks` is U8, `(masks, block_size, block_size / 8)`.
+    pub fn partial_blocks(self, mask_indices: &Tensor, bit_masks: &Tensor) -> Self {
+        self.with(Input::MaskIndices, mask_indices).with(Input::BitMasks, bit_masks)
+    }
+
     /// The output: contiguous, and like `q` but with the head dim of `v`.
     pub fn forward(self) -> Result<Tensor> {
-        Ok(self.forward_with_lse()?.0)
+        Ok(self.record(false)?.0)
     }
 
     /// The output, and each row's log-sum-exp: F32, `(batch, heads, queries)`. Both are
     /// differentiable.
-    pub fn forward_with_lse(mut self) -> Result<(Tensor, Tensor)> {
+    pub fn forward_with_lse(self) -> Result<(Tensor, Tensor)> {
+        self.record(true)
+    }
+
+    fn record(mut self, wants_lse: bool) -> Result<(Tensor, Tensor)> {
         if self.call.tensors.get(&Input::AlibiSlopes).is_some_and(Tensor::track_op) {
             return Err(Error::learned_slopes().into());
         }
@@ -82,7 +111,7 @@ impl Attention {
         {
             *sinks = sinks.to_dtype(DType::F32)?;
         }
-        graph::record(self.call)
+        graph::record(self.call, wants_lse)
     }
 
     fn with(mut self, input: Input, tensor: &Tensor) -> Self {
@@ -95,4 +124,13 @@ impl From<Error> for candle_core::Error {
     fn from(error: Error) -> Self {
         Self::msg(error)
     }
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn out_of_order() -> candle_core::Error {
+    let message = format!("a bug in {NAME} (its operations ran out of order); please report it");
+    candle_core::Error::msg(message)
 }

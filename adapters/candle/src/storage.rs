@@ -1,96 +1,139 @@
-//! candle's storage as views, and results as its storage. Neither way copies.
+//! candle's storage as views, and new storage for results. Neither way copies.
 
-use std::collections::{BTreeMap, HashMap};
-use std::ptr;
-
+use candle_core::backend::BackendStorage;
 use candle_core::op::BackpropOp;
-use candle_core::{CpuStorage, Layout, Shape, Storage, StorageRef, Tensor, TensorId};
-use flash_attn_hip::TensorView;
+use candle_core::{CpuStorage, Device, Layout, Storage, Tensor};
+use flash_attn_hip::{DType, F8E4M3, TensorView, TensorViewMut};
 
-use crate::shared::{self, Buffer, Call, Elements, Error, Input};
+use crate::cuda;
+use crate::shared::{self, Error, Input, Place, Queue, host_memory};
 
-/// Tensors that nothing can write meanwhile.
-///
-/// Each storage is locked once, since a second lock would wait behind a writer that waits for the
-/// first. They are locked in the order of their addresses.
-pub struct Locked<'a> {
-    addresses: HashMap<TensorId, *const Storage>,
-    storages: BTreeMap<*const Storage, StorageRef<'a>>,
+/// A row-major result, before it is a tensor.
+pub struct Buffer {
+    pub storage: Storage,
+    pub layout: Layout,
 }
 
-impl<'a> Locked<'a> {
-    pub fn new(tensors: impl Iterator<Item = &'a Tensor>) -> Self {
-        let lock = |tensor: &'a Tensor| tensor.storage_and_layout().0;
-        let (mut addresses, mut distinct) = (HashMap::new(), BTreeMap::new());
-        for tensor in tensors {
-            let address = ptr::from_ref::<Storage>(&lock(tensor));
-            addresses.insert(tensor.id(), address);
-            distinct.insert(address, tensor);
+impl Buffer {
+    /// Call this once the pass that writes it is queued.
+    pub fn record_write(&mut self) {
+        if let Storage::Cuda(storage) = &mut self.storage {
+            cuda::record_write(storage);
         }
-        let storages = distinct.into_iter().map(|(address, tensor)| (address, lock(tensor)));
-        Self { addresses, storages: storages.collect() }
     }
 
-    /// `tensor` must be one of them.
-    pub fn view(&self, input: Input, tensor: &Tensor) -> Result<TensorView<'_>, Error> {
-        view(input, &self.storages[&self.addresses[&tensor.id()]], tensor.layout())
-    }
-
-    pub fn views(&self, call: &Call<Tensor>) -> Result<Call<TensorView<'_>>, Error> {
-        call.try_map(|input, tensor| self.view(input, tensor))
+    pub fn into_tensor(self) -> Tensor {
+        Tensor::from_storage(self.storage, self.layout.shape(), BackpropOp::none(), false)
     }
 }
 
-fn view<'a>(input: Input, storage: &'a Storage, layout: &Layout) -> Result<TensorView<'a>, Error> {
-    let on_gpu = |device| {
-        let fix = "move it to the CPU, as this adapter cannot reach candle's GPU backends";
-        Err(Error::tensor(input, format!("it is on a {device} device"), fix))
-    };
-    let (offset, shape) = (layout.start_offset(), layout.dims());
-    let strides: &[isize] = bytemuck::cast_slice(layout.stride());
+/// The device that all of a call's tensors are on.
+pub struct CandlePlace {
+    device: Device,
+    queue: Queue,
+}
+
+impl CandlePlace {
+    pub fn new(device: &Device) -> Result<Self, Error> {
+        let queue = match device {
+            Device::Cpu => Queue::host(),
+            Device::Cuda(device) => cuda::queue(device),
+            Device::Metal(_) => Err(on_metal(Input::Query)),
+        };
+        Ok(Self { device: device.clone(), queue: queue? })
+    }
+}
+
+impl Place for CandlePlace {
+    type Buffer = Buffer;
+
+    fn queue(&self) -> &Queue {
+        &self.queue
+    }
+
+    fn allocate(&self, dtype: DType, shape: &[usize]) -> Result<Buffer, Error> {
+        let storage = match (&self.device, dtype) {
+            (Device::Cuda(device), _) => Storage::Cuda(cuda::allocate(device, dtype, shape)?),
+            (_, DType::F16) => Storage::Cpu(CpuStorage::F16(host_memory::zeros(shape)?)),
+            (_, DType::BF16) => Storage::Cpu(CpuStorage::BF16(host_memory::zeros(shape)?)),
+            _ => Storage::Cpu(CpuStorage::F32(host_memory::zeros(shape)?)),
+        };
+        Ok(Buffer { storage, layout: Layout::contiguous(shape) })
+    }
+
+    fn view_mut<'a>(&'a self, buffer: &'a mut Buffer) -> Result<TensorViewMut<'a>, Error> {
+        match &mut buffer.storage {
+            Storage::Cpu(storage) => host_view_mut(Input::Out, storage, &buffer.layout),
+            Storage::Cuda(storage) => cuda::view_mut(Input::Out, storage, &buffer.layout),
+            Storage::Metal(_) => Err(on_metal(Input::Out)),
+        }
+    }
+}
+
+pub fn view<'a>(input: Input, storage: &'a Storage, of: &Layout) -> Result<TensorView<'a>, Error> {
+    use host_memory::view;
+    let layout = layout_of(of);
     match storage {
-        Storage::Cuda(_) => on_gpu("CUDA"),
-        Storage::Metal(_) => on_gpu("Metal"),
-        Storage::Cpu(CpuStorage::F16(x)) => shared::view(input, x, offset, shape, strides),
-        Storage::Cpu(CpuStorage::BF16(x)) => shared::view(input, x, offset, shape, strides),
-        Storage::Cpu(CpuStorage::F32(x)) => shared::view(input, x, offset, shape, strides),
-        Storage::Cpu(CpuStorage::U8(x)) => shared::view(input, x, offset, shape, strides),
-        Storage::Cpu(CpuStorage::I32(x)) => shared::view(input, x, offset, shape, strides),
-        Storage::Cpu(CpuStorage::U32(x)) => {
-            shared::view::<i32>(input, bytemuck::cast_slice(x), offset, shape, strides)
+        Storage::Cuda(storage) => cuda::view(input, storage, of),
+        Storage::Metal(_) => Err(on_metal(input)),
+        Storage::Cpu(CpuStorage::F16(x)) => view(input, x, layout),
+        Storage::Cpu(CpuStorage::BF16(x)) => view(input, x, layout),
+        Storage::Cpu(CpuStorage::F32(x)) => view(input, x, layout),
+        Storage::Cpu(CpuStorage::U8(x)) => view(input, x, layout),
+        Storage::Cpu(CpuStorage::I32(x)) => view(input, x, layout),
+        Storage::Cpu(CpuStorage::U32(x)) => view::<i32>(input, bytemuck::cast_slice(x), layout),
+        Storage::Cpu(CpuStorage::F8E4M3(x)) => {
+            view::<F8E4M3>(input, bytemuck::cast_slice(x), layout)
         }
         Storage::Cpu(_) => Err(Error::dtype(input, storage.dtype())),
     }
 }
 
-pub fn into_storage(buffer: Buffer) -> (CpuStorage, Shape) {
-    let storage = match buffer.elements {
-        Elements::F16(elements) => CpuStorage::F16(elements),
-        Elements::BF16(elements) => CpuStorage::BF16(elements),
-        Elements::F32(elements) => CpuStorage::F32(elements),
-    };
-    (storage, buffer.shape.into())
+pub fn host_view_mut<'a>(
+    input: Input,
+    storage: &'a mut CpuStorage,
+    layout: &Layout,
+) -> Result<TensorViewMut<'a>, Error> {
+    use host_memory::view_mut;
+    let layout = layout_of(layout);
+    match storage {
+        CpuStorage::F16(x) => view_mut(input, x, layout),
+        CpuStorage::BF16(x) => view_mut(input, x, layout),
+        CpuStorage::F32(x) => view_mut(input, x, layout),
+        CpuStorage::F8E4M3(x) => view_mut::<F8E4M3>(input, bytemuck::cast_slice_mut(x), layout),
+        _ => Err(Error::dtype(input, storage.dtype())),
+    }
 }
 
-pub fn into_tensor(buffer: Buffer) -> Tensor {
-    let (storage, shape) = into_storage(buffer);
-    Tensor::from_storage(Storage::Cpu(storage), shape, BackpropOp::none(), false)
+pub fn layout_of(layout: &Layout) -> shared::Layout<'_> {
+    let strides = bytemuck::cast_slice(layout.stride());
+    shared::Layout { offset: layout.start_offset(), shape: layout.dims(), strides }
+}
+
+fn on_metal(input: Input) -> Error {
+    let fix = "move it to the CPU, as there are no kernels for Metal";
+    Error::tensor(input, "it is on a Metal device".into(), fix)
 }
 
 #[cfg(test)]
 mod tests {
-    use candle_core::{CudaStorage, MetalStorage};
+    use candle_core::MetalStorage;
 
     use super::*;
 
-    /// Without its GPU features, candle has such storage but cannot make a tensor of it.
+    /// Without its feature, candle has such storage but cannot make a tensor of it.
     #[test]
-    fn storage_on_a_gpu_is_refused() {
-        for (storage, device) in
-            [(Storage::Cuda(CudaStorage), "CUDA"), (Storage::Metal(MetalStorage), "Metal")]
-        {
-            let error = view(Input::Key, &storage, &Layout::contiguous(4)).unwrap_err().to_string();
-            assert!(error.starts_with(&format!("invalid `k`: it is on a {device} device; move")));
-        }
+    fn storage_on_metal_is_refused() {
+        let storage = Storage::Metal(MetalStorage);
+        let error = view(Input::Key, &storage, &Layout::contiguous(4)).unwrap_err().to_string();
+        assert!(error.starts_with("invalid `k`: it is on a Metal device; move"), "{error}");
+    }
+
+    #[test]
+    #[cfg(not(feature = "cuda"))]
+    fn storage_on_cuda_is_refused_without_the_feature() {
+        let storage = Storage::Cuda(candle_core::CudaStorage);
+        let error = view(Input::Key, &storage, &Layout::contiguous(4)).unwrap_err().to_string();
+        assert!(error.starts_with("invalid `k`: it is on a CUDA device; turn on"), "{error}");
     }
 }

@@ -1,19 +1,17 @@
 //! Memory, the graph, and what is refused.
 
+mod common;
+
 use candle_core::{CpuStorage, CustomOp1, DType, Device, Layout, Result, Shape, Tensor, Var};
+use common::values;
 use flash_attn_hip_candle::Attention;
 
 fn wave(shape: [usize; 4]) -> Tensor {
-    let values = (0..shape.iter().product()).map(|index: usize| (index as f32).sin());
-    Tensor::from_iter(values, &Device::Cpu).unwrap().reshape(&shape).unwrap()
+    common::wave(&shape)
 }
 
 fn variable(shape: [usize; 4]) -> Var {
     Var::from_tensor(&wave(shape)).unwrap()
-}
-
-fn values(tensor: &Tensor) -> Vec<f32> {
-    tensor.flatten_all().unwrap().to_vec1().unwrap()
 }
 
 fn gradient(loss: &Tensor, of: &Var) -> Vec<f32> {
@@ -149,6 +147,7 @@ fn errors_name_the_argument_the_value_and_the_fix() -> Result<()> {
         (plain().used_keys(&lengths), "`used_keys`: it is I64; make it I32 or U32"),
         (plain().used_keys(&lengths.to_dtype(DType::U32)?), "`used_keys`: its entry 0 is 10;"),
         (plain().alibi(&*Var::ones(2, DType::F32, &Device::Cpu)?), "`alibi_slopes`: they get no"),
+        (plain().partial_blocks(&x, &x), "`bit_masks`: there are no lists of blocks; also call"),
         (plain().dropout(1.5, 0), "`dropout`: its probability is 1.5; use"),
         (Attention::new(&huge, &huge, &huge), "out of memory for a result of the shape [1048576,"),
     ];

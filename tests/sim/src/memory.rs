@@ -59,6 +59,14 @@ impl Memory {
         Ok(())
     }
 
+    pub(crate) fn copy(&self, to: usize, from: usize, bytes: usize) -> Result<()> {
+        self.check(to, bytes).and(self.check(from, bytes))?;
+        let [to, from] = [to, from].map(std::ptr::with_exposed_provenance_mut::<u8>);
+        // SAFETY: both ranges lie in live allocations.
+        unsafe { to.copy_from(from, bytes) };
+        Ok(())
+    }
+
     pub(crate) fn allocation_count(&self) -> usize {
         self.allocations.len()
     }

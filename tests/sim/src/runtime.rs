@@ -22,6 +22,8 @@ pub(crate) struct Device {
 pub(crate) enum Work {
     Launch(Launch),
     Fill { address: usize, bytes: usize, value: u8 },
+    Copy { to: usize, from: usize, bytes: usize },
+    Free { address: usize },
     Reach(Mark),
     WaitFor(Mark),
 }
@@ -155,10 +157,15 @@ impl Runtime {
     }
 
     fn perform(&mut self, device: usize, work: Work) -> Result<()> {
-        let memory = &self.devices[device].memory;
+        let memory = &mut self.devices[device].memory;
         match work {
             Work::Launch(launch) => launch.run(memory)?,
             Work::Fill { address, bytes, value } => memory.fill(address, bytes, value)?,
+            Work::Copy { to, from, bytes } => memory.copy(to, from, bytes)?,
+            Work::Free { address } if memory.free(address) => {}
+            Work::Free { address } => {
+                return Err(fault!(BadHandle, "{address:#x} is not allocated"));
+            }
             Work::Reach(mark) => _ = mark.reached.set(Instant::now()),
             Work::WaitFor(mark) => _ = self.reach(&mark)?,
         }

@@ -10,6 +10,7 @@ use crate::fault::fault;
 use crate::runtime::{Handle, Work};
 use crate::table::Vendor::{Amd, Nvidia};
 
+const STREAM_PER_THREAD: Handle = 2;
 const ELF_MAGIC: &[u8; 4] = b"\x7fELF";
 
 pub(super) fn dead(what: &str, handle: Handle) -> Failure {
@@ -42,6 +43,11 @@ export! {
         *value = match (call.vendor, attribute) {
             (Amd, 63) | (Nvidia, 16) => chip.processors,
             (Nvidia, 17) => 0,
+            // The frameworks ask for the limits of blocks and grids, and whether there are pools.
+            (Nvidia, 1..=7) => [1024, 1024, 1024, 64, i32::MAX, 65_535, 65_535][attribute as usize - 1],
+            (Nvidia, 10) => chip.wave_size as c_int,
+            (Nvidia, 97) => chip.lds_bytes as c_int,
+            (Nvidia, 115) => 1,
             (Nvidia, 75) => chip.capability / 10,
             (Nvidia, 76) => chip.capability % 10,
             _ => return Err(Failure::Status(INVALID_VALUE)),
@@ -77,14 +83,14 @@ export! {
         call, to: usize, from: usize, bytes: usize, stream: Handle,
     ) {
         // SAFETY: the caller vouches for the host's side.
-        unsafe { copy(call, [to, from], to, bytes, stream) }
+        unsafe { copy(&mut call, [to, from], to, bytes, stream) }
     }
 
     fn hipMemcpyDtoHAsync | cuMemcpyDtoHAsync_v2(
         call, to: usize, from: usize, bytes: usize, stream: Handle,
     ) {
         // SAFETY: the caller vouches for the host's side.
-        unsafe { copy(call, [to, from], from, bytes, stream) }
+        unsafe { copy(&mut call, [to, from], from, bytes, stream) }
     }
 
     fn hipMemsetD8Async | cuMemsetD8Async(
@@ -113,6 +119,10 @@ export! {
     }
 
     fn hipStreamWaitEvent | cuStreamWaitEvent(call, stream: Handle, event: Handle, _flags: c_uint) {
+        // As on a GPU, an event that was never recorded holds nothing up.
+        if let Some(None) = call.runtime.events.get(&event) {
+            return Ok(());
+        }
         let (stream, mark) = (call.stream(stream)?, call.runtime.event(event)?);
         call.spoil_capture_if(|captured| (stream == captured) != (mark.stream == captured))?;
         call.runtime.push(stream, Work::WaitFor(mark));
@@ -136,8 +146,9 @@ export! {
         Ok(())
     }
 
+    // An event knows its context, so any thread may wait for it. Every read in burn does so.
     fn hipEventSynchronize | cuEventSynchronize(call, event: Handle) {
-        call.blocking()?;
+        call.count_as_blocking()?;
         Ok(call.runtime.reach(&call.runtime.event(event)?).map(drop)?)
     }
 
@@ -221,6 +232,8 @@ export! {
 
 impl Call<'_> {
     pub(super) fn stream(&self, handle: Handle) -> Outcome<Handle> {
+        // All threads share theirs here, and it is the default stream.
+        let handle = if handle == STREAM_PER_THREAD { 0 } else { handle };
         Ok(self.runtime.stream(handle, self.device()?)?)
     }
 }
@@ -230,8 +243,8 @@ impl Call<'_> {
 /// # Safety
 ///
 /// The one of `ends` that is not `on_device` must be valid for `bytes`.
-unsafe fn copy(
-    mut call: Call,
+pub(super) unsafe fn copy(
+    call: &mut Call,
     ends: [usize; 2],
     on_device: usize,
     bytes: usize,
@@ -239,6 +252,9 @@ unsafe fn copy(
 ) -> Outcome {
     let device = call.blocking()?;
     call.runtime.drain(call.stream(stream)?)?;
+    if bytes == 0 {
+        return Ok(());
+    }
     call.runtime.devices[device].memory.check(on_device, bytes)?;
     let [to, from] = ends.map(with_exposed_provenance_mut::<u8>);
     // SAFETY: the device's side was checked, and the caller vouches for the other.

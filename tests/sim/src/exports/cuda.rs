@@ -25,6 +25,11 @@ extern "C" fn cuGetErrorString(_: Status, text: &mut *const c_char) -> Status {
     0
 }
 
+#[unsafe(no_mangle)]
+extern "C" fn cuGetErrorName(status: Status, text: &mut *const c_char) -> Status {
+    cuGetErrorString(status, text)
+}
+
 export_as! {
     Nvidia,
 
@@ -50,6 +55,15 @@ export_as! {
     fn cuCtxPushCurrent_v2(call, context: Handle) {
         call.chip(context as c_int - 1).map_err(|_| dead("context", context))?;
         CONTEXTS.with_borrow_mut(|stack| stack.push(context));
+        Ok(())
+    }
+
+    fn cuCtxSetCurrent(call, context: Handle) {
+        call.chip(context as c_int - 1).map_err(|_| dead("context", context))?;
+        CONTEXTS.with_borrow_mut(|stack| {
+            stack.pop();
+            stack.push(context);
+        });
         Ok(())
     }
 

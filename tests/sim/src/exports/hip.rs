@@ -66,7 +66,11 @@ export_as! {
     Amd,
 
     fn hipGetDevicePropertiesR0600(call, properties: &mut [u8; 1472], device: c_int) {
-        describe(call, device, properties, 1160)
+        const WARP_SIZE: usize = 308;
+        let wave_size = call.chip(device)?.wave_size as u32;
+        describe(call, device, properties, 1160)?;
+        properties[WARP_SIZE..][..4].copy_from_slice(&wave_size.to_ne_bytes());
+        Ok(())
     }
 }
 

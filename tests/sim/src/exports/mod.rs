@@ -28,6 +28,7 @@ mod capture;
 mod common;
 mod controls;
 mod cuda;
+mod frameworks;
 mod hip;
 
 use std::cell::{Cell, RefCell};
@@ -124,9 +125,13 @@ impl Call<'_> {
 
     /// The same, for a call that allocates, frees or waits, and so cannot be captured in a graph.
     fn blocking(&mut self) -> Outcome<usize> {
-        BLOCKING_CALLS.set(BLOCKING_CALLS.get() + 1);
-        self.spoil_capture_if(|_| !capture::is_relaxed())?;
+        self.count_as_blocking()?;
         self.device()
+    }
+
+    fn count_as_blocking(&mut self) -> Outcome {
+        BLOCKING_CALLS.set(BLOCKING_CALLS.get() + 1);
+        self.spoil_capture_if(|_| !capture::is_relaxed())
     }
 
     fn chip(&self, device: c_int) -> Outcome<&Chip> {
