@@ -16,14 +16,25 @@ shift 6
 exec "$@"
 "#;
 
+/// Stands in for an adapter's tests, which fail on NVIDIA.
+const ADAPTER: &str = r#"#!/bin/sh
+echo "tested $FLASH_ATTN_HIP_TEST_DEVICE with $# flags"
+[ "${FLASH_ATTN_HIP_TEST_DEVICE%:*}" = hip ]
+"#;
+
 /// The exit code, the report if one was written, and standard error.
 fn gpu_check(device: &str) -> (Option<i32>, Option<String>, String) {
     let folder = tempfile::tempdir().unwrap();
-    let sanitizer = folder.path().join("compute-sanitizer");
-    fs::write(&sanitizer, SANITIZER).unwrap();
-    fs::set_permissions(&sanitizer, fs::Permissions::from_mode(0o755)).unwrap();
+    for (name, script) in
+        [("compute-sanitizer", SANITIZER), ("burn-rocm", ADAPTER), ("candle-cuda", ADAPTER)]
+    {
+        let program = folder.path().join(name);
+        fs::write(&program, script).unwrap();
+        fs::set_permissions(&program, fs::Permissions::from_mode(0o755)).unwrap();
+    }
     let output = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/gpu-check"))
         .args(["--binary", env!("CARGO_BIN_EXE_flash-attn-hip"), "--device", device])
+        .args(["--adapters", "."])
         .env("PATH", format!("{}:{}", folder.path().display(), env::var("PATH").unwrap()))
         .current_dir(&folder)
         .output()
@@ -37,7 +48,9 @@ fn assert_reports(arch: &str, expected_code: i32, texts: &[&str]) {
     let Some(gpu) = common::simulated(arch) else { return };
     let (code, report, _) = gpu_check(&gpu.id().to_string());
     let report = report.unwrap();
+    let adapter = format!("tested {} with 0 flags", gpu.id());
     let always = [
+        &adapter,
         "rehearsal",
         "With `--thin --pass=backward`",
         "With `--latent --page-size=64`",
@@ -61,12 +74,20 @@ fn assert_reports(arch: &str, expected_code: i32, texts: &[&str]) {
 
 #[test]
 fn a_sound_gpu_passes() {
-    assert_reports("gfx950", 0, &["Skipped: ROCm has no sanitizer", "All that ran passed"]);
+    assert_reports(
+        "gfx950",
+        0,
+        &["Skipped: ROCm has no sanitizer", "burn-rocm:", "All that ran passed"],
+    );
 }
 
 #[test]
 fn a_sanitizers_finding_fails_and_is_quoted() {
-    assert_reports("sm_80", 1, &["memcheck: clean", "1 hazard displayed", "FAILED: racecheck"]);
+    assert_reports(
+        "sm_80",
+        1,
+        &["memcheck: clean", "1 hazard displayed", "FAILED: racecheck", "FAILED: candle-cuda"],
+    );
 }
 
 #[test]

@@ -28,6 +28,9 @@ RUN_ELSEWHERE = {
     r".* scripts/wheel": ("scripts/test", "scripts/wheel"),
     r"scripts/sim \w+ cargo run --example raw_pointers": ("tests/build.rs", '"raw_pointers"'),
     r"cargo run .*--example train_\w+": ("scripts/test-adapters", "cargo test"),
+    r"hf download .*": ("scripts/test-adapters", "hf download"),
+    r"cargo run .*--package smollm2 .*": ("scripts/test-adapters", "--package smollm2"),
+    r"scripts/test-adapters --build \w+": ("scripts/test-adapters", "rehearse_the_build"),
     r"python examples/finetune_gpt2.py.*": ("python/tests/test_docs.py", "--tokens=128"),
     r"torchrun .*train_distributed.py.*": ("python/tests/test_docs.py", 'f"--method={method}"'),
 }

@@ -24,24 +24,26 @@ fn devices() -> Vec<Device> {
     devices
 }
 
-fn assert_cases_agree(have_a_loss_on_both_results: bool) {
-    for case in cases::all() {
-        if (case.out_weights.is_some() && case.lse_weights.is_some()) == have_a_loss_on_both_results
-        {
-            devices().iter().for_each(|device| common::assert_agrees(&case, device));
-        }
-    }
+fn has_a_loss_on_both_results(case: &cases::Case) -> bool {
+    case.out_weights.is_some() && case.lse_weights.is_some()
 }
 
 #[test]
 fn results_and_gradients_agree_with_unfused_attention() {
-    assert_cases_agree(false);
+    for mut case in cases::all() {
+        if has_a_loss_on_both_results(&case) {
+            case.lse_weights = None;
+        }
+        devices().iter().for_each(|device| common::assert_agrees(&case, device));
+    }
 }
 
 #[test]
 #[ignore = "burn adds up gradients with kernels of its own, which need a real GPU"]
 fn so_do_they_with_a_loss_on_both_results() {
-    assert_cases_agree(true);
+    for case in cases::all().into_iter().filter(has_a_loss_on_both_results) {
+        devices().iter().for_each(|device| common::assert_agrees(&case, device));
+    }
 }
 
 #[test]

@@ -38,7 +38,7 @@ fn indices(array: &Array1<f64>) -> Tensor<1, Int> {
 pub fn fused(case: &Case, inputs: Inputs, device: &Device) -> (Tensor<4>, Tensor<3>) {
     let is_cpu = *device == Device::flex();
     let numbers = |x| indices(x).to_device(device);
-    // Going back, a GPU would reorder a gradient with a kernel of burn's before it copies it.
+    // On a GPU these are contiguous: burn would reorder a gradient with a kernel before copying it.
     let [q, k, v] = inputs.qkv.map(|x| x.swap_dims(1, 2).to_device(device));
     let mut attention = Attention::new(q, k, v)
         .causal(case.causal)
@@ -54,7 +54,9 @@ pub fn fused(case: &Case, inputs: Inputs, device: &Device) -> (Tensor<4>, Tensor
         attention = attention.sinks(sinks.to_device(device));
     }
     if let Some(visible) = &case.visible {
-        attention = attention.visible(tensor(visible, DType::F32).bool().to_device(device));
+        // burn's `to_device` cannot take booleans from the CPU to a GPU.
+        let flags = tensor(visible, DType::F32).bool().into_data();
+        attention = attention.visible(Tensor::from_data(flags, device));
     }
     if let Some(slopes) = &case.slopes {
         attention = attention.alibi(tensor(slopes, DType::F32).to_device(device));
