@@ -2,20 +2,16 @@
 //! instruction that the wave executes together.
 
 use std::cell::{Cell, RefCell};
-use std::ptr;
 use std::sync::atomic::{AtomicU64, Ordering};
-
-use corosensei::{Coroutine, CoroutineResult};
 
 use crate::banks::{self, Cycles};
 use crate::fault::{Result, fault};
+use crate::fiber::Fiber;
 use crate::instructions::Instruction;
-use crate::lane::{self, Pause, Stop};
+use crate::lane::{self, Lane, Stop};
 use crate::lds::{Lds, SharedLds};
 use crate::stack::LaneStack;
 use crate::{Fault, Launch, Memory, instructions};
-
-type Fiber = Coroutine<(), Pause, (), LaneStack>;
 
 const WARPGROUP_WAVES: usize = 4;
 
@@ -34,6 +30,8 @@ pub(crate) struct Block<'a> {
     pub fault: Cell<Option<Fault>>,
     pub global_accesses: Cell<u64>,
     lds_cycles: RefCell<Cycles>,
+    /// Where `run_wave` waits while lanes run.
+    pub scheduler: Fiber,
 }
 
 /// Borrows one of `stacks` for each thread.
@@ -41,7 +39,7 @@ pub(crate) fn run(
     launch: &Launch,
     memory: &Memory,
     index: [u32; 3],
-    stacks: &mut Vec<LaneStack>,
+    stacks: &mut [LaneStack],
     counts_conflicts: bool,
 ) -> Result<Cycles> {
     let threads = launch.threads as usize;
@@ -57,20 +55,9 @@ pub(crate) fn run(
         fault: Cell::new(None),
         global_accesses: Cell::new(0),
         lds_cycles: RefCell::default(),
+        scheduler: Fiber::default(),
     };
-    let shared = ptr::from_ref(&block).cast::<Block<'static>>();
-    let start = |(thread, stack)| {
-        // SAFETY: the fibers are taken apart below, while `block` lives, and a `Launch` holds a
-        // connected kernel.
-        Fiber::with_stack(stack, move |yielder, ()| unsafe { lane::run(thread, &*shared, yielder) })
-    };
-    let mut fibers: Vec<_> = (0..).zip(stacks.drain(..threads)).map(start).collect();
-    let result = block.run_waves(&mut fibers);
-    for mut fiber in fibers {
-        // SAFETY: the frames of an unfinished lane own nothing, and nothing refers to them.
-        unsafe { fiber.force_reset() };
-        stacks.push(fiber.into_stack());
-    }
+    let result = block.run_waves(&lane::start(&block, &mut stacks[..threads]));
     result.map_err(|fault| fault.within(format_args!("block {index:?}")))?;
     GLOBAL_ACCESSES.fetch_add(block.global_accesses.get(), Ordering::Relaxed);
     Ok(block.lds_cycles.take())
@@ -88,9 +75,9 @@ impl Block<'_> {
         Ok(())
     }
 
-    fn run_waves(&self, fibers: &mut [Fiber]) -> Result<()> {
+    fn run_waves(&self, lanes: &[Lane]) -> Result<()> {
         loop {
-            let waves = fibers.chunks_mut(self.launch.chip.wave_size);
+            let waves = lanes.chunks(self.launch.chip.wave_size);
             let runs = waves.map(|wave| self.run_wave(wave));
             let (stops, products): (Vec<_>, Vec<_>) = runs.collect::<Result<_>>()?;
             let is_alike = |waves: &[_]| waves.iter().all(|wave| *wave == waves[0]);
@@ -108,19 +95,16 @@ impl Block<'_> {
     }
 
     /// Returns at a barrier or at the end, with the descriptors of each `wgmma` on the way.
-    fn run_wave(&self, lanes: &mut [Fiber]) -> Result<(Stop, Vec<[u32; 4]>)> {
+    fn run_wave(&self, lanes: &[Lane]) -> Result<(Stop, Vec<[u32; 4]>)> {
         let (mut operands, mut products) = (Vec::with_capacity(lanes.len()), Vec::new());
         loop {
             let mut common = None;
             operands.clear();
-            for (lane, fiber) in lanes.iter_mut().enumerate() {
-                let (stop, registers) = match fiber.resume(()) {
-                    CoroutineResult::Yield(pause) => pause,
-                    CoroutineResult::Return(()) => (Stop::End, ptr::null_mut()),
-                };
-                if stop == Stop::Fault {
-                    return Err(self.fault.take().expect("the lane left its fault"));
-                }
+            // SAFETY: `run` has just started these lanes, and a `Launch` holds a connected kernel.
+            unsafe { lane::run_to_next_stop(lanes) };
+            self.fault.take().map_or(Ok(()), Err)?;
+            for (lane, Lane { stop, registers, .. }) in lanes.iter().enumerate() {
+                let (stop, registers) = (stop.get(), registers.get());
                 match *common.get_or_insert(stop) {
                     // SAFETY: these are null or on the lane's own stack, and are used only before
                     // it resumes.

@@ -4,13 +4,13 @@ use std::cell::Cell;
 use std::ffi::c_void;
 use std::{ptr, slice};
 
-use corosensei::Yielder;
-
 use crate::Fault;
 use crate::block::Block;
 use crate::fault::{Result, fault};
+use crate::fiber::Fiber;
 use crate::instructions::{Instruction, Registers};
 use crate::lds::SharedLds;
+use crate::stack::LaneStack;
 
 /// Why a lane stopped.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -24,42 +24,77 @@ pub(crate) enum Stop {
     Fault,
 }
 
-/// What a lane hands to the scheduler: the registers belong to [`Stop::Instruction`].
-pub(crate) type Pause = (Stop, *mut Registers);
-
-struct Lane<'a> {
+pub(crate) struct Lane<'a> {
     thread: u16,
     block: &'a Block<'a>,
-    yielder: &'a Yielder<(), Pause>,
+    fiber: Fiber,
+    /// The next one of its wave. After the last, that is null, and the block's scheduler goes on.
+    next: Cell<*const Lane<'static>>,
+    pub stop: Cell<Stop>,
+    /// On the lane's own stack, at a [`Stop::Instruction`]. Otherwise null.
+    pub registers: Cell<*mut Registers>,
 }
 
 thread_local! {
     static RUNNING: Cell<*const Lane<'static>> = const { Cell::new(ptr::null()) };
 }
 
-/// The body of a lane's fiber.
+/// One lane on each stack. A lane may be dropped unfinished, since its frames own nothing.
+pub(crate) fn start<'a>(block: &'a Block<'a>, stacks: &'a mut [LaneStack]) -> Box<[Lane<'a>]> {
+    let new = |(thread, stack): (u16, &mut LaneStack)| Lane {
+        thread,
+        block,
+        fiber: Fiber::new(stack.base(), run_kernel),
+        next: Cell::new(ptr::null()),
+        stop: Cell::new(Stop::End),
+        registers: Cell::new(ptr::null_mut()),
+    };
+    let lanes: Box<[_]> = (0..).zip(stacks).map(new).collect();
+    for pair in lanes.chunks(block.launch.chip.wave_size).flat_map(|wave| wave.windows(2)) {
+        pair[0].next.set(ptr::from_ref(&pair[1]).cast());
+    }
+    lanes
+}
+
+/// Runs each lane of a wave up to its next stop, unless one of them has a fault.
 ///
 /// # Safety
 ///
-/// The launch's entry point must be a kernel that is connected to [`HOOKS`].
-pub(crate) unsafe fn run(thread: u16, block: &Block, yielder: &Yielder<(), Pause>) {
-    let lane = Lane { thread, block, yielder };
-    RUNNING.set(ptr::from_ref(&lane).cast());
-    let entry = block.launch.entry.expect("only launches with a kernel run");
-    // SAFETY: the caller vouches for the kernel, and `RUNNING` is set whenever it runs.
-    unsafe { entry(block.launch.argument.as_ptr().cast()) }
+/// `wave` must be a whole wave of those that [`start`] gave this thread, still in their box. The
+/// launch's entry point must be a kernel that is connected to [`HOOKS`].
+pub(crate) unsafe fn run_to_next_stop(wave: &[Lane]) {
+    RUNNING.set(wave.as_ptr().cast());
+    // SAFETY: no lane is running now, and they borrow their stacks.
+    unsafe { wave[0].block.scheduler.switch_to(&wave[0].fiber) };
+}
+
+extern "C" fn run_kernel() -> ! {
+    let lane = Lane::running();
+    let entry = lane.block.launch.entry.expect("only launches with a kernel run");
+    // SAFETY: the caller of `run_to_next_stop` vouches for the kernel.
+    unsafe { entry(lane.block.launch.argument.as_ptr().cast()) };
+    loop {
+        lane.pause(Stop::End, ptr::null_mut());
+    }
 }
 
 impl Lane<'_> {
-    /// Only hooks call this, and only a running lane calls hooks.
+    /// Only code on a lane's fiber calls this.
     fn running<'a>() -> &'a Lane<'a> {
-        // SAFETY: the lane lives in `run`, further down the stack of the calling fiber.
+        // SAFETY: whoever switched to this fiber named its lane, which the scheduler keeps.
         unsafe { &*RUNNING.get().cast() }
     }
 
+    #[inline(always)]
     fn pause(&self, stop: Stop, registers: *mut Registers) {
-        self.yielder.suspend((stop, registers));
-        RUNNING.set(ptr::from_ref(self).cast());
+        self.stop.set(stop);
+        self.registers.set(registers);
+        let next = if stop == Stop::Fault { ptr::null() } else { self.next.get() };
+        RUNNING.set(next);
+        // SAFETY: this lane is the one that runs, so both the next one and the scheduler have stopped.
+        unsafe {
+            self.fiber.switch_to(next.as_ref().map_or(&self.block.scheduler, |lane| &lane.fiber));
+        }
     }
 
     fn require(&self, check: Result<()>) {

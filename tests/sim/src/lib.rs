@@ -12,6 +12,7 @@ mod chip;
 mod code_object;
 mod exports;
 mod fault;
+mod fiber;
 mod format;
 mod host_code;
 mod instructions;

@@ -12,7 +12,7 @@ const STAGGER_BYTES: usize = 7 * 64;
 /// A stack that starts a little below its top. The lanes of a wave take turns at the same depth of
 /// their stacks, and at the same place in a page they would evict each other from the host's cache.
 pub(crate) struct LaneStack {
-    memory: DefaultStack,
+    _memory: DefaultStack,
     base: StackPointer,
 }
 
@@ -21,27 +21,13 @@ impl LaneStack {
         let memory = DefaultStack::new(BYTES);
         let memory = memory.map_err(|error| fault!(BadLaunch, "no stack for a lane: {error}"))?;
         let base = memory.base().get() - thread * STAGGER_BYTES % PAGE_BYTES;
-        Ok(Self { memory, base: StackPointer::new(base).expect("a stack is longer than a page") })
-    }
-}
-
-// SAFETY: it keeps the guard page of `memory`, and all but a page of it. The base stays aligned.
-unsafe impl Stack for LaneStack {
-    fn base(&self) -> StackPointer {
-        self.base
+        Ok(Self {
+            _memory: memory,
+            base: StackPointer::new(base).expect("a stack is longer than a page"),
+        })
     }
 
-    fn limit(&self) -> StackPointer {
-        self.memory.limit()
-    }
-
-    #[cfg(windows)]
-    fn teb_fields(&self) -> corosensei::stack::StackTebFields {
-        self.memory.teb_fields()
-    }
-
-    #[cfg(windows)]
-    fn update_teb_fields(&mut self, stack_limit: usize, guaranteed_bytes: usize) {
-        self.memory.update_teb_fields(stack_limit, guaranteed_bytes);
+    pub fn base(&self) -> usize {
+        self.base.get()
     }
 }
