@@ -3,6 +3,8 @@
 //! The simulator runs a stream's work only when something waits for it, and faults on freed memory.
 //! So a missing wait, or a buffer that is dropped too early, fails every time.
 
+use std::env;
+use std::io::{self, Write};
 use std::sync::Arc;
 
 use flash_attn_hip::ndarray::{Array, ArrayD, IxDyn};
@@ -19,8 +21,12 @@ struct Framework {
 impl Framework {
     /// On each simulated GPU, with its stream in the open and with a private one.
     fn all() -> Vec<Self> {
-        let is_simulated = std::env::var_os("FLASH_SIM_ARCHS").is_some();
-        assert!(is_simulated, "run this with scripts/test-adapters");
+        if env::var_os("FLASH_SIM_ARCHS").is_none() {
+            assert!(env::var_os("CI").is_none(), "CI is set, but there are no simulated GPUs");
+            // The test harness would swallow `eprintln!`.
+            writeln!(io::stderr(), "skipped on GPUs: run scripts/test-adapters").unwrap();
+            return Vec::new();
+        }
         let on = |id| {
             let stream = Arc::new(Stream::new(&Device::open(id).unwrap()).unwrap());
             // SAFETY: the framework keeps the stream, and a `Tensor` is freed after its work there.
