@@ -18,6 +18,7 @@ fn unfused(
     window: [Option<usize>; 2],
     slopes: [f32; 2],
     cap: f64,
+    ranges: &[[i32; 2]],
 ) -> Result<Tensor> {
     let (queries, keys) = (q.dim(0)?, k.dim(0)?);
     let [q, k, v] = [q, k, v].map(|x| x.transpose(0, 1).unwrap().contiguous().unwrap());
@@ -27,7 +28,9 @@ fn unfused(
     let added = (0..2 * queries * keys).map(|n| {
         let (head, query, key) = (n / keys / queries, n / keys % queries, n % keys);
         let distance = (key + queries) as f32 - (query + keys) as f32;
-        let is_seen = (-left..=right).contains(&distance);
+        let both = [query + keys - queries, key].map(|position| position as i32);
+        let holds_both = |&[start, end]: &[i32; 2]| both.iter().all(|x| (start..end).contains(x));
+        let is_seen = (-left..=right).contains(&distance) || ranges.iter().any(holds_both);
         if is_seen { -slopes[head] * distance.abs() } else { f32::NEG_INFINITY }
     });
     let added = Tensor::from_iter(added, &Device::Cpu)?.reshape((2, queries, keys))?;
@@ -38,12 +41,23 @@ fn inputs() -> [Tensor; 3] {
     [wave(&[10, 2, 8]), (wave(&[23, 2, 8]) * 2.0).unwrap(), wave(&[23, 2, 8]).cos().unwrap()]
 }
 
-fn unfused_packed(window: [Option<usize>; 2], slopes: [f32; 2], cap: f64) -> Result<Tensor> {
+fn unfused_packed(
+    window: [Option<usize>; 2],
+    slopes: [f32; 2],
+    cap: f64,
+    ranges: [&[[i32; 2]]; 2],
+) -> Result<Tensor> {
     let [q, k, v] = inputs();
     let sequence = |n: usize| {
         let part = |x: &Tensor, [start, end]: [u32; 2]| x.narrow(0, start as _, (end - start) as _);
         let [queries, keys] = STARTS.map(|starts| [starts[n], starts[n + 1]]);
-        unfused([&part(&q, queries)?, &part(&k, keys)?, &part(&v, keys)?], window, slopes, cap)
+        unfused(
+            [&part(&q, queries)?, &part(&k, keys)?, &part(&v, keys)?],
+            window,
+            slopes,
+            cap,
+            ranges[n],
+        )
     };
     Tensor::cat(&[sequence(0)?, sequence(1)?], 0)
 }
@@ -65,7 +79,11 @@ fn batches() -> Result<()> {
         (softcap(Some(alibi), 1.5), WINDOW, slopes, 1.5),
         (softcap(None, 0.0), WINDOW, [0.0; 2], 0.0),
     ] {
-        assert_close(&got?.squeeze(0)?, &unfused(plain.each_ref(), window, slopes, cap)?, 1e-5);
+        assert_close(
+            &got?.squeeze(0)?,
+            &unfused(plain.each_ref(), window, slopes, cap, &[])?,
+            1e-5,
+        );
     }
     Ok(())
 }
@@ -100,7 +118,7 @@ fn packed_sequences() -> Result<()> {
         (with_alibi, WINDOW, slopes, 0.0),
         (with_softcap, WINDOW, slopes, 1.5),
     ] {
-        assert_close(&got?, &unfused_packed(window, slopes, cap)?, 1e-5);
+        assert_close(&got?, &unfused_packed(window, slopes, cap, [&[]; 2])?, 1e-5);
     }
     let error = flash_attn_varlen(q, k, v, sq, sk, 7, 17, SCALE, true).unwrap_err().to_string();
     assert!(error.contains("`max_seqlen_k`: it is 17, and a sequence has 18 tokens"), "{error}");
@@ -136,9 +154,17 @@ fn pages() -> Result<()> {
             Some(1.5),
         )
     };
-    assert_close(&attend(None, 32)?, &unfused_packed(WINDOW, [0.0; 2], 1.5)?, 1e-5);
+    assert_close(&attend(None, 32)?, &unfused_packed(WINDOW, [0.0; 2], 1.5, [&[]; 2])?, 1e-5);
+    // They overlap, are empty, lie before the queries, and pass the end.
+    let ranges = [[[0, 4], [-1, -1], [3, 9]], [[2, 14], [1, 5], [13, 17]]];
+    let exact = unfused_packed(WINDOW, [0.0; 2], 1.5, [&ranges[0], &ranges[1]])?;
+    let ranges = Tensor::new(&ranges, &Device::Cpu)?;
+    assert_close(&attend(Some(&ranges), 32)?, &exact, 1e-5);
     for (result, expected) in [
-        (attend(Some(&table), 32), "`mm_prefix_ranges`: it holds ranges"),
+        (
+            attend(Some(&table), 32),
+            "`mm_prefix_ranges`: it is U32 with the shape [2, 1]; make it I32",
+        ),
         (attend(None, 64), "`page_block_size`: it is 64, and `k` has the shape [2, 32, 2, 8]"),
     ] {
         let error = result.unwrap_err().to_string();

@@ -2,9 +2,12 @@
 
 #![expect(clippy::too_many_arguments, reason = "the signatures are those of another crate")]
 
+mod prefix_ranges;
+
 use candle_core::{DType, Error, Result, Tensor, bail};
 
 use crate::Attention;
+use prefix_ranges::Paged;
 
 /// Attention over `(batch, seq, heads, dim)`, as in `candle-flash-attn`.
 ///
@@ -114,7 +117,11 @@ pub fn flash_attn_varlen_windowed(
 }
 
 /// [`flash_attn_varlen_windowed`] over a [paged](Attention::block_table) cache: `k` and `v` are
-/// `(pages, page_block_size, kv_heads, dim)`. `mm_prefix_ranges` is refused, as a cache takes no mask.
+/// `(pages, page_block_size, kv_heads, dim)`.
+///
+/// `mm_prefix_ranges` is I32, `(sequences, ranges, 2)`: the start and the end of runs of tokens that
+/// see each other whatever the window. Their rows are computed twice, and on a GPU the call then waits
+/// for the stream.
 pub fn flash_attn_varlen_paged_windowed(
     q: &Tensor,
     k: &Tensor,
@@ -131,20 +138,23 @@ pub fn flash_attn_varlen_paged_windowed(
     page_block_size: usize,
     softcap: Option<f32>,
 ) -> Result<Tensor> {
-    if let Some(ranges) = mm_prefix_ranges {
-        let reason = format!("it holds ranges of the shape {:?}", ranges.dims());
-        let fix = "gather the keys and values, and pass a mask to `Attention::visible`";
-        bail!("invalid `mm_prefix_ranges`: {reason}, and a cache takes no mask; {fix}");
-    }
     if !matches!(*k.dims(), [_, size, _, _] if size == page_block_size) {
         let reason = format!("it is {page_block_size}, and `k` has the shape {:?}", k.dims());
         let fix = "give `k` the shape (pages, page_block_size, kv_heads, dim)";
         bail!("invalid `page_block_size`: {reason}; {fix}");
     }
     check_longest([seqlens_q, seqlens_k], [max_seqlen_q, max_seqlen_k])?;
-    let attention = Attention::new(&batched("q", q)?, k, v).packed(seqlens_q, seqlens_k);
-    let (window, softcap) = ([window_size_left, window_size_right], softcap.unwrap_or(0.0));
-    unbatched(with_logits(attention.block_table(block_table), None, softmax_scale, window, softcap))
+    let (q, window) = (batched("q", q)?, [window_size_left, window_size_right]);
+    let logits =
+        |call, window| with_logits(call, None, softmax_scale, window, softcap.unwrap_or(0.0));
+    let attention = Attention::new(&q, k, v).packed(seqlens_q, seqlens_k).block_table(block_table);
+    let out = logits(attention, window).forward()?;
+    if let Some(ranges) = mm_prefix_ranges {
+        let paged =
+            Paged { qkv: [&q, k, v], starts: [seqlens_q, seqlens_k], table: block_table, window };
+        paged.mend(&out, ranges, |call| logits(call, [None; 2]))?;
+    }
+    out.squeeze(0)
 }
 
 /// [`flash_attn_varlen`] with [ALiBi](Attention::alibi).
