@@ -18,6 +18,7 @@ pub trait Place {
     /// Row-major, with any contents.
     fn allocate(&self, dtype: DType, shape: &[usize]) -> Result<Self::Buffer, Error>;
 
+    /// `buffer` is one that [`allocate`](Self::allocate) has just made.
     fn view_mut<'a>(&'a self, buffer: &'a mut Self::Buffer) -> Result<TensorViewMut<'a>, Error>;
 
     /// Runs the pass after all that the framework has queued, and before all that it will. So once
@@ -67,8 +68,8 @@ impl Queue {
         Ok(Self::Within(unsafe { Stream::from_raw(&Device::open(device)?, handle)? }))
     }
 
-    /// `wait_for_framework` returns when all that the framework has queued on the call's tensors
-    /// has run.
+    /// `wait_for_framework` returns when all has run that one of the framework's own kernels would
+    /// come after, if it had the call's tensors.
     pub fn beside(
         device: DeviceId,
         wait_for_framework: impl Fn() -> Result<(), Error> + 'static,

@@ -11,7 +11,7 @@ pub trait Reachable: Backend {
     type Place: BurnPlace;
 
     /// The tensor that holds the elements. Work that the backend has put off is queued first.
-    fn resolve(tensor: BackendTensor<Self>) -> Buffer<Self>;
+    fn resolve(tensor: BackendTensor<Self>) -> Result<Buffer<Self>, Error>;
 
     /// The reverse. Bytes become an `Int`, and all else a `Float`.
     fn adopt(buffer: Buffer<Self>) -> BackendTensor<Self>;
@@ -38,7 +38,7 @@ pub fn with_views<B: Reachable, T>(
     call: &Call<BackendTensor<B>>,
     pass: impl FnOnce(&B::Place, &Call<TensorView>) -> Result<T, Error>,
 ) -> Result<T, Error> {
-    let resolved = call.try_map(|_, tensor| Ok::<_, Error>(B::resolve(tensor.clone())))?;
+    let resolved = call.try_map(|_, tensor| B::resolve(tensor.clone()))?;
     let place = B::Place::of(&resolved.tensors[&Input::Query])?;
     pass(&place, &resolved.try_map(|input, tensor| place.view(input, tensor))?)
 }

@@ -13,12 +13,12 @@ use crate::{Attention, Error};
 /// A cache is two tensors, `(batch, slots, kv_heads, dim)`, in the dtype of `q`.
 /// [`flash_attn_hip::CacheLayout`] has the details of each option.
 ///
-/// With [`append`](Self::append), `k` and `v` are the new tokens. With any of these options and
-/// [`forward`](Self::forward), they are the cache, which is then only read. In both, a tensor that
+/// With [`append`](Self::append), `k` and `v` are the new tokens. With any of these options but the
+/// rotary ones, and [`forward`](Self::forward), they are the cache, which is then only read. In both, a tensor that
 /// requires a gradient is an error.
 impl Attention {
     /// Attends over a latent (MLA) cache, whose keys' first `value_dim` entries are also the values.
-    /// See [`flash_attn_hip::Attention::latent`].
+    /// It is only read. See [`flash_attn_hip::Attention::latent`].
     pub fn latent(q: Tensor<4>, cache: Tensor<4>, value_dim: usize) -> Self {
         let mut attention = Self::new(q, cache.clone(), cache);
         attention.call.settings.latent_value_dim = Some(value_dim);
@@ -99,14 +99,17 @@ fn append<B: Dispatched>(
         if B::node(&kind).is_some_and(|node| node.is_tracked()) {
             return Err(Error::gradient_with_cache(input));
         }
-        taken.push((beside::<B>(q, input, &kind)?, autodiff));
+        let cache = beside::<B>(q, input, &kind)?;
+        // Whatever could fail does so now, while the caller still has both caches.
+        B::resolve(cache.clone())?;
+        taken.push((cache, autodiff));
     }
     // Until they are put back, the caller's tensors must not count as clones.
     for cache in &mut caches {
         drop(mem::replace(*cache, Tensor::empty([0; 4], &Device::flex())));
     }
-    let mut taken: Vec<_> =
-        taken.into_iter().map(|(x, context)| (B::resolve(x), context)).collect();
+    let resolved = taken.into_iter().map(|(cache, context)| Ok((B::resolve(cache)?, context)));
+    let mut taken = resolved.collect::<Result<Vec<_>, Error>>()?;
     let results = with_views::<B, _>(&plain, |place, views| {
         let mut to_write = CACHES
             .into_iter()

@@ -22,13 +22,13 @@ use crate::shared::{Error, Input, Layout, Place, Queue, element_count};
 impl Reachable for CubeBackend {
     type Place = Gpu;
 
-    fn resolve(tensor: BackendTensor<Self>) -> CubeTensor {
+    fn resolve(tensor: BackendTensor<Self>) -> Result<CubeTensor, Error> {
         let tensor = match tensor {
             BackendTensor::Int(tensor) | BackendTensor::Bool(tensor) => tensor,
             tensor => tensor.float(),
         };
         // A weight may be stored in tiles for burn's matrix product, and then has no strides.
-        if tensor.meta.is_tiled() { burn_cubecl::kernel::untile(tensor) } else { tensor }
+        Ok(if tensor.meta.is_tiled() { burn_cubecl::kernel::untile(tensor) } else { tensor })
     }
 
     fn adopt(buffer: CubeTensor) -> BackendTensor<Self> {
@@ -68,7 +68,8 @@ impl Place for Gpu {
     }
 
     fn view_mut<'a>(&'a self, buffer: &'a mut CubeTensor) -> Result<TensorViewMut<'a>, Error> {
-        self.view_to_update(Input::Out, buffer)
+        // SAFETY: the buffer is pinned for as long as `self`, and is new, so no other tensor holds it.
+        unsafe { self.pin(Input::Out, buffer)?.view_mut(Input::Out, layout_of(buffer)) }
     }
 }
 
@@ -85,7 +86,8 @@ impl BurnPlace for Gpu {
             let reason = "its stream is capturing a graph, and this call has to wait for it".into();
             return Err(Error::tensor(Input::Query, reason, "call it outside the capture"));
         }
-        // Asking for a buffer's address has made this thread's stream wait for the one that wrote it.
+        // Asking for a buffer's address has made this thread's stream wait for the one that allocated
+        // it. So a pass comes after all that a kernel of burn's own would, on this thread.
         let client = q.client.clone();
         let queue = Queue::beside(id, move || block_on(client.sync()).map_err(Error::framework))?;
         let (client, device) = (q.client.clone(), q.device.clone());
@@ -104,7 +106,10 @@ impl BurnPlace for Gpu {
         tensor: &'a mut CubeTensor,
     ) -> Result<TensorViewMut<'a>, Error> {
         if !tensor.handle.can_mut() {
-            *tensor = tensor.copy();
+            let copy = tensor.copy();
+            // If there was no memory for it, the caller keeps the original.
+            self.pin(input, &copy)?;
+            *tensor = copy;
         }
         // SAFETY: the buffer is pinned for as long as `self`, and only this tensor holds it.
         unsafe { self.pin(input, tensor)?.view_mut(input, layout_of(tensor)) }
@@ -116,7 +121,7 @@ impl Gpu {
         let dtype = match tensor.dtype {
             BurnDType::F16 => DType::F16,
             BurnDType::BF16 => DType::BF16,
-            BurnDType::F32 | BurnDType::Flex32 => DType::F32,
+            BurnDType::F32 => DType::F32,
             BurnDType::I32 | BurnDType::U32 => DType::I32,
             BurnDType::U8 | BurnDType::Bool(BoolStore::Native | BoolStore::U8) => DType::U8,
             dtype => return Err(Error::dtype(input, dtype)),

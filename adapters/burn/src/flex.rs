@@ -11,11 +11,11 @@ use crate::shared::{Error, Input, Layout, Place, Queue, host_memory};
 impl Reachable for Flex {
     type Place = Host;
 
-    fn resolve(tensor: BackendTensor<Self>) -> FlexTensor {
-        match tensor {
+    fn resolve(tensor: BackendTensor<Self>) -> Result<FlexTensor, Error> {
+        Ok(match tensor {
             BackendTensor::Int(tensor) | BackendTensor::Bool(tensor) => tensor,
             tensor => tensor.float(),
-        }
+        })
     }
 
     fn adopt(buffer: FlexTensor) -> BackendTensor<Self> {

@@ -8,12 +8,12 @@ use crate::shared::Input;
 /// A cache is two tensors, `(batch, slots, kv_heads, dim)`, in the dtype of `q` or in F8E4M3.
 /// [`flash_attn_hip::CacheLayout`] has the details of each option.
 ///
-/// With [`append`](Self::append), `k` and `v` are the new tokens. With any of these options and
-/// [`forward`](Self::forward), they are the cache, which is then only read. Going back through
+/// With [`append`](Self::append), `k` and `v` are the new tokens. With any of these options but the
+/// rotary ones, and [`forward`](Self::forward), they are the cache, which is then only read. Going back through
 /// either is an error.
 impl Attention {
     /// Attends over a latent (MLA) cache, whose keys' first `value_dim` entries are also the values.
-    /// See [`flash_attn_hip::Attention::latent`].
+    /// It is only read. See [`flash_attn_hip::Attention::latent`].
     pub fn latent(q: &Tensor, cache: &Tensor, value_dim: usize) -> Self {
         let mut attention = Self::new(q, cache, cache);
         attention.call.settings.latent_value_dim = Some(value_dim);

@@ -3,22 +3,23 @@
 use candle_core::backend::BackendStorage;
 use candle_core::cuda::CudaStorageSlice as Slice;
 use candle_core::cuda::cudarc::driver::{CudaSlice, CudaStream, DevicePtr, DevicePtrMut};
-use candle_core::{CudaDevice, CudaStorage, Layout};
+use candle_core::{CudaDevice, CudaStorage};
 use flash_attn_hip::{DType, DeviceId, TensorView, TensorViewMut};
 
 use crate::shared::gpu_memory::Allocation;
-use crate::shared::{Error, Input, Queue, element_count};
-use crate::storage::layout_of;
+use crate::shared::{Error, Input, Layout, Queue, element_count};
 
 pub fn queue(device: &CudaDevice) -> Result<Queue, Error> {
     let stream = device.cuda_stream();
     // SAFETY: the caller keeps the device, and with it the stream. candle queues a tensor's kernels
-    // and its release on the stream of its device.
+    // and its release there. If that is the per-thread stream, candle does not order the threads, and
+    // a program must do so for candle's own kernels as much as for ours.
     unsafe { Queue::within(id_of(&stream), stream.cu_stream().cast()) }
 }
 
 pub fn allocate(device: &CudaDevice, dtype: DType, shape: &[usize]) -> Result<CudaStorage, Error> {
-    let count = element_count(dtype, shape)?;
+    // A device without memory pools refuses to allocate nothing.
+    let count = element_count(dtype, shape)?.max(1);
     // SAFETY: the host never reads this memory, and any bits are a number of these types.
     let slice = unsafe {
         match dtype {
@@ -31,18 +32,18 @@ pub fn allocate(device: &CudaDevice, dtype: DType, shape: &[usize]) -> Result<Cu
     Ok(CudaStorage { slice: slice.map_err(Error::framework)?, device: device.clone() })
 }
 
-pub fn view<'a>(input: Input, of: &'a CudaStorage, at: &Layout) -> Result<TensorView<'a>, Error> {
+pub fn view<'a>(input: Input, of: &'a CudaStorage, at: Layout) -> Result<TensorView<'a>, Error> {
     // SAFETY: the storage is borrowed for as long, and a call's tensors are on one device.
-    unsafe { to_read(input, of)?.view(input, layout_of(at)) }
+    unsafe { to_read(input, of)?.view(input, at) }
 }
 
 pub fn view_mut<'a>(
     input: Input,
     of: &'a mut CudaStorage,
-    at: &Layout,
+    at: Layout,
 ) -> Result<TensorViewMut<'a>, Error> {
     // SAFETY: as above, and the borrow is exclusive.
-    unsafe { to_write(input, of)?.view_mut(input, layout_of(at)) }
+    unsafe { to_write(input, of)?.view_mut(input, at) }
 }
 
 /// Tells candle of kernels that have just been queued. Where a program has several streams, it

@@ -33,12 +33,13 @@ pub fn record(call: Call<Tensor>, wants_lse: bool) -> Result<(Tensor, Tensor)> {
     let tracked: Vec<_> = DIFFERENTIABLE.into_iter().filter(is_tracked).collect();
     let is_cached = call.settings.cache.is_some();
     let Results { out, lse, saved } = forward(&call, !tracked.is_empty() && !is_cached)?;
-    let Some(&first) = tracked.first() else { return Ok((out.into_tensor(), lse.into_tensor())) };
-    if is_cached {
+    if is_cached && let Some((&input, tensor)) = call.tensors.iter().find(|(_, x)| x.track_op()) {
         // A model whose weights are variables may generate, as long as it asks for no gradients.
-        let refuse = move |_: &Tensor| Err(Error::gradient_with_cache(first).into());
-        let inputs = [&call.tensors[&first]; 3];
-        return Ok((attach(inputs, out, refuse)?, attach(inputs, lse, refuse)?));
+        let refuse = move |_: &Tensor| Err(Error::gradient_with_cache(input).into());
+        return Ok((attach([tensor; 3], out, refuse)?, attach([tensor; 3], lse, refuse)?));
+    }
+    if tracked.is_empty() {
+        return Ok((out.into_tensor(), lse.into_tensor()));
     }
 
     let record = Arc::new(Record::new(call, saved, tracked));

@@ -12,7 +12,7 @@ use candle_core::{CpuStorage, CudaStorage, InplaceOp1, Layout, Result, Storage, 
 use flash_attn_hip::{TensorView, TensorViewMut};
 
 use crate::shared::{Call, Error, Input};
-use crate::storage::{host_view_mut, view};
+use crate::storage::{host_view_mut, layout_of, view};
 use crate::{NAME, cuda};
 
 /// The tensors that share one storage.
@@ -118,7 +118,7 @@ impl InplaceOp1 for Write<'_> {
     }
 
     fn cuda_fwd(&self, storage: &mut CudaStorage, layout: &Layout) -> Result<()> {
-        let result = self.go_on(cuda::view_mut(self.input, storage, layout)?);
+        let result = self.go_on(cuda::view_mut(self.input, storage, layout_of(layout))?);
         cuda::record_write(storage);
         result
     }

@@ -1,9 +1,9 @@
 //! Stands in for `cuda.rs` without its feature. A program may have turned on only candle's own.
 
-use candle_core::{CudaDevice, CudaStorage, Layout};
+use candle_core::{CudaDevice, CudaStorage};
 use flash_attn_hip::{DType, TensorView, TensorViewMut};
 
-use crate::shared::{Error, Input, Queue};
+use crate::shared::{Error, Input, Layout, Queue};
 
 fn refuse<T>(input: Input) -> Result<T, Error> {
     let fix = "turn on the feature `cuda` of flash-attn-hip-candle";
@@ -18,14 +18,14 @@ pub fn allocate(_: &CudaDevice, _: DType, _: &[usize]) -> Result<CudaStorage, Er
     refuse(Input::Query)
 }
 
-pub fn view<'a>(input: Input, _: &'a CudaStorage, _: &Layout) -> Result<TensorView<'a>, Error> {
+pub fn view<'a>(input: Input, _: &'a CudaStorage, _: Layout) -> Result<TensorView<'a>, Error> {
     refuse(input)
 }
 
 pub fn view_mut<'a>(
     input: Input,
     _: &'a mut CudaStorage,
-    _: &Layout,
+    _: Layout,
 ) -> Result<TensorViewMut<'a>, Error> {
     refuse(input)
 }

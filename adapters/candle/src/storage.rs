@@ -64,7 +64,9 @@ impl Place for CandlePlace {
     fn view_mut<'a>(&'a self, buffer: &'a mut Buffer) -> Result<TensorViewMut<'a>, Error> {
         match &mut buffer.storage {
             Storage::Cpu(storage) => host_view_mut(Input::Out, storage, &buffer.layout),
-            Storage::Cuda(storage) => cuda::view_mut(Input::Out, storage, &buffer.layout),
+            Storage::Cuda(storage) => {
+                cuda::view_mut(Input::Out, storage, layout_of(&buffer.layout))
+            }
             Storage::Metal(_) => Err(on_metal(Input::Out)),
         }
     }
@@ -74,7 +76,7 @@ pub fn view<'a>(input: Input, storage: &'a Storage, of: &Layout) -> Result<Tenso
     use host_memory::view;
     let layout = layout_of(of);
     match storage {
-        Storage::Cuda(storage) => cuda::view(input, storage, of),
+        Storage::Cuda(storage) => cuda::view(input, storage, layout),
         Storage::Metal(_) => Err(on_metal(input)),
         Storage::Cpu(CpuStorage::F16(x)) => view(input, x, layout),
         Storage::Cpu(CpuStorage::BF16(x)) => view(input, x, layout),

@@ -81,6 +81,11 @@ fn variables_may_generate_but_get_no_gradient() -> Result<()> {
     let out = Attention::new(&x, &x, &x).common_length(0).append(&k_cache, &v_cache)?;
     let error = out.backward().unwrap_err().to_string();
     assert!(error.contains("`q`: it requires a gradient, and a cache has no backward"), "{error}");
+
+    let (x, prefix) = (x.as_detached_tensor(), Var::from_tensor(&v_cache)?);
+    let out = Attention::new(&x, &x, &x).common_length(0).append(&k_cache, &prefix)?;
+    let error = out.backward().unwrap_err().to_string();
+    assert!(error.contains("`v_cache`: it requires a gradient"), "{error}");
     Ok(())
 }
 

@@ -64,7 +64,7 @@ pub fn flash_attn_alibi_windowed(
     with_logits(Attention::new(q, k, v), Some(alibi_slopes), softmax_scale, window, 0.0).forward()
 }
 
-/// [`flash_attn_alibi_windowed`] with a [softcap](Attention::softcap), unless that is 0.
+/// [`flash_attn_alibi_windowed`] with a [softcap](Attention::softcap), if that is positive.
 pub fn flash_attn_alibi_windowed_softcap(
     q: &Tensor,
     k: &Tensor,
@@ -193,7 +193,7 @@ pub fn flash_attn_varlen_alibi_windowed(
     unbatched(with_logits(attention, Some(alibi_slopes), softmax_scale, window, 0.0))
 }
 
-/// [`flash_attn_varlen_alibi_windowed`] with a [softcap](Attention::softcap), unless that is 0.
+/// [`flash_attn_varlen_alibi_windowed`] with a [softcap](Attention::softcap), if that is positive.
 pub fn flash_attn_varlen_alibi_windowed_softcap(
     q: &Tensor,
     k: &Tensor,
@@ -221,7 +221,7 @@ fn with_logits(
     softcap: f32,
 ) -> Attention {
     let attention = slopes.into_iter().fold(attention.scale(scale), Attention::alibi);
-    if softcap == 0.0 { attention } else { attention.softcap(softcap) }.window(left, right)
+    if softcap <= 0.0 { attention } else { attention.softcap(softcap) }.window(left, right)
 }
 
 fn packed([q, k, v]: [&Tensor; 3], starts: [&Tensor; 2], longest: [usize; 2]) -> Result<Attention> {
