@@ -141,6 +141,8 @@ cases![
     packed_bands,
     splits,
     split_offsets,
+    split_capped_offset,
+    split_capped_light_keys,
     split_late_peak,
     split_bands,
     split_dbias,

@@ -166,6 +166,13 @@ mutations! {
     a_sink_in_every_forward_split fails "splits": [("forward.h", "done.split == 0 ?", "true ?")];
     a_sink_in_every_split_of_dq fails "splits": [("backward/delta.h", " && work.split == 0", "")];
     dq_of_splits_left_uncorrected fails "split-offsets": [("utility/sum_splits.hip", "-dq_correction,", "0,")];
+    capped_rounding_of_splits_left_uncorrected fails "split-capped-offset":
+        [("utility/sum_splits.hip", "-rounding / mass", "0")];
+    capped_rounding_spread_within_each_split fails "split-capped-light-keys": [(
+        "backward/delta.h",
+        "terms.store(kCappedRounding, rounding);",
+        "terms.store(kCappedRounding, 0); own = mass > 0 ? rounding / mass : 0;",
+    )];
     rounding_gap_lost_between_splits fails "split-late-peak": [("utility/merge_splits.hip", "weight * gap", "0 * gap")];
     bias_prefetched_for_the_same_step fails "prefetched-bias": [("scores/prefetch.h", "has_next ?", "false ?")];
     bulk_that_is_not_rescaled fails "carried-sums": [("scores/softmax.h", "bulk_units_.scale(row, factor)", "bulk_units_.scale(row, 1)")];

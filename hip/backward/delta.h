@@ -10,6 +10,7 @@
 #pragma once
 
 #include "backward/fp16_scaling.h"
+#include "backward/split_terms.h"
 #include "scores/dropout.h"
 #include "scores/logits.h"
 #include "scores/sink.h"
@@ -111,6 +112,9 @@ FLASH_INLINE float finish_row(const Params& p, const Work& work, int row, const 
       sum_across_row(is_capped<C>(p) ? sums.uncapped_ds : sums.ds) * descale + sink_ds;
   const float rounded = sum_across_row(sums.rounded_ds) * (descale * inverse_ds_scale);
 
+  const Work results = in_results(p, work);
+  const OwnedValues<C> terms(p.row_terms, results, row);
+
   // If the call has only some of the keys, `shared` must be summed over all the calls before it is
   // applied. `own` applies to this call alone.
   float shared = rounded + sink_ds, own = 0;
@@ -122,13 +126,16 @@ FLASH_INLINE float finish_row(const Params& p, const Work& work, int row, const 
                        power_of_two(-kLog2ProbabilityScale<C>);
     const float rounding = rounded - sum_across_row(sums.ds) * descale;
     shared = correction;
-    own = mass > 0 ? rounding / mass : 0;
+    if (p.splits.count() > 1) {
+      terms.store(kCappedRounding, rounding);
+      terms.store(kCappedMass, mass);
+    } else {
+      own = mass > 0 ? rounding / mass : 0;
+    }
   }
   // The derivative of the LSE by q is the mean key.
   if constexpr (!kAddsDlseToDs<C>) own -= query.dlse(p, work, row);
 
-  const Work results = in_results(p, work);
-  const OwnedValues<C> terms(p.row_terms, results, row);
   terms.store(kDeltaCorrection, correction);
   terms.store(kDqCorrection, shared);
   // With only a part of the keys, the caller corrects dQ once it has all the parts.

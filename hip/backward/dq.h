@@ -26,6 +26,10 @@ FLASH_INLINE void backward_dq(const Params& p) {
     unused.clear(p.dq);
     unused.clear(p.mean_key);
     FLASH_FOR(term, kRowTerms) unused.fill(p.row_terms, term, 0);
+    if (is_capped<C>(p) && p.splits.count() > 1) {
+      unused.fill(p.row_terms, kCappedRounding, 0);
+      unused.fill(p.row_terms, kCappedMass, 0);
+    }
   }
   if (has_none_of<C>(work, p.dq.columns)) return;
 

@@ -28,8 +28,9 @@ struct SumSplitsParams {
   Rows parts[2], sums[2];
   // Only for dQ. If the sum of the mean key is not wanted, it corrects dQ.
   Elements part_terms, row_terms;
+  u64 is_capped;  // Whether `part_terms` has the columns of backward/split_terms.h.
 };
 
-static_assert(sizeof(MergeSplitsParams) == 280 && sizeof(SumSplitsParams) == 272);
+static_assert(sizeof(MergeSplitsParams) == 280 && sizeof(SumSplitsParams) == 280);
 
 }  // namespace flash

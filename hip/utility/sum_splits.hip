@@ -1,5 +1,6 @@
 // Adds up the splits of a backward kernel, in fp32 and in a fixed order.
 
+#include "backward/split_terms.h"
 #include "utility/split_chunk.h"
 
 namespace flash {
@@ -18,12 +19,16 @@ FLASH_KERNEL(flash_sum_splits, SumSplitsParams, SplitChunk::kThreads, 1, SplitCh
 
   if (p.part_terms.data) {
     // Each split has seen a part of the row's keys: see backward/delta.h.
-    float delta_correction = 0, dq_correction = 0;
+    float delta_correction = 0, dq_correction = 0, rounding = 0, mass = 0;
 #pragma unroll 4
     for (u32 split = 0; split < p.shape.splits; ++split) {
       delta_correction += chunk.load(p.part_terms, split, kDeltaCorrection);
       dq_correction += chunk.load(p.part_terms, split, kDqCorrection);
+      if (!p.is_capped) continue;
+      rounding += chunk.load(p.part_terms, split, kCappedRounding);
+      mass += chunk.load(p.part_terms, split, kCappedMass);
     }
+    if (mass > 0) FLASH_FOR(n, kChunk) sums[0][n] = fma(-rounding / mass, sums[1][n], sums[0][n]);
     chunk.store(p.row_terms, kDelta, chunk.load(p.part_terms, 0, kDelta));
     chunk.store(p.row_terms, kDeltaCorrection, delta_correction);
     chunk.store(p.row_terms, kDqCorrection, dq_correction);

@@ -1,12 +1,13 @@
 //! The paths of calls that would leave a GPU idle: split sums, and few queries without a cache.
 
-use ndarray::{arr1, s};
+use ndarray::{Array4, arr1, s};
 
 use super::five_products::add_late_peak;
+use super::variant_causes::offset_keys;
 use super::{normals, random_mask};
 use crate::DType::BF16;
-use crate::conformance::Kind::Realistic;
-use crate::conformance::{Case, FLOAT_DTYPES, Shape};
+use crate::conformance::Kind::{Random, Realistic};
+use crate::conformance::{Case, FLOAT_DTYPES, Quantity, Shape};
 
 pub(super) fn cases() -> Vec<Case> {
     vec![
@@ -32,6 +33,35 @@ pub(super) fn cases() -> Vec<Case> {
             x.v.slice_mut(s![.., 128.., .., ..]).mapv_inplace(|x| x + 1.0);
         })
         .in_splits(4),
+        Case::new(
+            "split-capped-offset",
+            "a capped correction of dq that no split applies",
+            Shape::new(64, 256, 64),
+        )
+        .inputs(Realistic, offset_keys)
+        .options(|o| o.softcap = Some(20.0))
+        .in_splits(4),
+        // The first key has nearly all the weight, and adds no terms. The second split has two light ones.
+        Case::new(
+            "split-capped-light-keys",
+            "a capped correction of dq that is spread over one split's keys",
+            Shape::new(400, 66, 32),
+        )
+        .dtypes(&[BF16])
+        .inputs(Random, |x| {
+            x.k.slice_mut(s![.., 0, .., ..]).fill(0.0);
+            x.v.slice_mut(s![.., 0, .., ..]).fill(0.0);
+        })
+        .options(|o| {
+            (o.softcap, o.dropout) = (Some(5.0), Some((0.5, 1)));
+            o.bias = Some(Array4::from_shape_fn((1, 1, 1, 66), |(.., key)| match key {
+                0 => 8.0,
+                1..64 => f64::NEG_INFINITY,
+                _ => 0.0,
+            }));
+        })
+        .per_element(&Quantity::ALL)
+        .in_splits(2),
         Case::new(
             "split-late-peak",
             "a residual that forgets how the splits rounded their weights",

@@ -89,7 +89,7 @@ pub(super) fn cases() -> Vec<Case> {
 
 /// Queries whose elements sum to zero keep the offset out of the scores, and so keep each row in
 /// the range where the option matters.
-fn offset_keys(x: &mut Inputs) {
+pub(super) fn offset_keys(x: &mut Inputs) {
     let means = x.q.sum_axis(Axis(3)).insert_axis(Axis(3)) / x.q.dim().3 as f64;
     x.q -= &means;
     x.k += 64.0;

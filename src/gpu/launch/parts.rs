@@ -47,9 +47,11 @@ impl Parts {
             return Ok(None);
         }
         let &Problem { batch, queries, keys, heads, kv_heads, head_dim, value_dim, .. } = problem;
+        // Those of `hip/backward/split_terms.h`.
+        let capped_terms = if problem.logits.softcap.is_some() { 2 } else { 0 };
         let ([batch, rows, heads], widths, per_row) = match of {
             Of::Forward => ([batch, queries, heads], [value_dim, 0], state::LEN + 1),
-            Of::Dq => ([batch, queries, heads], [head_dim; 2], row_terms::LEN),
+            Of::Dq => ([batch, queries, heads], [head_dim; 2], row_terms::LEN + capped_terms),
             Of::Dkv => ([batch, keys, kv_heads], [head_dim, value_dim], 0),
             Of::Dbias(_, [sequences, rows, heads, keys]) => {
                 ([sequences, rows, heads], [keys, 0], 0)
@@ -129,8 +131,9 @@ impl Parts {
             Of::Dkv => [call.dk, call.dv],
             Of::Dbias(dbias, _) => [dbias, Rows::zeroed()],
         };
+        let (row_terms, is_capped) = (call.row_terms, (call.softcap != 0.0).into());
         let params =
-            SumSplitsParams { shape, parts, sums, part_terms: numbers, row_terms: call.row_terms };
+            SumSplitsParams { shape, parts, sums, part_terms: numbers, row_terms, is_capped };
         // SAFETY: as above.
         unsafe { stream.launch(adder, params) }
     }

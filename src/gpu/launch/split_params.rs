@@ -41,8 +41,9 @@ pub struct SumSplitsParams {
     pub sums: [Rows; 2],
     pub part_terms: Elements,
     pub row_terms: Elements,
+    pub is_capped: u64,
 }
 
 arguments!(MergeSplitsParams => shape.grid, SumSplitsParams => shape.grid);
 
-const _: () = assert!(size_of::<MergeSplitsParams>() == 280 && size_of::<SumSplitsParams>() == 272);
+const _: () = assert!(size_of::<MergeSplitsParams>() == 280 && size_of::<SumSplitsParams>() == 280);
