@@ -2,9 +2,9 @@
 
 use super::Attention;
 use super::checker::Checker;
-use super::dispatch::takes_five_products;
+use crate::device::float_mode;
 use crate::problem::{Outline, Task};
-use crate::{BackwardAlgorithm, DType, Device, Error, Result, Stream, Workload};
+use crate::{BackwardAlgorithm, DType, Device, Error, Result, Stream, Workload, gpu};
 
 impl Attention<'_> {
     /// Asks for one of a GPU's two backward passes, to time or test it. Give both passes the same.
@@ -66,6 +66,13 @@ impl Attention<'_> {
             surveys_masks: true,
         }
     }
+}
+
+/// Whether the backward pass of such a call would take five products, if it had a residual.
+fn takes_five_products(device: &Device, outline: &Outline) -> Result<bool> {
+    device.gpu().map_or(Ok(false), |context| {
+        float_mode::by_default(|| gpu::takes_five_products(context, outline))
+    })
 }
 
 /// Refuses an algorithm that the call cannot have, and a residual that nothing could write or read.

@@ -4,8 +4,8 @@ use super::operands::Operands;
 use super::validate::{Checked, check_workspace};
 use crate::device::float_mode;
 use crate::problem::merge::Merger;
-use crate::problem::{Access, Dropout, Outline, Problem, Strided, Workspace};
-use crate::{Device, Error, Result, TensorViewMut, cpu, gpu};
+use crate::problem::{Access, Dropout, Problem, Strided, Workspace};
+use crate::{Error, Result, TensorViewMut, cpu, gpu};
 
 /// A checked call with its kernels chosen, which only needs a workspace to run.
 pub struct Plan<'p, 'a> {
@@ -115,13 +115,6 @@ impl<'p, 'a> Plan<'p, 'a> {
             }
         }
     }
-}
-
-/// Whether the backward pass of such a call would take five products, if it had a residual.
-pub(super) fn takes_five_products(device: &Device, outline: &Outline) -> Result<bool> {
-    device.gpu().map_or(Ok(false), |context| {
-        float_mode::by_default(|| gpu::takes_five_products(context, outline))
-    })
 }
 
 /// # Safety

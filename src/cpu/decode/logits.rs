@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::split::Job;
+use super::job::Job;
 use crate::cpu::head::Head;
 use crate::cpu::kernels::{DECODE_TILE, Softcap};
 use crate::cpu::matrix::ViewMut;

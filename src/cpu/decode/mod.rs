@@ -5,6 +5,7 @@
 //! thread takes a *split* of a sequence's keys, for as many heads as it can. The splits follow the
 //! lengths and the number of rows in the call, so the thread count changes no bit.
 
+mod job;
 mod logits;
 mod split;
 mod tile;
@@ -15,7 +16,8 @@ use std::{iter, mem};
 use bytemuck::cast_slice;
 use smallvec::SmallVec;
 
-use self::split::{Job, Part, Worker};
+use self::job::Job;
+use self::split::{Part, Worker};
 use self::tile::has_heads_in_step;
 use crate::cpu::arena::Arena;
 use crate::cpu::head::Head;

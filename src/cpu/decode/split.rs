@@ -5,14 +5,13 @@ use std::ops::Range;
 
 use bytemuck::cast_slice_mut;
 
+use super::job::Job;
 use super::logits;
 use super::tile::{Side, Tile, is_in_place};
 use crate::cpu::arena::Arena;
 use crate::cpu::cache::widened::Widened;
 use crate::cpu::head::Head;
-use crate::cpu::kernels::{
-    DECODE_TILE, Groups, Kernels, Rescale, RowSoftmax, carry_one, rescale_between,
-};
+use crate::cpu::kernels::{DECODE_TILE, Groups, Rescale, RowSoftmax, carry_one, rescale_between};
 use crate::cpu::matrix::ViewMut;
 use crate::cpu::rows::{Rows, Selection};
 use crate::cpu::sequences::Sequence;
@@ -23,18 +22,6 @@ use crate::problem::{Problem, logit_scale_log2};
 /// A tile makes eight additions to each output. These are [long sums](crate::cpu::long_sum), whose
 /// recent parts are in [`Worker::out`].
 const TILES_PER_CARRY: usize = 8;
-
-/// What all splits of a call have in common.
-#[derive(Clone, Copy)]
-pub struct Job<'a> {
-    pub problem: &'a Problem<'a>,
-    pub kernels: &'static dyn Kernels,
-    /// The head dims, padded to whole vectors.
-    pub key_width: usize,
-    pub value_width: usize,
-    /// The most rows of the heads that a thread takes together.
-    pub rows_per_item: usize,
-}
 
 /// The results of one head's rows over one split.
 #[derive(Clone, Copy)]

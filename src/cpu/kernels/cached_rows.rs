@@ -1,9 +1,12 @@
 //! Where the decode kernels find a tile's keys or values, and what they prefetch meanwhile.
 
-use super::decode::{DECODE_TILE, STEP_KEYS};
 use crate::DType;
 use crate::cpu::lookahead::LINE_BYTES;
 use crate::cpu::simd::Simd;
+
+/// The keys in a tile, and in a step of it.
+pub const DECODE_TILE: usize = 64;
+pub const STEP_KEYS: usize = 8;
 
 /// The address of each row in a step.
 pub type Step = [*const u8; STEP_KEYS];

@@ -9,7 +9,7 @@ use std::marker::PhantomData;
 use bytemuck::{Pod, Zeroable, cast_slice};
 use half::{bf16, f16};
 
-use super::cached_rows::{CachedRows, Heads, Run};
+use super::cached_rows::{CachedRows, DECODE_TILE, Heads, Run, STEP_KEYS};
 use super::convert::Widen;
 use super::exp::exp2;
 use super::format::Format;
@@ -17,9 +17,6 @@ use crate::cpu::matrix::{View, ViewMut};
 use crate::cpu::simd::{MAX_LANES, Simd};
 use crate::{DType, F8E4M3, F8E4M3Fnuz};
 
-/// The keys in a tile, and in a step of it.
-pub const DECODE_TILE: usize = 64;
-pub const STEP_KEYS: usize = 8;
 /// The most rows, and vectors of each, that are summed in registers at once.
 const ABREAST: usize = 4;
 

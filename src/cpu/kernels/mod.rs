@@ -16,10 +16,10 @@ mod product;
 mod row_wise;
 mod softmax;
 
-pub use cached_rows::{Ahead, CachedRows, Heads, Step};
+pub use cached_rows::{Ahead, CachedRows, DECODE_TILE, Heads, STEP_KEYS, Step};
 pub use carry::{Rescale, carry_one, rescale_between};
 pub use choice::{available, fastest, for_decoding};
-pub use decode::{DECODE_TILE, Groups, RowSoftmax, STEP_KEYS, padded_rows};
+pub use decode::{Groups, RowSoftmax, padded_rows};
 pub use dropout::Counters;
 pub use logits::{Alibi, Softcap};
 pub use matrix_unit::{MatrixKernels, SIDE};
