@@ -1,6 +1,6 @@
 //! Where a call runs, and how its kernels are ordered among the framework's own.
 
-use std::collections::HashMap;
+use std::collections::hash_map::{Entry, HashMap};
 use std::ffi::c_void;
 use std::sync::{Arc, LazyLock, Mutex, PoisonError};
 
@@ -77,11 +77,10 @@ impl Queue {
         static STREAMS: LazyLock<Mutex<HashMap<DeviceId, Arc<Stream>>>> =
             LazyLock::new(Mutex::default);
         let mut streams = STREAMS.lock().unwrap_or_else(PoisonError::into_inner);
-        let stream = match streams.get(&device) {
-            Some(stream) => stream.clone(),
-            None => Arc::new(Stream::new(&Device::open(device)?)?),
+        let stream = match streams.entry(device) {
+            Entry::Occupied(known) => known.get().clone(),
+            Entry::Vacant(new) => new.insert(Stream::new(&Device::open(device)?)?.into()).clone(),
         };
-        streams.insert(device, stream.clone());
         Ok(Self::Beside { stream, wait_for_framework: Box::new(wait_for_framework) })
     }
 

@@ -13,6 +13,10 @@ use crate::gpu::{Context, Stream};
 use crate::problem::{Problem, row_terms, state};
 use crate::{DType, Result};
 
+/// The columns that a split of dQ adds to its row terms: `CappedSplitTerm` in
+/// `hip/backward/split_terms.h`.
+const CAPPED_TERMS: usize = 2;
+
 /// Which kernel is split.
 #[derive(Clone, Copy)]
 pub(super) enum Of {
@@ -47,8 +51,7 @@ impl Parts {
             return Ok(None);
         }
         let &Problem { batch, queries, keys, heads, kv_heads, head_dim, value_dim, .. } = problem;
-        // Those of `hip/backward/split_terms.h`.
-        let capped_terms = if problem.logits.softcap.is_some() { 2 } else { 0 };
+        let capped_terms = if problem.logits.softcap.is_some() { CAPPED_TERMS } else { 0 };
         let ([batch, rows, heads], widths, per_row) = match of {
             Of::Forward => ([batch, queries, heads], [value_dim, 0], state::LEN + 1),
             Of::Dq => ([batch, queries, heads], [head_dim; 2], row_terms::LEN + capped_terms),
