@@ -238,6 +238,9 @@ impl<'a> QueryPhase<'a> {
     /// That difference cancels, so `dq` and `mean_key` must be fp32. Sinks go with one of the
     /// parts, in every pass, and `dlse` with all of them.
     ///
+    /// Under a softcap on a GPU, each part corrects the rounding of dS over its own keys. If it has
+    /// only a few light ones, single elements of `dq` can be less exact than from one call.
+    ///
     /// ```
     /// use flash_attn_hip::ndarray::{Array4, s};
     /// use flash_attn_hip::{Attention, Device, QueryPhase, Saved, Stream};
