@@ -78,7 +78,8 @@ def test_gpu_check_writes_its_report(tmp_path):
 def test_gpu_check_stops_what_runs_too_long():
     code = (
         "import runpy, sys, time\n"
-        "vetting = runpy.run_path(sys.argv[1])['Vetting'](None, None, time.monotonic() + 60)\n"
+        "Vetting = runpy.run_path(sys.argv[1])['Vetting']\n"
+        "vetting = Vetting(None, None, None, deadline=time.monotonic() + 60)\n"
         "outcome = vetting.run([sys.executable, '-c', 'import time; time.sleep(600)'], 1)\n"
         "print(outcome, outcome.stderr)"
     )
