@@ -86,7 +86,13 @@ fn a_sanitizers_finding_fails_and_is_quoted() {
     assert_reports(
         "sm_80",
         1,
-        &["memcheck: clean", "1 hazard displayed", "FAILED: racecheck", "FAILED: candle-cuda"],
+        &[
+            "compiled 1 of 1 files",
+            "memcheck: clean",
+            "1 hazard displayed",
+            "FAILED: racecheck",
+            "FAILED: candle-cuda",
+        ],
     );
 }
 
