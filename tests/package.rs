@@ -75,7 +75,7 @@ fn a_git_dependency_runs_the_readmes_program_and_the_main_job() {
     fs::write(user.join("src/main.rs"), readme_block("rust")).unwrap();
     let no_optimising = "--config profile.dev.package.flash-attn-hip.opt-level=0";
     let gradient = shell(&user, &format!("cargo run {no_optimising}"));
-    assert!(gradient.starts_with("[[[[0"), "{gradient}");
+    assert_eq!(gradient.trim(), "4.75");
 
     let install = format!("cargo install --locked --git {url} --root . flash-attn-hip");
     let report = shell(folder.path(), &format!("{install} && bin/flash-attn-hip bench"));
